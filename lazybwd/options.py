@@ -1,0 +1,63 @@
+"""Our options, and how they are told apart from Inductor's in torch.compile's one `options` dict."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options`, for `**options: Unpack[OptionKeywords]`."""
+
+    max_variants: int
+    unused_gradients: Literal["none", "zeros"]
+    keep_inputs: bool | Literal["auto"]
+    repartition: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    max_variants: int = 8
+    unused_gradients: Literal["none", "zeros"] = "none"
+    keep_inputs: bool | Literal["auto"] = "auto"
+    repartition: bool = True
+
+    def __post_init__(self) -> None:
+        if type(self.max_variants) is not int:
+            raise TypeError(f"Option 'max_variants' must be an int, not {self.max_variants!r}.")
+        if self.max_variants < 1:
+            raise ValueError(f"Option 'max_variants' must be at least 1, not {self.max_variants}.")
+        _check_choice("unused_gradients", self.unused_gradients, ("none", "zeros"))
+        _check_choice("keep_inputs", self.keep_inputs, ("auto", True, False))
+        _check_choice("repartition", self.repartition, (True, False))
+
+
+NAMES = tuple(field.name for field in fields(Options))
+
+
+def split_options(given: Mapping[str, Any], inductor_names: Collection[str]) -> tuple[Options, dict[str, Any]]:
+    """Our options, and the rest for Inductor. A name that neither knows is an error."""
+    ours, theirs = {}, {}
+    for spelled, value in given.items():
+        name = str(spelled).replace("-", "_")
+        if name in NAMES:
+            ours[name] = value
+        elif name in inductor_names:
+            theirs[name] = value
+        else:
+            closest = _closest(name, [*NAMES, *inductor_names])
+            raise ValueError(f"Unknown option {spelled!r}. The closest valid one is {closest!r}.")
+    return Options(**ours), theirs
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        spelled = {str(choice).lower(): choice for choice in choices}
+        closest = spelled[_closest(str(value).lower(), list(spelled))]
+        raise ValueError(f"Option {name!r} must be one of {choices}, not {value!r}. The closest is {closest!r}.")
+
+
+def _closest(word: str, candidates: list[str]) -> str:
+    return difflib.get_close_matches(word, candidates, n=1, cutoff=0)[0]

@@ -1,0 +1,96 @@
+"""What each region did, as plain data that outlives it. `stats()` sums it, and `explain()` tells it."""
+
+import threading
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class FallbackWarning(UserWarning):
+    """lazybwd could not take its usual path, and took a slower one."""
+
+
+@dataclass
+class VariantRecord:
+    tangents: list[str]
+    """Each tangent's layout, in words."""
+    unused_outputs: list[int]
+    no_gradient: list[str]
+    """The inputs that were asked for a gradient and got none."""
+    not_asked: list[str]
+    """The inputs whose gradient nobody asked for."""
+    retain_graph: bool
+    operators_removed: int
+    compile_seconds: float
+    calls: int = 0
+
+
+@dataclass
+class PlanRecord:
+    serves: str
+    saved_bytes: int
+    """Held from forward to backward, at the sizes of the first call: activations, and the inputs kept for replay."""
+    compile_seconds: float
+    forwards: int = 0
+    variants: list[VariantRecord] = field(default_factory=list)
+
+
+@dataclass
+class RegionRecord:
+    name: str
+    source: str
+    graph_break: str | None = None
+    """Why Dynamo ended the graph here, unless the function simply returned."""
+    plans: list[PlanRecord] = field(default_factory=list)
+    """Empty for a region that needs no backward."""
+    hits: int = 0
+    misses: int = 0
+    copies: int = 0
+    replays: int = 0
+    bytes_not_copied: int = 0
+    zero_bytes_not_allocated: int = 0
+    fallbacks: dict[str, int] = field(default_factory=dict)
+
+    def fall_back(self, reason: str) -> None:
+        """Count a fallback. The first one for each reason also warns."""
+        with _lock:
+            seen = self.fallbacks.get(reason, 0)
+            self.fallbacks[reason] = seen + 1
+        if not seen:
+            warnings.warn(f"lazybwd, in {self.name} ({self.source}): {reason}", FallbackWarning, stacklevel=2)
+
+
+_lock = threading.Lock()
+_records: list[RegionRecord] = []
+
+
+def register(record: RegionRecord) -> RegionRecord:
+    _records.append(record)
+    return record
+
+
+def all_records() -> list[RegionRecord]:
+    return list(_records)
+
+
+def clear() -> None:
+    _records.clear()
+
+
+def stats() -> dict[str, Any]:
+    """Totals over every region compiled since the last `torch.compiler.reset()`."""
+    regions = all_records()
+    plans = [plan for region in regions for plan in region.plans]
+    return {
+        "regions": len(regions),
+        "hits": sum(region.hits for region in regions),
+        "misses": sum(region.misses for region in regions),
+        "variants": sum(len(plan.variants) for plan in plans),
+        "copies": sum(region.copies for region in regions),
+        "fallbacks": sum(sum(region.fallbacks.values()) for region in regions),
+        "plans": len(plans),
+        "replays": sum(region.replays for region in regions),
+        "saved_bytes": [plan.saved_bytes for plan in plans],
+        "bytes_not_copied": sum(region.bytes_not_copied for region in regions),
+        "zero_bytes_not_allocated": sum(region.zero_bytes_not_allocated for region in regions),
+    }
