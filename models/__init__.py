@@ -1,0 +1,1 @@
+"""lazybwd's benchmark runner and its workloads. Start with `python -m models --help`."""

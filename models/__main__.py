@@ -1,0 +1,83 @@
+"""Compare eager, stock Inductor and lazybwd on real models, for speed and memory or for accuracy."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from models import runner, suites
+from models.report import publish
+from models.rows import Row, write_csv
+from models.settings import Settings, add_model_flags, add_process_flags, base_parser
+from models.table import markdown
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = base_parser("models", __doc__)
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--performance", action="store_true", help="measure time and memory (the default)")
+    kind.add_argument("--accuracy", action="store_true", help="check outputs and gradients against fp64 eager")
+    add = parser.add_argument
+    add(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="a listed workload; any timm name; any Hugging Face model type, repository, folder or config file "
+        "(timm:NAME or hf:NAME says which); or MODULE:FUNCTION, a function from Settings to a Task",
+    )
+    add("--suite", nargs="+", action="extend", choices=suites.SUITES, help="keep to these suites")
+    add("-k", "--filter", action="append", type=re.compile, help="run the listed workloads that match this regex")
+    add("-x", "--exclude", action="append", type=re.compile, default=[], help="skip those that match this regex")
+    add("--list", action="store_true", help="list the workloads, marking those that would run, and stop")
+    add("--output", type=Path, help="the CSV (results/performance.csv or accuracy.csv); table and plot go beside it")
+    add_process_flags(parser)
+    add_model_flags(parser)
+    return parser
+
+
+def select(flags: argparse.Namespace) -> list[str]:
+    if flags.only:
+        workloads = [suites.find(name) for name in dict.fromkeys(flags.only)]
+    elif flags.filter:
+        workloads = list(suites.WORKLOADS.values())
+    else:
+        groups = suites.ACCURACY_GROUPS if flags.accuracy else suites.PERFORMANCE_GROUPS
+        workloads = [workload for workload in suites.WORKLOADS.values() if workload.group in groups]
+    return [
+        workload.name
+        for workload in workloads
+        if (not flags.suite or workload.suite in flags.suite)
+        and (not flags.filter or any(pattern.search(workload.name) for pattern in flags.filter))
+        and not any(pattern.search(workload.name) for pattern in flags.exclude)
+    ]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    try:
+        flags = parser.parse_args(argv)
+    except re.error as error:
+        parser.error(f"{error.pattern!r} is not a regex: {error}")
+    names = select(flags)
+    if flags.list:
+        table = [["*" * (w.name in names), w.name, w.suite, w.group] for w in suites.WORKLOADS.values()]
+        print(markdown(["Runs", "Workload", "Suite", "Group"], table))
+        return 0
+    if not names:
+        parser.error("no workload matches: --list shows them")
+    output = flags.output or Path("results", "accuracy.csv" if flags.accuracy else "performance.csv")
+    if output.suffix != ".csv":
+        parser.error("--output must end in .csv")
+    rows: list[Row] = []
+    for finished in runner.run(names, Settings.from_flags(flags), flags.accuracy):
+        rows += finished
+        write_csv(rows, output)  # at once, so that an interrupted run keeps what it has
+    publish(rows, output)
+    print(f"Wrote {output}", file=sys.stderr)
+    return int(any(row.status != "ok" for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+"""Outputs and gradients of the tested backend against an fp64 eager run, with eager's own error as the yardstick."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from models import compiler
+from models.contenders import EAGER, TESTED, Contender
+from models.performance import warmup_steps
+from models.rows import Row
+from models.settings import Settings
+from models.task import Task
+
+Results = dict[str, Tensor | None]
+
+ERROR_MULTIPLE = 4
+"""How many times eager's error is still of its size."""
+RELATIVE_FLOOR = 1e-4
+"""Eager can be nearly exact by luck, or by a better order of summation. This share of a tensor's size always passes."""
+
+
+def _rms(tensor: Tensor) -> float:
+    """Over the finite elements: masks put infinities in outputs, and those are compared apart."""
+    return tensor.nan_to_num(0, 0, 0).square().mean().sqrt().item() if tensor.numel() else 0.0
+
+
+def _compare(got: Tensor | None, eager: Tensor | None, exact: Tensor | None, largest: float) -> tuple[float, str]:
+    if got is None or eager is None or exact is None:
+        if got is None:
+            return (0.0, "") if eager is None else (math.inf, "is None, where eager has a tensor")
+        return math.inf, f"is {'a tensor' if got.any() else 'zeros'}, where eager has None"
+    if (got.shape, got.dtype) != (eager.shape, eager.dtype):
+        return math.inf, f"is {got.dtype} {list(got.shape)}, where eager has {eager.dtype} {list(eager.shape)}"
+    if not got.is_floating_point():
+        return (0.0, "") if got.equal(eager) else (math.inf, "differs from eager's")
+    if not (got.isfinite() & eager.isfinite() | (got == eager)).all():
+        return math.inf, "has a NaN, or infinities other than eager's"
+    error, own = _rms(got.double() - exact), _rms(eager.double() - exact)
+    # A gradient that is zero in theory, such as a key's bias, is the rounding noise of its larger neighbours.
+    allowed = ERROR_MULTIPLE * own + RELATIVE_FLOOR * _rms(exact) + torch.finfo(torch.float32).eps * largest
+    return error / max(allowed, math.ulp(0)), f"is off by {error:.2e}, and eager by {own:.2e}"
+
+
+def worst_error(got: Results, eager: Results, exact: Results) -> tuple[float, str]:
+    """The largest error as a share of what is allowed, so that above 1 fails, and where it is."""
+    largest = max((_rms(t) for t in exact.values() if t is not None and t.is_floating_point()), default=0.0)
+    worst = (0.0, "")
+    for name in {**eager, **got}:
+        share, words = _compare(got.get(name), eager.get(name), exact.get(name), largest)
+        if share > worst[0]:
+            worst = (share, f"{name} {words}")
+    return worst
+
+
+def _step(runner: Contender) -> tuple[Results, Results]:
+    """A step's outputs, those that the loss ignores too, and its gradients."""
+    outputs: Results = {}
+
+    def keep(tree: Any) -> None:
+        leaves = tree_flatten_with_path(tree)[0]
+        outputs.update({f"output{keystr(path)}": t.detach().clone() for path, t in leaves if isinstance(t, Tensor)})
+
+    runner.backward(runner.forward(keep))
+    gradients = {f"the gradient of {name}": gradient for name, gradient in runner.gradients().items()}
+    runner.finish()
+    return outputs, gradients
+
+
+def check(task: Task, settings: Settings, blank: Row) -> list[Row]:
+    """Compare every step up to the steady plan, since the first and the last may run different code."""
+    runners = [
+        Contender(TESTED, task, settings),
+        Contender(EAGER, task, settings),
+        Contender(EAGER, task.to(settings.device, torch.float64), replace(settings, amp=False)),
+    ]
+    before, worst, reason = compiler.counts(), 0.0, ""
+    for step in range(warmup_steps(task, settings)):
+        for got, eager, exact in zip(*map(_step, runners)):
+            share, words = worst_error(got, eager, exact)
+            if share > worst:
+                worst, reason = share, f"step {step + 1}: {words}"
+        if worst > 1:
+            break
+    counts: dict[str, Any] = compiler.counts_since(before)
+    row = replace(blank, accuracy="pass", error_ratio=worst, **counts)
+    return [row if worst <= 1 else replace(row, status="fail_accuracy", accuracy="fail_accuracy", reason=reason)]

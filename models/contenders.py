@@ -1,0 +1,162 @@
+"""The ways to run one task's step: eager, stock, the tested backend, by hand, and the limit."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from models.settings import Settings
+from models.task import Batch, Task, everything
+
+EAGER, STOCK, TESTED, BY_HAND, LIMIT = "eager", "stock", "tested", "by hand", "limit"
+
+
+def roles(task: Task) -> list[str]:
+    if task.higher_order:
+        return [EAGER, TESTED, LIMIT]
+    return [EAGER, TESTED, STOCK, *([BY_HAND] if task.by_hand else [])]
+
+
+def backend_of(role: str, settings: Settings) -> str:
+    return {EAGER: "", TESTED: settings.backend}.get(role, settings.stock)
+
+
+def compile_arguments(role: str, settings: Settings) -> dict[str, Any]:
+    backend: Any = backend_of(role, settings)
+    mode, options = settings.mode, settings.options if role == TESTED else {}
+    if role == TESTED and backend == settings.stock:
+        backend = _twin(backend)
+    if mode and options:  # torch.compile takes one or the other
+        mode, options = None, {**torch._inductor.list_mode_options(mode), **options}
+    return {"backend": backend, "mode": mode, "options": options or None, "dynamic": settings.dynamic_shapes or None}
+
+
+def _twin(name: str) -> Callable[..., Any]:
+    """Stock under another identity. Dynamo would otherwise hand one contender the code that it made for the other."""
+
+    def backend(graph: Any, inputs: Any, mode: str | None = None, options: Any = None, **_: Any) -> Any:
+        patches = torch._inductor.list_mode_options(mode) if mode else options
+        extra: dict[str, Any] = {"config_patches": patches} if patches else {}
+        return torch._dynamo.lookup_backend(name)(graph, inputs, **extra)
+
+    return backend
+
+
+class ByHand(nn.Module):
+    """The model, edited to return only what the loss reads."""
+
+    def __init__(self, model: nn.Module, read: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.model, self.read = model, read
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.read(self.model(*args, **kwargs))
+
+
+class Contender:
+    """One way to run a step, on its own copy of the task. A step is `forward`, `backward` and `finish`."""
+
+    def __init__(self, role: str, task: Task, settings: Settings) -> None:
+        self.role, self.settings = role, settings
+        self.task = task.to(settings.device)
+        self.device = torch.device(settings.device)
+        self.steps = 0
+        self._read = self.task.read
+        self._call = self._compile()
+
+    def _compile(self) -> Callable[..., Any]:
+        model = self.task.model
+        if self.role == EAGER:
+            return model
+        arguments = compile_arguments(self.role, self.settings)
+        if self.task.blocks:
+            for block in self.task.blocks(model):
+                block.compile(**arguments)
+            return model
+        if self.role == BY_HAND:
+            model, self._read = ByHand(model, self.task.read), everything
+        return torch.compile(model, **arguments)
+
+    @property
+    def batch(self) -> Batch:
+        return self.task.batches[self.steps % len(self.task.batches)]
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.settings.amp else contextlib.nullcontext()
+
+    def forward(self, observe: Callable[[Any], None] | None = None) -> Tensor:
+        """The loss. The outputs are let go, as in `loss(model(x)).backward()`."""
+        batch = self.batch
+        if self.task.before_step:
+            self.task.before_step(self.task.model)
+        with self._autocast():
+            outputs = self._call(*batch.args, **batch.kwargs)
+            if observe:
+                observe(outputs)
+            return self.task.loss(self._read(outputs), batch)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward(inputs=self._leaves() if self.task.input_gradients_only else None)
+
+    def _leaves(self) -> list[Tensor]:
+        return [tensor for tensor in self.batch.inputs() if tensor.requires_grad]
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        inputs = {f"input {index}": leaf.grad for index, leaf in enumerate(self._leaves())}
+        return {name: parameter.grad for name, parameter in self.task.model.named_parameters()} | inputs
+
+    def finish(self) -> None:
+        self.task.model.zero_grad()
+        for leaf in self._leaves():
+            leaf.grad = None
+        self.steps += 1
+
+    def step(self) -> None:
+        self.backward(self.forward())
+        self.finish()
+
+
+class Limit(Contender):
+    """Stock on the whole step, loss and derivatives included, traced into one graph that needs no autograd."""
+
+    def _compile(self) -> Callable[..., Any]:
+        return self._trace_and_run
+
+    def _whole_step(self, parameters: dict[str, Tensor], args: list[Tensor], target: list[Tensor]) -> Any:
+        parameters = {name: value.detach().requires_grad_() for name, value in parameters.items()}
+        args = [arg.detach().requires_grad_(like.requires_grad) for arg, like in zip(args, self.batch.args)]
+        batch = Batch(tuple(args), self.batch.kwargs, *target)
+        with self._autocast():
+            outputs = functional_call(self.task.model, parameters, batch.args, batch.kwargs)
+            loss = self.task.loss(self.task.read(outputs), batch)
+        return loss, torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+
+    def _trace_and_run(self, *inputs: Any) -> Any:
+        """Tracing waits for the first step, to count as compile time."""
+        graph = make_fx(lambda parameters, args, target: self._whole_step(parameters, args, target))(*inputs)
+        self._call = torch.compile(graph, **compile_arguments(self.role, self.settings))
+        return self._call(*inputs)
+
+    def forward(self, observe: Callable[[Any], None] | None = None) -> Tensor:
+        batch, parameters = self.batch, dict(self.task.model.named_parameters())
+        loss, gradients = self._call(
+            {name: value.detach() for name, value in parameters.items()},
+            [arg.detach() for arg in batch.args],
+            [] if batch.target is None else [batch.target],
+        )
+        for parameter, gradient in zip(parameters.values(), gradients):
+            parameter.grad = gradient
+        return loss
+
+    def backward(self, loss: Tensor) -> None:
+        """`forward` has done it."""
+
+
+def contender(role: str, task: Task, settings: Settings) -> Contender:
+    return (Limit if role == LIMIT else Contender)(role, task, settings)

@@ -1,0 +1,75 @@
+"""Call a function in a process of its own, with a time limit."""
+
+import contextlib
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+class ProcessFailed(Exception):
+    def __init__(self, status: str, reason: str, log: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason, self.log = status, reason, log
+
+
+def call(function: str, *args: Any, timeout: float) -> Any:
+    """What `module:name` returns for these arguments. Its output is kept off the screen, and goes with a failure."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(pickle.dumps((function, args)))
+        with (folder / "log").open("wb") as log:
+            status = _wait(folder, log, timeout)
+        output = (folder / "log").read_text(errors="replace")
+        if status is None:
+            raise ProcessFailed("timeout", f"still running after {timeout:g} s", output)
+        if status == 0 and (folder / "result").exists():
+            return pickle.loads((folder / "result").read_bytes())
+        if (folder / "error").exists():
+            raise ProcessFailed("fail_to_run", (folder / "error").read_text(), output)
+        reason = f"killed by a signal: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+        raise ProcessFailed("fail_to_run", reason, output)
+
+
+def _wait(folder: Path, log: Any, timeout: float) -> int | None:
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    child = subprocess.Popen(
+        [sys.executable, "-X", "faulthandler", "-m", "models.isolate", str(folder)],
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        env=environment,
+        start_new_session=True,
+    )
+    try:
+        return child.wait(timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        if child.poll() is None:
+            # Its whole group, or the compilers that it started would disturb the next measurement.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+def _serve(folder: Path) -> int:
+    try:
+        function, args = pickle.loads((folder / "job").read_bytes())
+        (folder / "result").write_bytes(pickle.dumps(pkgutil.resolve_name(function)(*args)))
+    except Exception as error:
+        traceback.print_exc()
+        message = " ".join(str(error).strip().split("\n\n")[0].split())
+        (folder / "error").write_text(f"{type(error).__name__}: {message[:300]}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_serve(Path(sys.argv[1])))

@@ -1,0 +1,111 @@
+"""The time and the memory of a step."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from models.contenders import Contender
+
+SHORTEST_SAMPLE = 0.1
+"""Seconds. Quicker steps are repeated, since the first after a change of contender finds the CPU's caches cold."""
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@dataclass(frozen=True)
+class Times:
+    step: float
+    """Seconds for the forward, the loss and the backward."""
+    backward: float
+
+
+def time_steps(contender: Contender, steps: int) -> Times:
+    """The mean of the next steps."""
+    step = backward = 0.0
+    for _ in range(steps):
+        start = clock(contender.device)
+        loss = contender.forward()
+        middle = clock(contender.device)
+        contender.backward(loss)
+        end = clock(contender.device)
+        del loss
+        contender.finish()
+        step, backward = step + end - start, backward + end - middle
+    return Times(step / steps, backward / steps)
+
+
+def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Times]]:
+    """One sample of each contender a round. The order rotates, and reverses so that neighbours change too."""
+    cycle = len(contenders[0].task.batches)
+    slowest = max(time_steps(contender, cycle).step for contender in contenders)
+    steps = cycle * math.ceil(SHORTEST_SAMPLE / (slowest * cycle))
+    samples: dict[str, list[Times]] = {contender.role: [] for contender in contenders}
+    for index in range(rounds):
+        lap, first = divmod(index, len(contenders))
+        order = [*contenders[first:], *contenders[:first]]
+        for contender in reversed(order) if lap % 2 else order:
+            samples[contender.role].append(time_steps(contender, steps))
+    return samples
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float, float, float]:
+    """The quartiles of the ratios within each round, in which the machine's drift cancels."""
+    ratios = [a / b for a, b in zip(numerators, denominators)]
+    low, median, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
+    return low, median, high
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes of tensors that the step allocated: activations and gradients, but not weights or inputs."""
+
+    peak: int
+    held: int
+    """Alive once the loss is computed and the outputs are let go."""
+
+
+def memory(contender: Contender) -> Memory:
+    """The most that any of the task's batches needs."""
+    meter = _cuda_memory if contender.device.type == "cuda" else _cpu_memory
+    steps = [meter(contender) for _ in contender.task.batches]
+    return Memory(max(step.peak for step in steps), max(step.held for step in steps))
+
+
+def _cuda_memory(contender: Contender) -> Memory:
+    device = contender.device
+    torch.cuda.synchronize(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    loss = contender.forward()
+    held = torch.cuda.memory_allocated(device) - before
+    contender.backward(loss)
+    torch.cuda.synchronize(device)
+    contender.finish()
+    return Memory(torch.cuda.max_memory_allocated(device) - before, held)
+
+
+def _cpu_memory(contender: Contender) -> Memory:
+    """The CPU allocator keeps no statistics, but it tells the profiler of every allocation and release."""
+    marker = "between forward and backward"
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        loss = contender.forward()
+        with record_function(marker):
+            pass
+        contender.backward(loss)
+        del loss
+        contender.finish()
+    assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() in ("[memory]", marker)]
+    events.sort(key=lambda event: event.start_ns())
+    alive = list(itertools.accumulate(event.nbytes() for event in events))
+    return Memory(max(alive), alive[[event.name() for event in events].index(marker)])

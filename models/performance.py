@@ -1,0 +1,91 @@
+"""Time and memory of every contender on one task, in one process."""
+
+import gc
+import statistics
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+from models import compiler, meters
+from models.contenders import EAGER, LIMIT, STOCK, Contender, backend_of, contender, roles
+from models.rows import Row
+from models.settings import Settings
+from models.task import Task
+
+EAGER_WARMUP = 2
+GB = 1e9
+
+
+def warmup_steps(task: Task, settings: Settings) -> int:
+    """A second batch shape makes Dynamo compile a dynamic region, which then has to settle by itself."""
+    return settings.warmup + len(task.batches) - 1
+
+
+def _python_blocks() -> int:
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def _warm_up(runner: Contender) -> dict[str, Any]:
+    """Take a contender from cold caches to its steady state, and return the columns that tell of it."""
+    if runner.role == EAGER:
+        meters.time_steps(runner, EAGER_WARMUP * len(runner.task.batches))
+        return {}
+    before = compiler.counts()
+    with compiler.cold_caches(), compiler.own_dynamo_state():
+        blocks = _python_blocks()
+        start = time.perf_counter()
+        first = meters.time_steps(runner, 1).step
+        for _ in range(warmup_steps(runner.task, runner.settings) - 1):
+            runner.step()
+        seconds = meters.clock(runner.device) - start
+        blocks = _python_blocks() - blocks
+    columns = {"compilation_latency": first, "warmup_latency": seconds, "python_blocks": blocks}
+    return columns | compiler.counts_since(before)
+
+
+def _ratio(a: float | None, b: float | None) -> float | None:
+    return a / b if a is not None and b else None
+
+
+def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
+    """One row for each contender, filled in from `blank`."""
+    compiler.pay_one_off_costs(task, settings)
+    runners = [contender(role, task, settings) for role in roles(task)]
+    rows = {
+        runner.role: replace(
+            blank, contender=runner.role, backend=backend_of(runner.role, settings), **_warm_up(runner)
+        )
+        for runner in runners
+    }
+    # A full collection of what the compilers left would land in somebody's sample.
+    gc.freeze()
+    try:
+        samples = meters.interleave(runners, settings.repeat)
+    finally:
+        gc.unfreeze()
+    steps = {role: [sample.step for sample in times] for role, times in samples.items()}
+    backwards = {role: [sample.backward for sample in times] for role, times in samples.items()}
+    memory = {runner.role: meters.memory(runner) for runner in runners}
+
+    baseline = STOCK if STOCK in rows else EAGER
+    for role, row in rows.items():
+        row.baseline = baseline
+        row.abs_latency = 1e3 * statistics.median(steps[role])
+        row.speedup = meters.paired_ratio(steps[EAGER], steps[role])[1]
+        row.step_speedup_low, row.step_speedup, row.step_speedup_high = meters.paired_ratio(
+            steps[baseline], steps[role]
+        )
+        row.eager_peak_mem, row.dynamo_peak_mem = memory[EAGER].peak / GB, memory[role].peak / GB
+        row.compression_ratio = _ratio(memory[EAGER].peak, memory[role].peak)
+        row.peak_ratio = _ratio(memory[role].peak, memory[baseline].peak)
+        row.compile_ratio = _ratio(row.compilation_latency, rows[baseline].compilation_latency)
+        if role == LIMIT:  # one graph, with no backward of its own
+            continue
+        row.backward_latency = 1e3 * statistics.median(backwards[role])
+        row.backward_speedup_low, row.backward_speedup, row.backward_speedup_high = meters.paired_ratio(
+            backwards[baseline], backwards[role]
+        )
+        row.held_mem, row.held_ratio = memory[role].held / GB, _ratio(memory[role].held, memory[baseline].held)
+    return list(rows.values())

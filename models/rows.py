@@ -1,0 +1,88 @@
+"""A result, and the CSV file of results. Columns that PyTorch's `benchmarks/dynamo` has keep its names and units."""
+
+import csv
+import typing
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Row:
+    """One contender on one workload."""
+
+    dev: str
+    name: str
+    batch_size: int | None = None
+    suite: str = ""
+    group: str = ""
+    flags: str = ""
+    contender: str = ""
+    backend: str = ""
+    status: str = "ok"
+    """Or fail_accuracy, fail_to_run or timeout."""
+    reason: str = ""
+
+    accuracy: str = ""
+    error_ratio: float | None = None
+    """The worst tensor's error, as a share of what it is allowed."""
+
+    speedup: float | None = None
+    """Over eager."""
+    abs_latency: float | None = None
+    """Milliseconds a step."""
+    backward_latency: float | None = None
+    compilation_latency: float | None = None
+    """Seconds from cold caches to the end of the first step."""
+    warmup_latency: float | None = None
+    """Seconds from cold caches to the end of the warm-up, so with any later plan."""
+    compression_ratio: float | None = None
+    """Eager's peak over this one."""
+    eager_peak_mem: float | None = None
+    """GB, as are the next two."""
+    dynamo_peak_mem: float | None = None
+    held_mem: float | None = None
+    python_blocks: int | None = None
+    """Blocks of Python's allocator that the warm-up left in use."""
+
+    baseline: str = ""
+    """The contender that the rest compare with. Higher is better for speedups, and lower for ratios."""
+    step_speedup: float | None = None
+    step_speedup_low: float | None = None
+    step_speedup_high: float | None = None
+    backward_speedup: float | None = None
+    backward_speedup_low: float | None = None
+    backward_speedup_high: float | None = None
+    peak_ratio: float | None = None
+    held_ratio: float | None = None
+    compile_ratio: float | None = None
+
+    unique_graphs: int | None = None
+    graph_breaks: int | None = None
+    fallbacks: int | None = None
+    plans: int | None = None
+    variants: int | None = None
+    replays: int | None = None
+    copies: int | None = None
+
+
+def write_csv(rows: Iterable[Row], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, [column.name for column in fields(Row)], lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({name: f"{v:.6g}" if isinstance(v, float) else v for name, v in asdict(row).items()})
+
+
+def read_csv(path: Path) -> list[Row]:
+    kinds = {name: (typing.get_args(hint) or (hint,))[0] for name, hint in typing.get_type_hints(Row).items()}
+    with path.open(newline="") as file:
+        reader = csv.DictReader(file)
+        if not {"dev", "name", "contender"} <= set(reader.fieldnames or ()):
+            raise ValueError(f"{path} was not written by python -m models")
+        records: list[dict[str, Any]] = [
+            {name: kinds[name](text) for name, text in record.items() if text and name in kinds} for record in reader
+        ]
+    return [Row(**record) for record in records]

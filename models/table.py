@@ -1,0 +1,105 @@
+"""Rows as Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from models.rows import Row
+
+MIB_PER_GB = 1e9 / 2**20
+Result = dict[str, Row]
+"""One workload's rows, by contender."""
+
+LEGEND = (
+    "Step and backward are speedups (higher is better): the median over rounds, then the quartiles. "
+    "Memory and compile time are shares of the baseline's (lower is better)."
+)
+
+
+def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    """Padded, so that it reads in a terminal too."""
+    cells = [[cell.replace("|", "\\|") for cell in line] for line in (header, *lines)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
+
+
+def by_workload(rows: Iterable[Row]) -> list[Result]:
+    results: dict[tuple[str, str, str], Result] = {}
+    for row in rows:
+        results.setdefault((row.dev, row.name, row.flags), {})[row.contender] = row
+    return list(results.values())
+
+
+def label(row: Row) -> str:
+    extras = " ".join(word for word in (row.dev if row.dev != "cpu" else "", row.flags) if word)
+    return f"{row.name} ({extras})" if extras else row.name
+
+
+def _notes(row: Row) -> str:
+    counts = {"graph breaks": row.graph_breaks, "fallbacks": row.fallbacks, "replays": row.replays}
+    notes = [f"{row.status}: {row.reason}"] if row.status != "ok" else []
+    notes += [f"{name}: {count}" for name, count in counts.items() if count]
+    return "; ".join(notes + ([f"ran {row.backend}"] if row.backend != "lazybwd" else []))
+
+
+def _number(value: float | None, suffix: str = "") -> str:
+    return "" if value is None else f"{value:.2f}{suffix}"
+
+
+def _spread(median: float | None, low: float | None, high: float | None) -> str:
+    return "" if median is None else f"{median:.2f}x ({low:.2f}-{high:.2f})"
+
+
+def _share(ratio: float | None, amount: float | None, unit: str, scale: float = 1) -> str:
+    if amount is None:
+        return ""
+    return f"{amount * scale:.1f} {unit}" if ratio is None else f"{ratio:.2f} ({amount * scale:.1f} {unit})"
+
+
+def _other(row: Row | None) -> str:
+    if row is None:
+        return ""
+    return " / ".join(filter(None, [_number(row.step_speedup, "x"), _number(row.peak_ratio), _number(row.held_ratio)]))
+
+
+def _performance_line(result: Result) -> list[str]:
+    row = result["tested"]
+    return [
+        label(row),
+        f"{row.baseline}, {result[row.baseline].abs_latency:.4g} ms" if row.baseline else "",
+        _spread(row.step_speedup, row.step_speedup_low, row.step_speedup_high),
+        _spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
+        _share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
+        _share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
+        _share(row.compile_ratio, row.compilation_latency, "s"),
+        _other(result.get("eager") if row.baseline != "eager" else None),
+        _other(result.get("by hand") or result.get("limit")),
+        _notes(row),
+    ]
+
+
+def _mean_line(group: str, rows: list[Row]) -> list[str]:
+    def mean(column: str, suffix: str = "") -> str:
+        values = [getattr(row, column) for row in rows]
+        return _number(statistics.geometric_mean(values), suffix) if all(values) else ""
+
+    speed = [mean("step_speedup", "x"), mean("backward_speedup", "x")]
+    shares = [mean("peak_ratio"), mean("held_ratio"), mean("compile_ratio")]
+    return [f"**{group}**, geometric mean of {len(rows)}", rows[0].baseline, *speed, *shares, "", "", ""]
+
+
+def performance_table(rows: Iterable[Row]) -> str:
+    header = ["Workload", "Baseline", "Step", "Backward", "Peak memory", "Held for backward", "Cold compile"]
+    header += ["Eager: step / peak / held", "By hand or limit: step / peak / held", "Notes"]
+    results = by_workload(rows)
+    groups: dict[str, list[Row]] = {}
+    for row in (result["tested"] for result in results):
+        if row.status == "ok" and row.group in ("layouts", "control", "higher_order"):
+            groups.setdefault(label(Row(row.dev, row.group, flags=row.flags)), []).append(row)
+    means = [_mean_line(group, members) for group, members in groups.items() if len(members) > 1]
+    return f"{markdown(header, [*map(_performance_line, results), *means])}\n\n{LEGEND}"
+
+
+def accuracy_table(rows: Iterable[Row]) -> str:
+    lines = [[label(row), row.accuracy, _number(row.error_ratio), _notes(row)] for row in rows]
+    return markdown(["Workload", "Accuracy", "Worst error / allowed", "Notes"], lines)

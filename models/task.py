@@ -1,0 +1,111 @@
+"""A model with its data and its loss: what every contender is given."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from models.settings import Settings
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Tensor, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    target: Tensor | None = None
+    """Seen by the loss, and not by the model."""
+
+    def inputs(self) -> list[Tensor]:
+        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Tensor)]
+
+    def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        kwargs = {name: change(value) if isinstance(value, Tensor) else value for name, value in self.kwargs.items()}
+        return Batch(tuple(map(change, self.args)), kwargs, self.target)
+
+
+def everything(outputs: Any) -> Any:
+    return outputs
+
+
+@dataclass(frozen=True)
+class Task:
+    model: nn.Module
+    batches: list[Batch]
+    """Steps take these in turn."""
+    loss: Callable[[Any, Batch], Tensor]
+    """Of what `read` gives. It always runs outside the compiled model."""
+    read: Callable[[Any], Any] = everything
+    """Picks, from the model's outputs, what the loss reads."""
+    by_hand: bool = False
+    """The model returns more than `read` picks, so editing it by hand would gain something."""
+    blocks: Callable[[Any], Iterable[nn.Module]] | None = None
+    """Compile these parts of the model one by one, instead of the whole."""
+    before_step: Callable[[Any], None] | None = None
+    input_gradients_only: bool = False
+    higher_order: bool = False
+    """The loss differentiates the model, which stock refuses."""
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.batches[0].inputs()[0])
+
+    def to(self, device: str, dtype: torch.dtype | None = None, channels_last: bool = False) -> "Task":
+        """A copy whose model, floating-point data and gradients are its own."""
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+
+        def move_input(tensor: Tensor) -> Tensor:
+            return relayout(move(tensor)).requires_grad_(tensor.requires_grad)
+
+        def relayout(tensor: Tensor) -> Tensor:
+            return tensor.to(memory_format=torch.channels_last) if channels_last and tensor.dim() == 4 else tensor
+
+        model = copy.deepcopy(self.model).to(device=device, dtype=dtype)
+        for parameter in model.parameters():
+            parameter.data = relayout(parameter.data)
+        batches = [
+            replace(batch.map_inputs(move_input), target=None if batch.target is None else move(batch.target))
+            for batch in self.batches
+        ]
+        return replace(self, model=model, batches=batches)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    suite: str
+    group: str
+    """Why it is here: target, control, overhead, layouts, higher_order, accuracy or extra."""
+    build: Callable[[Settings], Task]
+
+    def prepare(self, settings: Settings) -> Task:
+        torch.manual_seed(0)
+        task = self.build(settings)
+        task.model.train()
+        task = task.to(settings.device, torch.bfloat16 if settings.bfloat16 else None, settings.channels_last)
+        # transformers installs its hooks on the first call, under a lock that would break the graph.
+        with torch.no_grad():
+            task.model(*task.batches[0].args, **task.batches[0].kwargs)
+        return task
+
+
+def classification(logits: Tensor, batch: Batch) -> Tensor:
+    assert batch.target is not None
+    return F.cross_entropy(logits.flatten(0, -2), batch.target.flatten())
+
+
+def regression(features: Tensor, batch: Batch) -> Tensor:
+    assert batch.target is not None
+    return F.mse_loss(features, batch.target)
+
+
+def regression_task(model: nn.Module, batch: Batch, read: Callable[[Any], Tensor], by_hand: bool = False) -> Task:
+    """Fit what `read` picks to a random target of its shape."""
+    with torch.no_grad():
+        shape = read(model(*batch.args, **batch.kwargs)).shape
+    return Task(model, [replace(batch, target=torch.randn(shape))], regression, read, by_hand)

@@ -1,0 +1,40 @@
+"""A plain training loop, for the commands that train rather than only time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import trange
+
+from models import compiler
+from models.contenders import Contender, backend_of
+
+
+@dataclass(frozen=True)
+class Training:
+    losses: list[float]
+    first_gradients: dict[str, Tensor | None]
+    """Taken while every contender still has the same weights."""
+    counts: dict[str, int]
+
+
+def title(runner: Contender) -> str:
+    backend = backend_of(runner.role, runner.settings)
+    return {"eager": "eager", "stock": f"stock {backend}"}.get(runner.role, backend)
+
+
+def train(runner: Contender, steps: int, make_optimiser: Callable[..., torch.optim.Optimizer]) -> Training:
+    optimiser = make_optimiser(runner.task.model.parameters())
+    before, losses, first = compiler.counts(), [], {}
+    with compiler.own_dynamo_state(), trange(steps, desc=f"{title(runner):>16}", unit="step") as progress:
+        for step in progress:
+            loss = runner.forward()
+            runner.backward(loss)
+            if step == 0:
+                first = {name: None if g is None else g.clone() for name, g in runner.gradients().items()}
+            optimiser.step()
+            runner.finish()
+            losses.append(loss.item())
+            progress.set_postfix(loss=f"{losses[-1]:.4f}")
+    return Training(losses, first, compiler.counts_since(before))
