@@ -1,13 +1,14 @@
-"""A compiled module whose checkpoints have the keys of the plain model, without stock's `_orig_mod.`.
+"""Give a compiled module's checkpoints the keys of the plain model, without stock's `_orig_mod.`.
 
 Private APIs:
-- `OptimizedModule` and its `_orig_mod`: Lightning and accelerate accept nothing else as a compiled model. It is
-  subclassed, not hooked, because a copy or a pickle of it keeps its class and loses its hooks.
+- `OptimizedModule`, with its `_orig_mod` and `dynamo_ctx`: Lightning and accelerate accept nothing else as a compiled
+  model. Dynamo traces through it only if that is its exact type, so methods are overridden on the instance.
 - `Module._load_from_state_dict`: the only call that a module gets while a parent loads.
 - `metadata`, a variable of that method's caller: the modules' versions, which are looked up by path.
 """
 
 import copy
+import functools
 import inspect
 import sys
 from collections import OrderedDict
@@ -23,33 +24,59 @@ _PREFIX = "_orig_mod."
 _PREFIX_STRIPPERS = frozenset({"torch.distributed.checkpoint.state_dict", "peft.utils.hotswap"})
 """Modules that take the prefix off a compiled model's keys themselves, and fail if it is not there."""
 
+_HOOK_REGISTRATIONS = (
+    "register_state_dict_pre_hook",
+    "register_state_dict_post_hook",
+    "register_load_state_dict_pre_hook",
+    "register_load_state_dict_post_hook",
+)
+
 
 def adopt(compiled: object) -> None:
     """Give plain keys to what torch.compile returned, if that is a module."""
-    if type(compiled) is OptimizedModule:
-        compiled.__class__ = CompiledModule
-        _rename_incompatible_keys_after_loading(compiled)
+    if not isinstance(compiled, OptimizedModule):
+        return
+    overrides = _Overrides(compiled)
+    compiled.register_load_state_dict_post_hook(overrides.after_parent_loads)
+    vars(compiled).update(
+        # The model saves and loads itself, so it is the one that has to run these hooks.
+        {name: functools.partial(overrides.call_model, name) for name in _HOOK_REGISTRATIONS},
+        state_dict=overrides.state_dict,
+        load_state_dict=overrides.load_state_dict,
+        _load_from_state_dict=overrides.before_parent_loads,
+        __reduce_ex__=overrides.reduce,
+    )
 
 
-def _of_the_model(name: str) -> Any:
-    return property(lambda self: getattr(self._orig_mod, name))
+def _rebuild(model: nn.Module, context: Any) -> OptimizedModule:
+    compiled = OptimizedModule(model, context)
+    adopt(compiled)
+    return compiled
 
 
-class CompiledModule(OptimizedModule):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        _rename_incompatible_keys_after_loading(self)
+class _Overrides:
+    """Holds the compiled module's parts and not the module: a cycle would keep the weights alive after `del`."""
 
-    # The model saves and loads itself, so it is the one that has to run these hooks.
-    register_state_dict_pre_hook = _of_the_model("register_state_dict_pre_hook")
-    register_state_dict_post_hook = _of_the_model("register_state_dict_post_hook")
-    register_load_state_dict_pre_hook = _of_the_model("register_load_state_dict_pre_hook")
-    register_load_state_dict_post_hook = _of_the_model("register_load_state_dict_post_hook")
+    def __init__(self, compiled: OptimizedModule) -> None:
+        self.children = compiled._modules
+        self.context = compiled.dynamo_ctx
+        self.loading_at = ""
+
+    @property
+    def model(self) -> Any:
+        return self.children["_orig_mod"]
+
+    def call_model(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.model, method)(*args, **kwargs)
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """Stock's copies and pickles are rebuilt from these two, and would lose the overrides."""
+        return _rebuild, (self.model, self.context)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if _called_by_a_prefix_stripper():
-            return super().state_dict(*args, **kwargs)
-        return self._orig_mod.state_dict(*args, **kwargs)
+            kwargs["prefix"] = kwargs.get("prefix", "") + _PREFIX
+        return self.model.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load a checkpoint of the plain model, or one that stock torch.compile saved."""
@@ -59,30 +86,24 @@ class CompiledModule(OptimizedModule):
                 plain._metadata = copy.copy(state_dict._metadata)
             consume_prefix_in_state_dict_if_present(plain, _PREFIX)
             state_dict = plain
-        return self._orig_mod.load_state_dict(state_dict, *args, **kwargs)
+        return self.model.load_state_dict(state_dict, *args, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """A parent is loading, and will next look for the model's entries under the prefixed path."""
+    def before_parent_loads(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Move the model's entries to the prefixed path, where the parent will look for them next."""
         inner = prefix + _PREFIX
         for key in [key for key in state_dict if key.startswith(prefix) and not key.startswith(inner)]:
             state_dict[inner + key.removeprefix(prefix)] = state_dict.pop(key)
         # A module that finds no version takes its entries for old ones, and may convert them.
         versions = sys._getframe(1).f_locals.get("metadata") or {}
-        for path, _ in self._orig_mod.named_modules(remove_duplicate=False):
-            if (version := versions.get((prefix + path).rstrip("."))) is not None:
-                versions.setdefault((inner + path).rstrip("."), version)
-        vars(self)["_loading_at"] = prefix
+        for path, version in list(versions.items()):
+            if (dotted := f"{path}.".lstrip(".")).startswith(prefix) and not dotted.startswith(inner):
+                versions.setdefault((inner + dotted.removeprefix(prefix)).rstrip("."), version)
+        self.loading_at = prefix
 
-
-def _rename_incompatible_keys_after_loading(compiled: nn.Module) -> None:
-    nn.Module.register_load_state_dict_post_hook(compiled, _rename_incompatible_keys)
-
-
-def _rename_incompatible_keys(compiled: nn.Module, missing_and_unexpected: tuple[list[str], list[str]]) -> None:
-    prefix = vars(compiled).pop("_loading_at")
-    inner = prefix + _PREFIX
-    for keys in missing_and_unexpected:
-        keys[:] = [prefix + key.removeprefix(inner) if key.startswith(inner) else key for key in keys]
+    def after_parent_loads(self, compiled: nn.Module, missing_and_unexpected: tuple[list[str], list[str]]) -> None:
+        inner = self.loading_at + _PREFIX
+        for keys in missing_and_unexpected:
+            keys[:] = [self.loading_at + key.removeprefix(inner) if key.startswith(inner) else key for key in keys]
 
 
 def _called_by_a_prefix_stripper() -> bool:
