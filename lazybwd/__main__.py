@@ -1,0 +1,8 @@
+"""`python -m lazybwd`: run an unedited program with lazybwd enabled."""
+
+import sys
+
+from lazybwd.launcher import main
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
