@@ -12,25 +12,22 @@ class FallbackWarning(UserWarning):
 
 @dataclass
 class VariantRecord:
-    tangents: list[str]
+    tangents: list[str] = field(default_factory=list)
     """Each tangent's layout, in words."""
-    unused_outputs: list[int]
-    no_gradient: list[str]
-    """The inputs that were asked for a gradient and got none."""
-    not_asked: list[str]
-    """The inputs whose gradient nobody asked for."""
-    retain_graph: bool
-    operators_removed: int
-    compile_seconds: float
+    unused_outputs: list[str] = field(default_factory=list)
+    no_gradient: list[str] = field(default_factory=list)
+    """The inputs that require a gradient and get none, because no used output needs them or nobody asked."""
+    operators_removed: int = 0
+    compile_seconds: float = 0.0
     calls: int = 0
 
 
 @dataclass
 class PlanRecord:
-    serves: str
-    saved_bytes: int
-    """Held from forward to backward, at the sizes of the first call: activations, and the inputs kept for replay."""
-    compile_seconds: float
+    serves: str = ""
+    saved_bytes: int = 0
+    """Held from forward to backward in its first call: activations, and inputs other than parameters and leaves."""
+    compile_seconds: float = 0.0
     forwards: int = 0
     variants: list[VariantRecord] = field(default_factory=list)
 
@@ -41,6 +38,11 @@ class RegionRecord:
     source: str
     graph_break: str | None = None
     """Why Dynamo ended the graph here, unless the function simply returned."""
+    left_to_stock: str | None = None
+    """Why stock compiled the whole region, if it did."""
+    inputs: list[str] = field(default_factory=list)
+    origin: Any = None
+    """Tells which compiled objects run the region."""
     plans: list[PlanRecord] = field(default_factory=list)
     """Empty for a region that needs no backward."""
     hits: int = 0
@@ -58,6 +60,12 @@ class RegionRecord:
             self.fallbacks[reason] = seen + 1
         if not seen:
             warnings.warn(f"lazybwd, in {self.name} ({self.source}): {reason}", FallbackWarning, stacklevel=2)
+
+
+def summary(error: BaseException) -> str:
+    """One line for a warning. The log has the whole error."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300] if lines else 'no message'}"
 
 
 _lock = threading.Lock()

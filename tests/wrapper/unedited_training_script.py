@@ -70,7 +70,9 @@ def with_lightning():
             return sgd(self)
 
     module = Module()
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", use_distributed_sampler=False, max_epochs=1, barebones=True
+    )
     trainer.fit(torch.compile(module), torch.utils.data.DataLoader(batches(), batch_size=None))
     save(module.model, trainer.global_rank)
     trainer.strategy.barrier()

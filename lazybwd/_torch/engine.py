@@ -1,0 +1,185 @@
+"""What the autograd engine and the thread's state say about the call in progress.
+
+Private APIs:
+- `_will_engine_execute_node`, `_is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
+  which gradients are wanted, whether the graph is retained, and which backward is running.
+- `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
+- `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
+- `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`: the autocast state.
+- `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lazybwd.signature import Autocast
+
+graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+_current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
+everything_is_wanted: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+"""True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
+autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+autocast_off = torch._C._DisableAutocast
+_will_execute = torch._C._will_engine_execute_node
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+
+def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Any]:
+    """From torch 2.14 on they come boxed in one list, which is emptied."""
+    if type(grads[0]) is not list:
+        return [grads[position] for position in positions]
+    box = grads[0]
+    tangents = [box[position] for position in positions]
+    box.clear()
+    return tangents
+
+
+def wanted_inputs(ctx: Any, edges: Iterable[tuple[int, int]]) -> int:
+    """A bit for each input whose gradient the engine will use. `edges` pairs an edge's index with its input's."""
+    wanted, nodes = 0, ctx.next_functions
+    for edge, index in edges:
+        node, bit = nodes[edge][0], 1 << index
+        try:
+            if node is not None and _will_execute(node):
+                wanted |= bit
+        except RuntimeError:  # Raised for the leaves that `autograd.grad` asked for, and outside the engine.
+            wanted |= bit
+    return wanted
+
+
+def saved_tensor_hook() -> Any:
+    """The pack hook in force, if any."""
+    hooks = _top_hooks(False)
+    return hooks and hooks[0]
+
+
+def is_checkpointing() -> bool:
+    """Whether the pack hook is non-reentrant checkpointing's, PyTorch's or a library's copy of it."""
+    hooks = _top_hooks(False)
+    if not hooks:
+        return False
+    name = f"{getattr(hooks[0], '__module__', '')}.{getattr(hooks[0], '__qualname__', '')}".lower()
+    return "checkpoint" in name or "recomput" in name
+
+
+def is_recomputing() -> bool:
+    """Whether this forward may be the repeat of an earlier one, whatever its hooks are called."""
+    return bool(_top_hooks(False)) and _current_backward() != -1
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [version(tensor) for tensor in tensors]
+
+
+def check_version(tensor: torch.Tensor, expected: int, what: str) -> None:
+    if version(tensor) != expected:
+        raise RuntimeError(
+            f"{CHANGED}: {what} of shape {list(tensor.shape)} is at version {version(tensor)}; "
+            f"expected version {expected} instead. Change it after the backward, or change a copy."
+        )
+
+
+def unpack_unchecked(ctx: Any) -> list[torch.Tensor]:
+    """Tensors saved without hooks, without `ctx.saved_tensors`' check of every version."""
+    return [saved.data for saved in ctx._raw_saved_tensors]
+
+
+def raise_second_time(ctx: Any) -> None:
+    """The engine's own error, since it has freed what `ctx` saved."""
+    _ = ctx.saved_tensors
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    if not hasattr(module, "default_generators"):
+        return module._get_default_mps_generator()
+    return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
+def generator_state(device: torch.device) -> torch.Generator:
+    """A clone, because reading the state is not allowed while a CUDA graph is being captured."""
+    return _generator(device).clone_state()
+
+
+def set_generator_state(device: torch.device, state: torch.Generator) -> None:
+    _generator(device).set_state(state.get_state())
+
+
+def has_gradient_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def zeros_for_edge(node: Any, index: int) -> torch.Tensor:
+    expected = node._input_metadata[index]
+    return torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
+
+
+def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
+    """The autograd nodes behind `roots`, each before the nodes that it feeds."""
+    waiting: Counter[Any] = Counter()
+    stack, seen = list(roots), set(roots)
+    while stack:
+        for child, _ in stack.pop().next_functions:
+            if child is not None:
+                waiting[child] += 1
+                if child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+    stack = [root for root in roots if not waiting[root]]
+    while stack:
+        node = stack.pop()
+        yield node
+        for child, _ in node.next_functions:
+            if child is not None:
+                waiting[child] -= 1
+                if not waiting[child]:
+                    stack.append(child)
+
+
+def vjp(
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    tangents: Sequence[torch.Tensor],
+    *,
+    batched: bool = False,
+    create_graph: bool = False,
+) -> Sequence[torch.Tensor | None]:
+    """`autograd.grad`, with None for what is not reached. `batched` tangents have a leading dimension to map over."""
+
+    def grad(*row: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        return torch.autograd.grad(outputs, inputs, row, allow_unused=True, create_graph=create_graph)
+
+    if not batched:
+        return grad(*tangents)
+    found = torch.vmap(lambda *row: {i: g for i, g in enumerate(grad(*row)) if g is not None})(*tangents)
+    return [found.get(index) for index in range(len(inputs))]
+
+
+def autocast_state() -> Autocast:
+    devices = torch._C._autocast_supported_devices()
+    return tuple((d, torch.get_autocast_dtype(d)) for d in devices if torch.is_autocast_enabled(d))
+
+
+@contextlib.contextmanager
+def autocast_set_to(state: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, _ in autocast_state():
+            stack.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype in state:
+            stack.enter_context(torch.autocast(device, dtype))
+        yield

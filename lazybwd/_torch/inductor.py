@@ -1,0 +1,87 @@
+"""Compiles one backward graph.
+
+Private APIs:
+- `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
+- `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
+- `benchmarker`, `InductorError.inner_exception`, `reset_cudagraph_trees`.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx_inner, get_cpp_wrapper_config
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.utils import BoxedBool
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+
+from lazybwd._torch import engine
+from lazybwd._torch.aot import Traced
+from lazybwd._torch.graphs import SpecGraph, spec
+from lazybwd._torch.shapes import Bindings, FreshShapes
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
+"""Takes its arguments as one list, and empties it so that each is freed after its last use."""
+
+
+def uncompiled(module: GraphModule) -> Boxed:
+    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    module.recompile()
+    return module.forward
+
+
+def compile_backward(
+    graph: SpecGraph,
+    shapes: FreshShapes,
+    bindings: Bindings,
+    traced: Traced,
+    *,
+    donates: bool,
+) -> Boxed:
+    """Call this within `Settings.compiling`."""
+    # Inductor finds static and donated inputs by position, and the passes have moved them.
+    sources = [node.meta["source"] for node in graph.inputs]
+    donated = [i for i, source in enumerate(sources) if donates and source in traced.donated]
+    static = [i for i, source in enumerate(sources) if source is None or source in traced.handover.static_inputs]
+    arguments = {**traced.handover.inductor_arguments, "is_backward": True, "static_input_idxs": static}
+    arguments["cudagraphs"] = BoxedBool(bool(arguments.get("cudagraphs")) and config.triton.cudagraphs)
+    examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
+    context = TracingContext.get()
+    with torch.no_grad(), engine.autocast_off():
+        module = graph.module_in(shapes, bindings, examples)
+        output = module.graph.output_node()
+        visible = [i for i, value in enumerate(output.args[0]) if isinstance(value, Node)]  # type: ignore[arg-type]
+        output.meta["user_visible_output_idxs"] = visible
+        context.fw_metadata = copy.copy(traced.metadata)
+        context.fw_metadata.bw_donated_idxs = donated
+        if config.cpp_wrapper:
+            arguments["cpp_wrapper"] = True
+        with (
+            # Inductor's cache key leaves donation out, and a kernel that overwrites its input must not be run twice.
+            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}/lazybwd {donated}"),
+            config.patch(get_cpp_wrapper_config() if config.cpp_wrapper else {}),
+            V.set_fake_mode(shapes.fake_mode),
+        ):
+            return compile_fx_inner(module, examples, **arguments)
+
+
+def milliseconds(run: Callable[[], Any], device: torch.device) -> float:
+    """Timed as Inductor times its own choices."""
+    return benchmarker.benchmark_cpu(run) if device.type == "cpu" else benchmarker.benchmark_gpu(run)  # type: ignore[return-value]
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether a compile ran out of memory, and so may well succeed next time."""
+    while error is not None and not isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        error = getattr(error, "inner_exception", None) or error.__cause__
+    return error is not None
+
+
+def reset_cudagraphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

@@ -1,0 +1,126 @@
+"""What kind of operator an FX node calls.
+
+Private APIs:
+- `OpOverload._schema`, `HigherOrderOperator`: arguments by name, mutation, and operators with subgraphs.
+- `torch._inductor.lowering`: which operators Inductor generates code for, and so fuses.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import Node
+
+aten = torch.ops.aten
+
+_COLLECTIVE_NAMESPACES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
+_COLLECTIVE_NAMESPACES |= {"symm_mem", "fsdp"}
+_MATMULS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
+_AUTOCAST_DOWN = {*_MATMULS, aten.convolution.default, aten.mv.default, aten.addmv.default, aten.dot.default}
+_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
+_OTHER_VIEWS = {"permute", "t", "transpose", "select", "slice", "squeeze", "unsqueeze", "expand", "alias", "detach"}
+
+
+def _name(node: Node) -> str:
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
+
+
+def is_reshape(node: Node) -> bool:
+    return node.target in _RESHAPES
+
+
+def is_view(node: Node) -> bool:
+    """A view that means the same whatever its input's strides are, which `as_strided` does not."""
+    return is_reshape(node) or (_name(node) in _OTHER_VIEWS and not is_opaque(node))
+
+
+def is_matmul(node: Node) -> bool:
+    return node.target in _MATMULS
+
+
+def reads_storage(node: Node) -> bool:
+    return _name(node).startswith("as_strided")
+
+
+def is_opaque(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return node.target.namespace not in ("aten", "prims")
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def fuses(node: Node) -> bool:
+    """Whether Inductor generates this operator's kernel, so that it reads any strides and writes any order."""
+    if not isinstance(node.target, OpOverload) or is_opaque(node) or is_matmul(node):
+        return False
+    if _name(node).startswith("convolution") or reads_storage(node):
+        return False
+    generated = node.target in lowering.lowerings and node.target not in lowering.fallbacks
+    return generated or torch.Tag.pointwise in node.target.tags
+
+
+def is_assertion(node: Node) -> bool:
+    return _name(node).startswith(("_assert", "sym_constrain"))
+
+
+def fills_with_nonzero(node: Node) -> bool:
+    """Its input lends it only a shape."""
+    return _name(node) in ("ones_like", "full_like", "new_ones", "new_full")
+
+
+def follows_autocast(node: Node) -> bool:
+    return node.target in _AUTOCAST_DOWN or is_opaque(node)
+
+
+def _with_subgraphs(node: Node, attributes: Any) -> Iterator[Node]:
+    yield node
+    for argument in node.all_input_nodes:
+        module = attributes.get(argument.target) if argument.op == "get_attr" else None
+        if isinstance(module, torch.fx.GraphModule):
+            children = dict(module.named_children())
+            for inner in module.graph.nodes:
+                yield from _with_subgraphs(inner, children)
+
+
+def has_effect(node: Node, attributes: Any) -> bool:
+    """A collective, or an operator with an ordered side effect, here or in a subgraph."""
+    return any(
+        getattr(inner.target, "namespace", None) in _COLLECTIVE_NAMESPACES
+        or getattr(inner.target, "__name__", None) in ("with_effects", "_sink_tokens.default")
+        for inner in _with_subgraphs(node, attributes)
+    )
+
+
+def must_run(node: Node, attributes: Any) -> bool:
+    if node.op != "call_function" or is_assertion(node) or node.target is operator.getitem:
+        return False
+    return has_effect(node, attributes) or (node.is_impure() and not _is_seeded(node))
+
+
+def _is_seeded(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def draws(node: Node, attributes: Any) -> list[Node]:
+    """The operators that are known to draw random numbers, here or in a subgraph."""
+    return [inner for inner in _with_subgraphs(node, attributes) if _draws(inner)]
+
+
+def _draws(node: Node) -> bool:
+    if draws_from_seed(node) or getattr(node.target, "__name__", "").endswith("rng_state"):
+        return True
+    return _is_seeded(node) and not _name(node).startswith("inductor_") and _argument(node, "dropout_p") != 0
+
+
+def draws_from_seed(node: Node) -> bool:
+    """Inductor's own random numbers. Run outside Inductor, these operators draw other ones."""
+    return _name(node).startswith("inductor_rand")
+
+
+def _argument(node: Node, name: str) -> Any:
+    for index, formal in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if formal.name == name:
+            return node.args[index] if index < len(node.args) else node.kwargs.get(name, formal.default_value)
+    return None

@@ -1,0 +1,231 @@
+"""Tangents that are more than a strided block of memory: what kind each is, and the plain tensors inside it.
+
+Private APIs:
+- `_dispatch_keys`: one cheap call that tells an ordinary tensor from a negative view, a sparse or a vmapped one.
+- `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`, `_vmapmode_*`: unwrap and rewrap both kinds of vmap.
+- `__tensor_flatten__`, `__coerce_same_metadata_as_tangent__`, `SubclassCreationMeta`: the wrapper subclass protocol,
+  and AOTAutograd's record of what it traced.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, _functorch
+from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
+_keys = torch._C._dispatch_keys
+_ordinary_keys: set[int] = set()
+
+
+@dataclass(frozen=True)
+class Batched:
+    size: int
+    plain: bool = True
+
+    def __str__(self) -> str:
+        return f"vmapped over {self.size}"
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    type: type
+    metadata: str
+    parts: tuple[tuple[str, Hashable], ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.type.__name__} {self.metadata}"
+
+
+PLAIN = "a plain tensor"
+UNTRACEABLE = "a tensor that cannot be traced"
+
+
+def is_traceable(kind: Hashable) -> bool:
+    return kind.plain if isinstance(kind, Batched) else kind != UNTRACEABLE
+
+
+def is_described_by_strides(example: torch.Tensor) -> bool:
+    """`is_ordinary`, for a tensor that may be fake."""
+    return example.layout is torch.strided and not (is_wrapper(example) or example.is_neg() or example.is_conj())
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether sizes and strides say all there is to say about how to read it."""
+    keys = _keys(tensor).raw_repr()
+    if keys in _ordinary_keys:
+        return True
+    ordinary = (
+        tensor.layout is torch.strided
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_nested or tensor._is_zerotensor())
+        and not _is_transformed(tensor)
+        and not _keys(tensor).has(DispatchKey.Python)
+    )
+    if ordinary:
+        _ordinary_keys.add(keys)
+    return ordinary
+
+
+def _is_transformed(tensor: torch.Tensor) -> bool:
+    return _functorch.is_legacy_batchedtensor(tensor) or _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def simplify(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, without whatever a conversion can remove."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
+        tensor = tensor.trigger_wait()
+    if _keys(tensor).has(DispatchKey.Python) or _is_transformed(tensor) or tensor.is_nested:
+        return tensor
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.as_subclass(torch.Tensor)
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if tensor._is_zerotensor():
+        tensor = torch.zeros_like(tensor)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _describe(metadata: Any) -> str:
+    """The part of a subclass's metadata that changes the traced graph: neither strides nor `requires_grad`."""
+    if isinstance(metadata, dict):
+        return repr({key: value for key, value in metadata.items() if key != "requires_grad"})
+    if isinstance(metadata, tuple) and metadata:
+        placements = getattr(metadata[0], "placements", metadata[0])
+        if isinstance(placements, tuple) and placements and hasattr(placements[0], "is_replicate"):
+            return repr(placements)
+    return "" if metadata is None else repr(metadata)
+
+
+def _is_cache(attribute: str) -> bool:
+    """A jagged tensor has these or not, depending on what was asked of it."""
+    return attribute.endswith("_seqlen_tensor")
+
+
+def kind_of(tensor: Any) -> Hashable:
+    if not isinstance(tensor, torch.Tensor) or is_ordinary(tensor):
+        return PLAIN
+    if is_wrapper(tensor):
+        names, metadata = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+        parts = tuple((name, kind_of(_part(tensor, name))) for name in names if not _is_cache(name))
+        if all(kind != UNTRACEABLE for _, kind in parts):
+            return Wrapper(type(tensor), _describe(metadata), parts)
+    return UNTRACEABLE
+
+
+def traced_kind(traced: Any) -> Hashable:
+    """`kind_of` for one entry of AOTAutograd's `subclass_tangent_meta`."""
+    if not isinstance(traced, SubclassCreationMeta):
+        return PLAIN
+    parts = tuple((name, traced_kind(part)) for name, part in traced.attrs.items() if not _is_cache(name))
+    return Wrapper(traced.original_subclass_type, _describe(traced.meta), parts)  # type: ignore[arg-type]
+
+
+def _part(tensor: Any, name: str) -> Any:
+    part = getattr(tensor, name, None)
+    return simplify(part) if isinstance(part, torch.Tensor) else part
+
+
+def flatten(tensor: Any, traced: Any) -> list[Any]:
+    """What the backward graph takes for this tangent. Parts that it lacks are None, as are all those of None."""
+    if not isinstance(traced, SubclassCreationMeta):
+        return [tensor]
+    return [leaf for name, part in traced.attrs.items() for leaf in flatten(_part(tensor, name), part)]
+
+
+def coerce(tensor: Any, traced: Any) -> torch.Tensor | None:
+    """The tangent as the kind that was traced, if its class knows how, as stock asks of it."""
+    if not hasattr(tensor, "__coerce_same_metadata_as_tangent__"):
+        return None
+    wrapped = isinstance(traced, SubclassCreationMeta)
+    metadata, expected = (traced.meta, traced.original_subclass_type) if wrapped else (None, torch.Tensor)
+    return tensor.__coerce_same_metadata_as_tangent__(metadata, *([] if type(tensor) is expected else [expected]))
+
+
+def flat_range(traced: Any) -> range:
+    """Which of the backward graph's outputs make up the gradient that `traced` describes."""
+    if isinstance(traced, SubclassCreationMeta):
+        return range(traced.flat_tensor_start_idx, traced.flat_tensor_start_idx + traced.arg_count)
+    return range(traced.unwrapped_idx, traced.unwrapped_idx + 1)
+
+
+def unflatten(flat: Sequence[Any], traced: Any) -> Any:
+    first = flat[flat_range(traced)[0]]
+    if first is None or not isinstance(traced, SubclassCreationMeta):
+        return first
+    return traced.creation_fn(flat, is_runtime=True)
+
+
+def plain_parts(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if is_wrapper(value):
+            yield from plain_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+        elif isinstance(value, torch.Tensor) and is_ordinary(value):
+            yield value
+
+
+def _is_differentiable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def differentiable_parts(tensor: Any) -> list[torch.Tensor]:
+    if not is_wrapper(tensor):
+        return [tensor] if _is_differentiable(tensor) else []
+    return [leaf for name in tensor.__tensor_flatten__()[0] for leaf in differentiable_parts(getattr(tensor, name))]
+
+
+def map_differentiable(fn: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> Any:
+    if not is_wrapper(tensor):
+        return fn(tensor) if _is_differentiable(tensor) else tensor
+    names, metadata = tensor.__tensor_flatten__()
+    parts = {n: getattr(tensor, n) if _is_cache(n) else map_differentiable(fn, getattr(tensor, n)) for n in names}
+    if all(part is getattr(tensor, name) for name, part in parts.items()):
+        return tensor
+    return type(tensor).__tensor_unflatten__(parts, metadata, tensor.shape, tensor.stride())
+
+
+class Batch:
+    """The one vmap that a backward runs under: `torch.vmap`, or the older one behind `is_grads_batched`."""
+
+    def __init__(self, legacy: bool, level: int, size: int) -> None:
+        self._legacy, self._level, self.size = legacy, level, size
+
+    @staticmethod
+    def of(tangents: Sequence[torch.Tensor | None]) -> "Batch | None":
+        for tangent in tangents:
+            if tangent is None:
+                continue
+            if _functorch.is_legacy_batchedtensor(tangent):
+                level = torch._C._vmapmode_increment_nesting() - 1
+                torch._C._vmapmode_decrement_nesting()
+                if level == 1:
+                    return Batch(True, level, torch._remove_batch_dim(tangent, level, 1, 0).shape[0])
+            elif _functorch.is_batchedtensor(tangent) and len(_functorch.get_interpreter_stack() or ()) == 1:
+                size = _functorch.get_unwrapped(tangent).shape[_functorch.maybe_get_bdim(tangent)]
+                return Batch(False, _functorch.maybe_get_level(tangent), size)
+        return None
+
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
+        remove = torch._remove_batch_dim if self._legacy else _functorch._remove_batch_dim
+        return remove(tensor, self._level, self.size, 0)
+
+    def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
+        return (torch._add_batch_dim if self._legacy else _functorch._add_batch_dim)(tensor, 0, self._level)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        if not self._legacy:
+            with temporarily_clear_interpreter_stack():
+                yield
+            return
+        torch._C._vmapmode_decrement_nesting()
+        try:
+            yield
+        finally:
+            torch._C._vmapmode_increment_nesting()

@@ -1,0 +1,106 @@
+"""The autograd node of a region: it runs a plan's forward, and reads the signature when its backward is called."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lazybwd import kinds, replay, zeros
+from lazybwd._torch import aot, dynamo, engine, subclasses
+from lazybwd.pending import Pending
+from lazybwd.plan import Plan
+from lazybwd.signature import NOTHING, Scope
+
+if TYPE_CHECKING:
+    from lazybwd.region import Region
+
+
+def apply(region: "Region", plan: Plan, arguments: list[Any]) -> Any:
+    pending = Pending(region, plan, arguments, region.keeps_inputs(plan))
+    if region.detached:
+        arguments = [value.detach() if index in region.detached else value for index, value in enumerate(arguments)]
+    return CompiledFunction.apply(pending, *arguments)
+
+
+class CompiledFunction(torch.autograd.Function):
+    """It has the name of stock's, which profiles and tools look for."""
+
+    boxed_grads_call = True
+
+    @staticmethod
+    def forward(ctx: Any, pending: Pending, *arguments: Any) -> Any:
+        outputs = pending.plan.traced.run_forward(ctx, *arguments)
+        ctx.set_materialize_grads(False)
+        ctx.pending = pending
+        pending.record(ctx, arguments, outputs)
+        return outputs
+
+    @staticmethod
+    @dynamo.untraced
+    def backward(ctx: Any, *grads: Any) -> Any:
+        pending: Pending = ctx.pending
+        region = pending.region
+        tangents = engine.take_tangents(grads, region.positions)
+        del grads
+        used, usual = _scan(tangents)
+        whole = region.whole
+        wanted = whole.wanted if engine.everything_is_wanted() else engine.wanted_inputs(ctx, region.edges)
+        scope = whole if used == whole.used and wanted == whole.wanted else Scope(used, wanted)
+        if usual and region.first.plain and not engine.autocast_is_on():
+            gradients = _serve(ctx, pending, scope, tangents)
+        else:
+            gradients = kinds.serve(region, scope, tangents, lambda scope: _serve(ctx, pending, scope, tangents))
+        if used != whole.used:
+            gradients = zeros.where_needed(ctx, pending, wanted, gradients)
+        return (None, *gradients)
+
+
+def _scan(tangents: Sequence[Any]) -> tuple[int, bool]:
+    """Which tangents are defined, and whether those are all plain strided tensors."""
+    used, usual = 0, True
+    for slot, tangent in enumerate(tangents):
+        if tangent is not None:
+            used |= 1 << slot
+            usual = usual and type(tangent) is torch.Tensor and subclasses.is_ordinary(tangent)
+    return used, usual
+
+
+def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
+    """`tangents` is emptied."""
+    region, plan = pending.region, pending.plan
+    region.learning = False
+    if pending.spent and pending.repeats(scope) and region.reads_saved_tensors(scope):
+        engine.raise_second_time(ctx)
+    if not scope.used and not region.has_effects:
+        region.policy.observe(NOTHING)
+        if not engine.graph_is_retained():
+            pending.spend(ctx, NOTHING, pending.stash or (), pending.stash is not None)
+        return [None] * plan.traced.num_inputs
+    if torch.is_grad_enabled() and scope.used:
+        region.observe_create_graph(scope)
+        return replay.differentiably(ctx, pending, scope, tangents, _run_own_plan)
+    region.policy.observe(scope)
+    if not plan.scope.covers(scope) or (pending.freed and region.reads_saved_tensors(scope, plan)):
+        return replay.first_order(ctx, pending, scope, tangents, _run_own_plan)
+    return _run_own_plan(ctx, pending, scope, tangents)
+
+
+def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
+    region, plan, saved = pending.region, pending.plan, pending.saved
+    if plan.traced.nondeterministic and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError(
+            "This backward was traced without torch.use_deterministic_algorithms(True), and cannot run with it. "
+            "Turn it on before the forward."
+        )
+    parts = tangents if plan.plain else plan.flatten(tangents, saved)
+    retained = engine.graph_is_retained()
+    stash = region.separate and not retained and not pending.freed and pending.leaves_work(scope)
+    route = plan.router.route(scope, not (retained or stash), saved, parts)
+    tensors = pending.unpack(ctx, route.saved_tensors) if route.saved_tensors or stash else []
+    values = [*saved.scalars, *(tensors[: pending.count] or [None] * pending.count), *saved.unchecked, *parts]
+    if not retained:
+        pending.spend(ctx, scope, tensors, stash)
+    tangents.clear()
+    del tensors, parts
+    aot.restore_streams(ctx)
+    return plan.unflatten(plan.router.run(route, values))

@@ -1,0 +1,1 @@
+"""Rewrites of a backward graph, one a file. They know nothing of caches, threads or autograd contexts."""

@@ -1,0 +1,43 @@
+"""Makes gradients leave in the layout of the leaf that keeps them, so that `AccumulateGrad` does not copy them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from lazybwd._torch import operators
+from lazybwd._torch.graphs import SpecGraph, spec
+from lazybwd._torch.shapes import TensorSpec
+from lazybwd.passes import build
+
+
+def match_leaves(backward: SpecGraph, leaves: Mapping[int, TensorSpec]) -> None:
+    """`leaves` gives, by output position, the spec of each leaf input."""
+    outputs, output = backward.outputs, backward.graph.output_node()
+    owners: dict[Node, Node] = {}
+    with backward.graph.inserting_before(output):
+        for position, gradient in enumerate(outputs):
+            if not isinstance(gradient, Node) or not isinstance(spec(gradient), TensorSpec):
+                continue
+            leaf, base = leaves.get(position), _base(gradient)
+            order, traced_order = leaf and leaf.dense_order(), spec(gradient).dense_order()
+            # An extern kernel picks its own layout, and the engine's copy is then as good as ours.
+            misplaced = order and traced_order and order != traced_order and operators.fuses(base)
+            # Two `.grad`s must not share memory, and the engine cannot tell that Inductor's views do.
+            shared = _is_all_of(base, gradient) and owners.setdefault(base, gradient) is not gradient
+            if misplaced or shared:
+                outputs[position] = build.laid_out_as(backward.graph, gradient, leaf or spec(gradient))
+    output.args = (tuple(outputs),)
+
+
+def _base(node: Any) -> Node:
+    while operators.is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _is_all_of(base: Node, view: Node) -> bool:
+    """Slices of one tensor, as the gradients of a concatenation are, do not overlap."""
+    whole = spec(base)
+    return isinstance(whole, TensorSpec) and math.prod(whole.size) == math.prod(spec(view).size)

@@ -1,0 +1,98 @@
+"""One forward, from its call until its last backward: what it saved, and which backwards have used it up."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lazybwd._torch import engine
+from lazybwd.kept import Kept
+from lazybwd.plan import Plan, Saved
+from lazybwd.restride import restrided
+from lazybwd.signature import Scope
+
+if TYPE_CHECKING:
+    from lazybwd.region import Region
+
+
+class Pending:
+    """Autograd holds the plan's `count` saved tensors, and after them the kept inputs."""
+
+    __slots__ = ("count", "early", "kept", "plan", "region", "saved", "spent", "stash", "strides", "to_save", "versions")
+
+    saved: Saved
+    count: int
+    versions: list[int] | None
+    strides: list[Any] | None
+
+    def __init__(self, region: "Region", plan: Plan, arguments: Sequence[Any], keep: bool) -> None:
+        self.region, self.plan, self.early = region, plan, region.learning
+        self.to_save: list[torch.Tensor] = []
+        self.kept = Kept(region.inputs, arguments, keep, self.to_save)
+        self.spent: tuple[Scope, ...] = ()
+        """The backwards that ran without `retain_graph`."""
+        self.stash: list[torch.Tensor] | None = None
+
+    def record(self, ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Call this right after the plan's forward has run on `ctx`."""
+        plan, tensors = self.plan, ctx.to_save
+        self.saved, self.count = plan.save(ctx, outputs), len(tensors)
+        if self.to_save:
+            ctx.save_for_backward(*tensors, *self.to_save)
+            self.to_save.clear()
+        if engine.saved_tensor_hook():
+            self.versions, self.strides = None, [None if t.is_nested else t.stride() for t in ctx.to_save]
+        else:
+            self.versions, self.strides = engine.versions(tensors), None
+        if not plan.record.forwards:
+            plan.measure(ctx.to_save, arguments)
+        plan.record.forwards += 1
+
+    @property
+    def freed(self) -> bool:
+        return bool(self.spent) and self.stash is None
+
+    def unpack(self, ctx: Any, read: Sequence[int]) -> list[torch.Tensor]:
+        """All that autograd holds. As in eager, only a change to what is `read` is an error."""
+        if self.stash is not None:
+            tensors = list(self.stash)
+        else:
+            try:
+                tensors = list(ctx.saved_tensors)
+            except RuntimeError as error:
+                if self.versions is None or engine.CHANGED not in str(error):
+                    raise
+                tensors = engine.unpack_unchecked(ctx)
+            else:
+                if self.strides is None:
+                    return tensors
+                return [t if stride is None else restrided(t, stride) for t, stride in zip(tensors, self.strides)]
+        for index in read if self.versions else ():
+            if index < self.count:
+                engine.check_version(tensors[index], self.versions[index], "a tensor saved for the backward")  # type: ignore[index]
+        return tensors
+
+    def repeats(self, scope: Scope) -> bool:
+        return any(scope.used & earlier.used and scope.wanted & earlier.wanted for earlier in self.spent)
+
+    def leaves_work(self, scope: Scope) -> bool:
+        """Whether, after this backward, another might still come without repeating one."""
+        used, wanted, whole = scope.used, scope.wanted, self.region.whole
+        for earlier in self.spent:
+            used, wanted = used | earlier.used, wanted | earlier.wanted
+        return used != whole.used or wanted != whole.wanted
+
+    def spend(self, ctx: Any, scope: Scope, tensors: Sequence[torch.Tensor], stash: bool) -> None:
+        """Frees what a backward without `retain_graph` frees, but for what a separate backward is expected to need."""
+        region = self.region
+        if self.leaves_work(scope):
+            if region.expects_separate_backwards(self.early):
+                self.kept.hold(tensors[self.count :])
+            elif region.has_independent_outputs(scope):
+                region.lingering = self.kept.transients()
+        # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
+        self.stash = [tensor.detach() for tensor in tensors[: self.count]] if stash else None
+        if not stash:
+            self.saved.unchecked = [None] * len(self.saved.unchecked)
+        self.spent += (scope,)
+        ctx.maybe_clear_saved_tensors()

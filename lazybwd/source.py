@@ -1,0 +1,46 @@
+"""A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from lazybwd._torch import dynamo, subclasses
+from lazybwd._torch.shapes import Bindings, FreshShapes, SymbolTable, spec_of
+
+
+class CannotTrace(Exception):
+    """The region cannot be traced for this call. The message says why."""
+
+
+class Source:
+    def __init__(self, module: GraphModule, examples: Sequence[Any]) -> None:
+        self.module = dynamo.copy_for_later(module)
+        self.tensors = [index for index, value in enumerate(examples) if isinstance(value, torch.Tensor)]
+        special = {index for index in self.tensors if not subclasses.is_described_by_strides(examples[index])}
+        self._specs = [None if index in special else spec_of(value) for index, value in enumerate(examples)]
+        self._requires_grad = {index for index in self.tensors if examples[index].requires_grad}
+        self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
+        self.symbols = SymbolTable(self._specs)
+        self.traceable = not any(isinstance(n, torch.SymInt) for index in special for n in examples[index].shape)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def examples(self, inputs: Sequence[Any]) -> tuple[FreshShapes, Bindings, list[Any]]:
+        """Fake inputs that are as dynamic as the first ones were, in a new ShapeEnv with the sizes of `inputs`."""
+        if not self.traceable:
+            raise CannotTrace("one of its inputs is a tensor subclass of dynamic size")
+        shapes = FreshShapes(self.symbols.read(inputs))
+        bindings = self.symbols.bind(shapes.symints)
+        examples = []
+        for index, (spec, value) in enumerate(zip(self._specs, inputs)):
+            if spec is not None:
+                value = shapes.example(spec, bindings)
+            elif isinstance(value, torch.Tensor):
+                value = shapes.example_like(value)
+            if index in self._requires_grad:
+                value = shapes.differentiable(value, leaf=index not in self._computed)
+            examples.append(value)
+        return shapes, bindings, examples
