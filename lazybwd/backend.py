@@ -1,5 +1,6 @@
 """The entry points that `torch.compile` finds by name."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,9 @@ class Backend:
         record = dynamo.describe_region(module, name)
         relaxed = dynamo.relax_size_one_strides(module, examples)
         with COMPILE_LOCK:
+            start = time.perf_counter()
             run = _compile(module, examples, settings, ours, record)
+            record.compile_seconds = 0.0 if record.plans else time.perf_counter() - start
         records.register(record)
         return _with_traced_strides(run, relaxed) if relaxed else run
 

@@ -89,7 +89,9 @@ class Derivative:
         else:
             real: Any = spec_of(tangent)
             traced = first.specs[first.parts[slot][0]]
-            sized_by_inputs = first.plain and isinstance(traced, TensorSpec) and symbols_in(traced.size) <= set(bindings)
+            sized_by_inputs = (
+                first.plain and isinstance(traced, TensorSpec) and symbols_in(traced.size) <= set(bindings)
+            )
             size = (*real.size[: self._batched], *traced.size) if sized_by_inputs else real.size
             fake = shapes.example(replace(real, size=size).contiguous(), bindings)
         return shapes.differentiable(fake, leaf=True) if tangent.requires_grad else fake

@@ -77,9 +77,12 @@ def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Seq
             pending.spend(ctx, NOTHING, pending.stash or (), pending.stash is not None)
         return [None] * plan.traced.num_inputs
     if torch.is_grad_enabled() and scope.used:
+        region.record.beyond_stock += 1
         region.observe_create_graph(scope)
         return replay.differentiably(ctx, pending, scope, tangents, _run_own_plan)
     region.policy.observe(scope)
+    if scope.kinds or pending.spent or scope.autocast or not region.first.scope.used:
+        region.record.beyond_stock += 1
     if not plan.scope.covers(scope) or (pending.freed and region.reads_saved_tensors(scope, plan)):
         return replay.first_order(ctx, pending, scope, tangents, _run_own_plan)
     return _run_own_plan(ctx, pending, scope, tangents)

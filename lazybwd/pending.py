@@ -18,7 +18,19 @@ if TYPE_CHECKING:
 class Pending:
     """Autograd holds the plan's `count` saved tensors, and after them the kept inputs."""
 
-    __slots__ = ("count", "early", "kept", "plan", "region", "saved", "spent", "stash", "strides", "to_save", "versions")
+    __slots__ = (
+        "count",
+        "early",
+        "kept",
+        "plan",
+        "region",
+        "saved",
+        "spent",
+        "stash",
+        "strides",
+        "to_save",
+        "versions",
+    )
 
     saved: Saved
     count: int
@@ -45,8 +57,16 @@ class Pending:
         else:
             self.versions, self.strides = engine.versions(tensors), None
         if not plan.record.forwards:
-            plan.measure(ctx.to_save, arguments)
+            self._measure(ctx.to_save, arguments)
         plan.record.forwards += 1
+
+    def _measure(self, tensors: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
+        plan, first = self.plan, self.region.first
+        if plan is first:  # It keeps the inputs only until the first backward.
+            plan.record.saved_bytes = plan.measure(tensors[: self.count], arguments)
+        else:
+            plan.record.saved_bytes = plan.measure(tensors, arguments)
+            plan.record.bytes_not_saved = max(0, first.record.saved_bytes - plan.record.saved_bytes)
 
     @property
     def freed(self) -> bool:

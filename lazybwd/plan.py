@@ -67,7 +67,11 @@ class Plan:
         self.unsettled_strides = self.symbols.evaluator([specs[position].stride for position in self.unsettled])
         self.tangent_bytes = self.symbols.evaluator(
             [
-                sum(math.prod(specs[position].size) * specs[position].dtype.itemsize for position in part if sized[position])
+                sum(
+                    math.prod(specs[position].size) * specs[position].dtype.itemsize
+                    for position in part
+                    if sized[position]
+                )
                 for part in self.parts
             ]
         )
@@ -103,8 +107,8 @@ class Plan:
                 saved.output_parts = {position: part for position, part in parts if _is_structure(part)}
         return saved
 
-    def measure(self, tensors: Sequence[torch.Tensor], inputs: Sequence[Any]) -> None:
-        """Notes how much memory the saved `tensors` hold, beyond the inputs that live on anyway."""
+    def measure(self, tensors: Sequence[torch.Tensor], inputs: Sequence[Any]) -> int:
+        """How much memory the saved `tensors` hold, beyond the inputs that live on anyway."""
         sizes: dict[int, int] = {}
         for part in subclasses.plain_parts(tensors):
             storage = part.untyped_storage()
@@ -112,7 +116,7 @@ class Plan:
         static = [inputs[index] for index in self.traced.parameters | self.traced.leaves if index < len(inputs)]
         for part in subclasses.plain_parts(static):
             sizes.pop(part.untyped_storage().data_ptr(), None)
-        self.record.saved_bytes = sum(sizes.values())
+        return sum(sizes.values())
 
     def _stand_ins(self, outputs: Sequence[Any]) -> list[Any]:
         """For each part of each tangent, something of its size."""

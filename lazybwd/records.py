@@ -26,7 +26,9 @@ class VariantRecord:
 class PlanRecord:
     serves: str = ""
     saved_bytes: int = 0
-    """Held from forward to backward in its first call: activations, and inputs other than parameters and leaves."""
+    """Held from forward to backward in its first call: activations, and the inputs that a later plan keeps."""
+    bytes_not_saved: int = 0
+    """How much less that is than the first plan's activations, which are stock's."""
     compile_seconds: float = 0.0
     forwards: int = 0
     variants: list[VariantRecord] = field(default_factory=list)
@@ -49,6 +51,10 @@ class RegionRecord:
     misses: int = 0
     copies: int = 0
     replays: int = 0
+    beyond_stock: int = 0
+    """Backwards that stock would have refused, or run in another precision."""
+    compile_seconds: float = 0.0
+    """Spent on a region without plans."""
     bytes_not_copied: int = 0
     zero_bytes_not_allocated: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)

@@ -44,7 +44,7 @@ def first_order(
         outputs = plan.traced.run_forward(stand_in, *with_own_mutated(inputs, region.inputs.mutated))
     saved = plan.save(stand_in, outputs)
     if not plan.record.saved_bytes:
-        plan.measure(stand_in.to_save, inputs)
+        plan.record.saved_bytes = plan.measure(stand_in.to_save, inputs)
     parts = tangents if plan.plain else plan.flatten(tangents, saved)
     route = plan.router.route(scope, True, saved, parts)
     values = [*saved.scalars, *stand_in.to_save, *saved.unchecked, *parts]

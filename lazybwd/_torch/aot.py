@@ -38,6 +38,7 @@ from lazybwd._torch.graphs import SpecGraph, spec
 from lazybwd._torch.settings import Settings, code_version
 from lazybwd._torch.shapes import TensorSpec, spec_of
 from lazybwd.signature import Scope
+
 _META = torch.device("meta")
 
 

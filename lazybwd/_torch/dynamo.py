@@ -122,7 +122,9 @@ def relax_size_one_strides(module: GraphModule, inputs: Sequence[Any]) -> list[t
         entry = guarded.get(getattr(node, "_dynamo_source", None))
         if not entry or type(value) is not torch.nn.Parameter or 1 not in value.shape:
             continue
-        changed_in_place = any(str(getattr(user.target, "__name__", user.target)).endswith("set_") for user in node.users)
+        changed_in_place = any(
+            str(getattr(user.target, "__name__", user.target)).endswith("set_") for user in node.users
+        )
         if not changed_in_place and all(isinstance(n, int) for n in (*entry["size"], *entry["stride"])):
             relaxed.append((index, value.stride()))
             entry["stride"] = [None if n == 1 else step for n, step in zip(entry["size"], entry["stride"])]

@@ -13,6 +13,7 @@ Private APIs:
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -55,7 +56,9 @@ def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[None
         graph_compile.aot_dispatch_autograd_graph = dispatch
         _choose_tangents(fw_metadata, scope, examples)
         with mock.patch.object(graph_capture, "create_joint", create_joint_once):
-            return dispatch(*args, fw_metadata=fw_metadata)
+            result = dispatch(*args, fw_metadata=fw_metadata)
+        _prefer_primal_objects(result[0])
+        return result
 
     def create_joint_once(forward: Any, *args: Any, **kwargs: Any) -> Any:
         graph_capture.create_joint = create_joint
@@ -81,6 +84,17 @@ def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tens
             tangents[slot] = examples[slot].detach()
     if scope.kinds:
         metadata.subclass_tangent_meta = create_subclass_meta(tangents, count_symints=False, with_memory_format=True)
+
+
+def _prefer_primal_objects(module: torch.fx.GraphModule) -> None:
+    """DTensor's caches may give an output a mesh that only equals its input's. The tracer then takes a tangent's."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    objects = {node: node.meta["val"].real_obj for node in inputs if hasattr(node.meta.get("val"), "real_obj")}
+    for node, value in objects.items():
+        twin = next(other for other in objects if objects[other] is value or objects[other] == value)
+        if twin is not node and "tangents" in node.name:
+            node.replace_all_uses_with(twin)
+            module.recompile()
 
 
 def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> Any:
@@ -127,7 +141,9 @@ def _differentiate(
     if len(used) > 1 and not batched:
         _install_gates(outputs, tangents)
     try:
-        with engine.autocast_set_to(scope.autocast):
+        with engine.autocast_set_to(scope.autocast), warnings.catch_warnings():
+            # AOTAutograd traces in anomaly mode, which would warn of a derivative that nobody may ever ask for.
+            warnings.filterwarnings("ignore", "Error detected in")
             return engine.vjp(outputs, inputs, tangents, batched=batched)
     except RuntimeError as error:
         raise UntraceableBackward(str(error)) from error

@@ -21,7 +21,9 @@ from lazybwd.passes import build
 aten = torch.ops.aten
 
 
-def read_in_place(backward: SpecGraph, source: int, layout: Layout, stride: Sequence[int], sizes: Bindings) -> list[Expr]:
+def read_in_place(
+    backward: SpecGraph, source: int, layout: Layout, stride: Sequence[int], sizes: Bindings
+) -> list[Expr]:
     """Rewrites `backward`, and returns the symbols that it now takes for the free strides, after its other symbols.
 
     `stride` and `sizes` are this call's. They choose between rewrites that are all correct at any size.

@@ -1,0 +1,45 @@
+# Every target sets up its own virtual environment. `make test VENV=path` uses another one.
+PYTHON ?= python3
+TORCH ?= 2.14.1
+VENV ?= .venv
+JOBS ?= 2
+ARGS ?=
+VERSIONS = 2.11.0 2.14.1 2.16.0
+
+BIN = $(VENV)/bin
+READY = $(VENV)/.lazybwd-ready
+PYTEST = $(BIN)/python -m pytest
+
+.PHONY: demo bench test test-slow test-gpu test-ops test-versions lint
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable ".[models,test,lint]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m models.demo $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m models $(ARGS)
+
+test: $(READY)
+	$(PYTEST) -n $(JOBS) --dist worksteal $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -n $(JOBS) -m slow $(ARGS)
+
+test-gpu: $(READY)
+	$(PYTEST) -m gpu $(ARGS)
+
+test-ops: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) --backend lazybwd --sample 40 $(ARGS)
+
+test-versions:
+	for version in $(VERSIONS); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit 1; done
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

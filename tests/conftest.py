@@ -1,0 +1,29 @@
+import functools
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def debug():
+    """torch.compile on the debug backend, for breadth."""
+    return functools.partial(torch.compile, backend="lazybwd_eager", fullgraph=True)
+
+
+@pytest.fixture
+def inductor():
+    """torch.compile through Inductor, for depth."""
+    return functools.partial(torch.compile, backend="lazybwd", fullgraph=True)
+
+
+@pytest.fixture(params=["debug", "inductor"])
+def both(request):
+    return request.getfixturevalue(request.param)
