@@ -1,0 +1,79 @@
+"""The device under test. `LAZYBWD_TEST_DEVICE=cpu` checks the tests themselves on a machine without a GPU."""
+
+import os
+
+import pytest
+import torch
+
+DEVICE = torch.device(os.environ.get("LAZYBWD_TEST_DEVICE", "cuda"))
+ON_CUDA = DEVICE.type == "cuda"
+
+MARKS = [pytest.mark.gpu, pytest.mark.skipif(ON_CUDA and not torch.cuda.is_available(), reason="needs a CUDA device")]
+cuda_only = pytest.mark.skipif(not ON_CUDA, reason="means nothing on another device")
+
+ROWS, COLUMNS = 64, 32
+
+
+def randn(*size, **keywords):
+    return torch.randn(size, device=DEVICE, **keywords)
+
+
+def leaf(*size):
+    return randn(*size, requires_grad=True)
+
+
+TANGENTS = {
+    "dense": lambda rows=ROWS: randn(rows, COLUMNS),
+    "transposed": lambda rows=ROWS: randn(COLUMNS, rows).t(),
+    "sliced": lambda rows=ROWS: randn(rows, COLUMNS + 1)[:, :COLUMNS],
+    "misaligned": lambda rows=ROWS: randn(rows * COLUMNS + 1)[1:].view(rows, COLUMNS),
+    "sliced and misaligned": lambda rows=ROWS: randn(rows, 2 * COLUMNS)[:, 3 : COLUMNS + 3],
+    "expanded inner": lambda rows=ROWS: randn(rows, 1).expand(rows, COLUMNS),
+    "expanded outer": lambda rows=ROWS: randn(1, COLUMNS).expand(rows, COLUMNS),
+    "overlapping": lambda rows=ROWS: randn(rows + COLUMNS - 1).unfold(0, COLUMNS, 1),
+}
+
+
+def gated(x, gate):
+    return torch.nn.functional.layer_norm(x, (COLUMNS,)) * gate.sigmoid()
+
+
+def take_gradients(tensors):
+    """Copies, since the next step overwrites what a CUDA graph returned. Each `.grad` is left None."""
+    taken = []
+    for tensor in tensors:
+        taken.append(None if tensor.grad is None else tensor.grad.clone())
+        tensor.grad = None
+    return taken
+
+
+def head_steps(model, forward, heads):
+    """The gradients of one step through each of `heads`, on a new batch each time."""
+    gradients = []
+    for head in heads:
+        forward(randn(256, 32))[head].square().mean().backward()
+        gradients.append(take_gradients(model.parameters()))
+    return gradients
+
+
+def assert_dropout_is_replayed(compile, steps):
+    """Inductor's masks are not eager's, so eager is given the mask that the compiled forward drew."""
+    forward, masks = compile(lambda x: torch.nn.functional.dropout(x.exp(), 0.5)), []
+
+    def derivatives(output, x):
+        (first,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return first.clone(), torch.autograd.grad(first.sum() + output.sum(), x)[0].clone()
+
+    for _ in range(steps):
+        x = leaf(ROWS, COLUMNS)
+        output = forward(x)
+        masks.append(output != 0)
+        randn(5)  # The generator moves on before the replay.
+        state = _generator_state()
+        torch.testing.assert_close(derivatives(output, x), derivatives(x.exp() * masks[-1] * 2, x))
+        assert torch.equal(_generator_state(), state)
+    assert not any(torch.equal(masks[0], mask) for mask in masks[1:])
+
+
+def _generator_state():
+    return torch.cuda.get_rng_state(DEVICE) if ON_CUDA else torch.get_rng_state()

@@ -1,0 +1,185 @@
+"""`mode="reduce-overhead"`, and capture by hand. A graph is warmed up, recorded, and only then replayed."""
+
+import functools
+
+import pytest
+import torch
+from gpu_support import (
+    COLUMNS,
+    DEVICE,
+    MARKS,
+    ON_CUDA,
+    ROWS,
+    TANGENTS,
+    assert_dropout_is_replayed,
+    cuda_only,
+    gated,
+    head_steps,
+    leaf,
+    randn,
+    take_gradients,
+)
+from support import SETTLING_STEPS, Heads, assert_same, check, eager
+from torch._inductor import cudagraph_trees
+
+import lazybwd
+
+pytestmark = MARKS
+
+ROUNDS = 4
+
+
+@pytest.fixture
+def graphed(inductor):
+    return functools.partial(inductor, mode="reduce-overhead")
+
+
+def recordings():
+    """The depth of each recorded graph: 0 for a step's first forward."""
+    manager = cudagraph_trees.get_manager(DEVICE.index or 0, create_if_none_exists=False)
+    depths, stack = [], [(root, 0) for root in manager.get_roots()]
+    while stack:
+        node, depth = stack.pop()
+        depths.append(depth)
+        stack += [(child, depth + 1) for children in node.children.values() for child in children]
+    return depths
+
+
+def assert_backwards_were_recorded(at_least):
+    assert not ON_CUDA or recordings().count(1) >= at_least
+
+
+def test_variants_for_layouts_take_turns(graphed):
+    layouts = ["dense", "transposed", "sliced", "misaligned", "expanded inner"]
+
+    def program(compile):
+        forward, gate, gradients = compile(gated), torch.nn.Parameter(randn(ROWS, COLUMNS)), []
+        for layout in layouts * ROUNDS:
+            x = leaf(ROWS, COLUMNS)
+            forward(x, gate).backward(TANGENTS[layout]())
+            gradients.append(take_gradients([x, gate]))
+        return gradients
+
+    check(program, graphed)
+    assert lazybwd.stats()["copies"] == 0
+    assert_backwards_were_recorded(len(layouts))
+
+
+def test_variants_for_unused_outputs_take_turns(graphed):
+    def program(compile):
+        model = Heads().to(DEVICE)
+        return head_steps(model, compile(model), [0, 1] * ROUNDS)
+
+    check(program, graphed)
+    assert lazybwd.stats()["variants"] == 2
+    assert_backwards_were_recorded(2)
+
+
+def test_the_first_plan_stays_and_serves_a_revived_head(graphed):
+    def program(compile):
+        model = Heads().to(DEVICE)
+        return head_steps(model, compile(model), [0] * (SETTLING_STEPS + ROUNDS) + [1] * ROUNDS + [0])
+
+    check(program, graphed)
+    assert (lazybwd.stats()["plans"], lazybwd.stats()["replays"]) == (1, 0)
+    assert_backwards_were_recorded(2)
+
+
+def saves_an_intermediate(x):
+    return (x @ x.t() / COLUMNS).sin()
+
+
+def saves_only_its_output(x):
+    """Nothing is donated, so only the lifetime of what it saved tells a retained backward from another."""
+    return x.tanh()
+
+
+@pytest.mark.parametrize("region", [saves_an_intermediate, saves_only_its_output])
+def test_retain_graph_after_steps_without_it(graphed, region):
+    def program(compile):
+        forward, gradients = compile(region), []
+        for retains in [False] * ROUNDS + [True] * ROUNDS + [False, True]:
+            x = leaf(ROWS, COLUMNS)
+            loss = forward(x).mean()
+            if retains:
+                loss.backward(retain_graph=True)
+                gradients.append(take_gradients([x]))
+            loss.backward()
+            gradients.append(take_gradients([x]))
+        return gradients
+
+    check(program, graphed)
+    assert_backwards_were_recorded(1)
+
+
+def test_create_graph_between_ordinary_steps(graphed):
+    def program(compile):
+        model, gradients = Heads().to(DEVICE), []
+        forward = compile(model)
+        for penalised in [True] + [False] * ROUNDS + [True, False] * ROUNDS:
+            x = leaf(ROWS, 32)
+            loss = forward(x)[0].square().mean()
+            if penalised:
+                loss = loss + torch.autograd.grad(loss * ROWS, x, create_graph=True)[0].square().sum()
+            loss.backward()
+            gradients.append(take_gradients([x, *model.parameters()]))
+        return gradients
+
+    check(program, graphed)
+    assert_backwards_were_recorded(1)
+
+
+def test_a_replay_never_reads_an_input_whose_memory_a_later_graph_has_reused(graphed):
+    """A CUDA graph's output stays alive as a Python object after its memory is given away. Refusing is right too."""
+    weight = leaf(COLUMNS, COLUMNS)
+
+    def slope(compile, ordinary_steps):
+        first, second, third = compile(lambda x: x * 3), compile(lambda x: (x + 1) @ weight), compile(lambda x: x * x)
+        for _ in range(ordinary_steps):
+            third(second(first(leaf(ROWS, COLUMNS)))).mean().backward()
+            weight.grad = None
+        torch.manual_seed(1)
+        return torch.autograd.grad(third(second(first(leaf(ROWS, COLUMNS)))).mean(), weight, create_graph=True)
+
+    expected = slope(eager, 0)
+    try:
+        actual = slope(graphed, ROUNDS)
+    except RuntimeError as refusal:
+        assert "keep_inputs" in str(refusal)
+    else:
+        assert_same(actual, expected)
+
+
+def test_dropout_draws_a_recorded_forwards_mask_again(graphed):
+    assert_dropout_is_replayed(graphed, steps=ROUNDS + 1)
+
+
+@cuda_only
+def test_a_backward_without_kernels_still_ends_the_step(graphed):
+    """If it did not, each forward would be recorded below the last, whose output is still alive."""
+    forward, counts = graphed(lambda x, y: x + y.sin()), []
+    for _ in range(2 * ROUNDS):
+        x, tangent = leaf(ROWS, COLUMNS), TANGENTS["dense"]()
+        output = forward(x, randn(ROWS, COLUMNS))
+        output.backward(tangent)
+        assert_same(x.grad, tangent)
+        counts.append(len(recordings()))
+    assert counts[ROUNDS] == counts[-1] >= 1
+
+
+@cuda_only
+def test_a_step_with_dropout_can_be_captured_by_hand(inductor):
+    forward, x = inductor(lambda x: torch.nn.functional.dropout(x.exp(), 0.5)), leaf(ROWS, COLUMNS)
+    side, graph = torch.cuda.Stream(DEVICE), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream(DEVICE))
+    with torch.cuda.stream(side):
+        for _ in range(ROUNDS):
+            torch.autograd.grad(forward(x).sum(), x)
+    with torch.cuda.graph(graph, stream=side):
+        output = forward(x)
+        (gradient,) = torch.autograd.grad(output.sum(), x)
+    for _ in range(2):
+        x.detach().copy_(randn(ROWS, COLUMNS))
+        graph.replay()
+        assert 0 < output.count_nonzero() < output.numel()
+        assert_same(gradient, x.detach().exp() * (output != 0) * 2)

@@ -1,0 +1,52 @@
+"""Lowers lazybwd's variants to PTX for sm_90, and finds the instructions that load the tangents."""
+
+import functools
+import re
+
+import torch
+import triton_stubs
+from triton_cases import TANGENTS, against_eager, normalised, pointwise, two_heads
+from triton_harness import write_report
+
+ROWS = 4096
+"""Enough for Inductor to give each thread four elements."""
+
+
+def tangent_loads(code, kernel):
+    """The loads whose address is computed from a parameter for which the wrapper `code` passes a tangent."""
+    arguments = re.search(rf"\b{kernel.name}\.run\((.*)\)", code)[1].split(", ")
+    pointers = {f"{kernel.name}_param_{index}" for index, name in enumerate(arguments) if "tangents_" in name}
+    loads = []
+    for operation, operands in re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.:]+)\s+(.*);", kernel.ptx, re.MULTILINE):
+        result, *sources = re.findall(r"[%\w$]+", operands)
+        if not pointers.isdisjoint(sources):
+            if operation.startswith("ld.global"):
+                loads.append(operation)
+            else:
+                pointers.add(result)
+    return loads
+
+
+def lowered(region, *layouts):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    tangents = [layout and TANGENTS[layout](ROWS) for layout in layouts]
+    (backward,), report = against_eager(region, tangents, triton_stubs.lowerings())
+    return {
+        **report,
+        "code": backward.code,
+        "targets": [re.search(r"\.target (\w+)", kernel.ptx)[1] for kernel in backward.kernels],
+        "tangent_loads": [load for kernel in backward.kernels for load in tangent_loads(backward.code, kernel)],
+    }
+
+
+CASES = {
+    **{f"pointwise, {layout}": functools.partial(lowered, pointwise, layout) for layout in TANGENTS},
+    **{f"normalised, {layout}": functools.partial(lowered, normalised, layout) for layout in TANGENTS},
+    "second undefined": functools.partial(lowered, two_heads, "dense", None),
+    "first undefined": functools.partial(lowered, two_heads, None, "misaligned"),
+}
+
+if __name__ == "__main__":
+    triton_stubs.pretend_to_have_an_h100()
+    write_report(CASES)

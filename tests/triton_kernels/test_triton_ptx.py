@@ -1,0 +1,55 @@
+"""lazybwd's variants, lowered on fake CUDA tensors to PTX for sm_90. Nothing here says how fast they are."""
+
+import re
+
+import pytest
+from triton_harness import run_recipe
+
+VECTORISED = ["dense", "aligned offset", "16 of 32 columns", "transposed", "expanded outer"]
+SCALAR = ["16 of 17 columns", "misaligned", "expanded inner", "expanded scalar"]
+CASES = [f"{region}, {layout}" for region in ("pointwise", "normalised") for layout in VECTORISED + SCALAR]
+
+
+@pytest.fixture(scope="module")
+def lowered(tmp_path_factory):
+    return run_recipe("recipe_ptx.py", tmp_path_factory, TRITON_INTERPRET="0")
+
+
+def is_vector(load):
+    return bool(re.match(r"ld\.global\S*\.v4", load))
+
+
+@pytest.mark.parametrize("case", [*CASES, "second undefined", "first undefined"])
+def test_a_backward_is_one_kernel_that_allocates_only_gradients(lowered, case):
+    result = lowered[case]
+    assert result["difference"] is None
+    assert result["code"].count("def triton_") == 1
+    assert result["targets"] == ["sm_90a"]
+    assert result["tangent_loads"]
+    assert 1 <= result["code"].count("= empty_strided_cuda(") <= sum(result["has_gradient"])
+    assert (result["variants"], result["copies"], result["fallbacks"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(f"pointwise, {layout}" for layout in VECTORISED),
+        *(f"normalised, {layout}" for layout in ("dense", "aligned offset", "16 of 32 columns")),
+        "second undefined",
+    ],
+)
+def test_a_tangent_in_aligned_runs_is_loaded_four_at_a_time(lowered, case):
+    assert {is_vector(load) for load in lowered[case]["tangent_loads"]} == {True}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(f"pointwise, {layout}" for layout in SCALAR),
+        # A thread of a reduction may own four rows, and the values of an expanded inner dimension are then adjacent.
+        *(f"normalised, {layout}" for layout in SCALAR if layout != "expanded inner"),
+        "first undefined",
+    ],
+)
+def test_any_other_tangent_has_no_vector_load(lowered, case):
+    assert {is_vector(load) for load in lowered[case]["tangent_loads"]} == {False}

@@ -1,0 +1,71 @@
+"""The regions and tangents that the recipes share."""
+
+import functools
+
+import torch
+from support import assert_same, eager, leaf
+
+import lazybwd
+
+COLUMNS = 16
+
+TANGENTS = {
+    "dense": lambda rows: torch.randn(rows, COLUMNS),
+    "transposed": lambda rows: torch.randn(COLUMNS, rows).t(),
+    "16 of 17 columns": lambda rows: torch.randn(rows, COLUMNS + 1)[:, :COLUMNS],
+    "16 of 32 columns": lambda rows: torch.randn(rows, 2 * COLUMNS)[:, COLUMNS:],
+    "misaligned": lambda rows: torch.randn(rows * COLUMNS + 1)[1:].view(rows, COLUMNS),
+    "aligned offset": lambda rows: torch.randn(rows * COLUMNS + 4)[4:].view(rows, COLUMNS),
+    "expanded inner": lambda rows: torch.randn(rows, 1).expand(rows, COLUMNS),
+    "expanded outer": lambda rows: torch.randn(1, COLUMNS).expand(rows, COLUMNS),
+    "expanded scalar": lambda rows: torch.randn(()).expand(rows, COLUMNS),
+}
+
+compiled = functools.partial(torch.compile, backend="lazybwd", fullgraph=True, dynamic=False)
+
+
+def pointwise(x, y):
+    return (x.sin() * y,)
+
+
+def normalised(x, y):
+    return (torch.nn.functional.layer_norm(x, (COLUMNS,)) * y,)
+
+
+def two_heads(x, y):
+    """Zeros in place of the second tangent would give `y` a gradient."""
+    return x.sin(), (x * y).cos()
+
+
+def against_eager(region, tangents, watching):
+    """Runs the region eagerly and compiled. A tangent of None leaves its output unused.
+
+    The compiled backward runs within the context manager `watching`. Returns what that gave, and a report.
+    """
+    used = [index for index, tangent in enumerate(tangents) if tangent is not None]
+
+    def start(how):
+        torch.manual_seed(1)
+        inputs = [leaf(*tangents[used[0]].shape) for _ in range(2)]
+        outputs = how(region)(*inputs)
+
+        def finish():
+            torch.autograd.backward([outputs[index] for index in used], [tangents[index] for index in used])
+            return outputs, [each.grad for each in inputs]
+
+        return finish
+
+    expected = start(eager)()
+    before = lazybwd.stats()
+    finish = start(compiled)
+    with watching as watched:
+        actual = finish()
+    after = lazybwd.stats()
+    report = {name: after[name] - before[name] for name in ("variants", "copies", "fallbacks", "replays")}
+    report["has_gradient"] = [gradient is not None for gradient in actual[1]]
+    try:
+        assert_same(actual, expected)
+        report["difference"] = None
+    except AssertionError as error:
+        report["difference"] = str(error) or "None in place of a gradient, or the reverse"
+    return watched, report
