@@ -38,7 +38,6 @@ class Backend:
             start = time.perf_counter()
             run = _compile(module, examples, settings, ours, record)
             record.compile_seconds = 0.0 if record.plans else time.perf_counter() - start
-        records.register(record)
         return _with_traced_strides(run, relaxed) if relaxed else run
 
     def reset(self) -> None:
@@ -56,21 +55,22 @@ def _compile(
     from lazybwd.region import compile_region
 
     tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
-    if not any(tensor.requires_grad for tensor in tensors):
-        return aot.compile_stock(module, examples, settings)
-    if dynamo.compiled_autograd_takes_over():
-        record.left_to_stock = "compiled autograd compiles its backward"
-        return aot.compile_stock(module, examples, settings)
-    reason = dynamo.why_stock_only(examples)
-    if reason is None:
-        spare = dynamo.copy_for_later(module) if settings.cudagraphs else module
-        try:
-            return compile_region(module, examples, settings, options, record)[0]
-        except aot.StockOnly as error:
-            module, reason = spare, str(error)
-    record.left_to_stock = reason
-    record.fall_back(f"stock compiles this region, because {reason}")
-    return aot.compile_stock(module, examples, settings)
+    reason = None
+    if any(tensor.requires_grad for tensor in tensors):
+        if dynamo.compiled_autograd_takes_over():
+            record.left_to_stock = "compiled autograd compiles its backward"
+        elif not (reason := dynamo.why_stock_only(examples)):
+            spare = dynamo.copy_for_later(module) if settings.cudagraphs else module
+            try:
+                return compile_region(module, examples, settings, options, record)[0]
+            except aot.StockOnly as error:
+                module, reason = spare, str(error)
+    run = aot.compile_stock(module, examples, settings)
+    records.register(record)
+    if reason:
+        record.left_to_stock = reason
+        record.fall_back(f"stock compiles this region, because {reason}")
+    return run
 
 
 def _with_traced_strides(run: Callable[..., Any], relaxed: list[tuple[int, tuple[int, ...]]]) -> Callable[..., Any]:

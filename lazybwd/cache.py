@@ -71,7 +71,9 @@ class VariantCache:
             return None
 
     def _build(self, signature: Signature, call: Call) -> Variant:
-        built = variant.build(self._plan, signature, call, self._plan.settings)
+        # A CUDA graph that was recorded while its inputs died refuses a call in which they live on.
+        settings = self._plan.settings if signature.donates else self._plan.settings.without_cudagraphs()
+        built = variant.build(self._plan, signature, call, settings)
         misses.describe(self._plan, self._record, built, call)
         self._plan.record.variants.append(built.record)
         self._record.misses += 1

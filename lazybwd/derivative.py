@@ -9,13 +9,15 @@ from torch.fx import GraphModule
 
 from lazybwd._torch import engine, subclasses
 from lazybwd._torch.graphs import module_calling
+from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import Bindings, FreshShapes, TensorSpec, spec_of, symbols_in
 from lazybwd.kept import with_own_mutated
 from lazybwd.plan import Plan
 from lazybwd.signature import Scope, bits
 from lazybwd.source import CannotTrace, Source
 
-CompileRegion = Callable[[GraphModule, Sequence[Any]], tuple[Callable[..., Any], Plan | None]]
+CompileRegion = Callable[[str, GraphModule, Sequence[Any], Settings], tuple[Callable[..., Any], Plan | None]]
+"""Takes the new region's role, graph, example inputs and settings."""
 
 
 class Derivative:
@@ -65,27 +67,27 @@ class Derivative:
         needs_grad = [tangents[slot].requires_grad for slot in used]
         settings = first.settings.for_derivative()
         with settings.compiling(shapes, "derivative"), settings.as_in_the_forward():
-            run, plan = compile_region(self._module(), [*examples, *fakes])
+            run, plan = compile_region("the derivative", self._module(), [*examples, *fakes], settings)
         if plan and not first.traced.forward.draws_like(plan.traced.forward):
             raise CannotTrace("its derivative would draw other random numbers than its forward did")
-        guard = shapes.guard()
+        check = source.check(shapes)
 
         def accepts(inputs: Sequence[Any], tangents: Sequence[Any]) -> bool:
             return (
                 needs_grad == [tangents[slot].requires_grad for slot in used]
                 and all(tangents[slot].shape == shape for slot, shape in fixed.items())
-                and (not source.symbols.symbols or guard(source.symbols.read(inputs)))
+                and check(inputs)
             )
 
         def call(inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-            return self._spread(run(*inputs, *[_contiguous(tangents[slot]) for slot in used]))
+            return self._spread(run(*inputs, *[contiguous(tangents[slot]) for slot in used]))
 
         return call, accepts
 
     def _example(self, slot: int, tangent: torch.Tensor, shapes: FreshShapes, bindings: Bindings) -> torch.Tensor:
         first = self._first
         if subclasses.is_wrapper(tangent):
-            fake = shapes.example_like(_contiguous(tangent))
+            fake = shapes.example_like(contiguous(tangent))
         else:
             real: Any = spec_of(tangent)
             traced = first.specs[first.parts[slot][0]]
@@ -94,7 +96,9 @@ class Derivative:
             )
             size = (*real.size[: self._batched], *traced.size) if sized_by_inputs else real.size
             fake = shapes.example(replace(real, size=size).contiguous(), bindings)
-        return shapes.differentiable(fake, leaf=True) if tangent.requires_grad else fake
+        # Only a region with a backward has a plan, and with it the list of its draws to check.
+        needs_grad = tangent.requires_grad or first.traced.forward.draws
+        return shapes.differentiable(fake, leaf=False) if needs_grad else fake
 
     def _module(self) -> GraphModule:
         count, traced = len(self._source), self._first.traced
@@ -112,6 +116,6 @@ def _is_dynamic(fake: torch.Tensor) -> bool:
     return any(isinstance(size, torch.SymInt) for size in fake.shape)
 
 
-def _contiguous(tangent: torch.Tensor) -> torch.Tensor:
+def contiguous(tangent: torch.Tensor) -> torch.Tensor:
     dense = tangent.contiguous()
     return dense.clone() if subclasses.is_ordinary(dense) and dense.storage_offset() else dense

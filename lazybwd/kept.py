@@ -72,12 +72,19 @@ class Kept:
                 values[index] = weakref.ref(tensor) if not inputs.read >> index & 1 else _GONE
 
     @property
+    def can_draw_again(self) -> bool:
+        return all(state is not None for state in self._generators)
+
+    @property
     def saves(self) -> bool:
         return bool(self._saved)
 
     def alive(self, index: int) -> Any:
         value = self._values[index]
-        return value() if type(value) is weakref.ref else value
+        if type(value) is not weakref.ref:
+            return value
+        tensor = value()
+        return None if tensor is None or engine.outlives_its_memory(tensor) else tensor
 
     def hold(self, saved: Sequence[torch.Tensor]) -> None:
         """Holds every input that is still there, for a backward that may come after autograd has freed `saved`."""
@@ -125,7 +132,7 @@ class _Unpacked:
         self.tensor = tensor
 
 
-_GONE = weakref.ref(_Unpacked(torch.empty(0)))
+_GONE = weakref.ref(torch.empty(0))
 
 
 def with_own_mutated(inputs: Sequence[Any], mutated: Sequence[int]) -> list[Any]:

@@ -68,19 +68,21 @@ def _scan(tangents: Sequence[Any]) -> tuple[int, bool]:
 def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
     """`tangents` is emptied."""
     region, plan = pending.region, pending.plan
-    region.learning = False
-    if pending.spent and pending.repeats(scope) and region.reads_saved_tensors(scope):
+    if scope.used and not pending.started:
+        pending.started, region.learning = True, False
+        region.higher_order.observe(torch.is_grad_enabled())
+    if pending.spent and pending.repeats(scope) and region.reads_saved_tensors(scope, region.first):
         engine.raise_second_time(ctx)
     if not scope.used and not region.has_effects:
-        region.policy.observe(NOTHING)
+        region.planner.policy.observe(NOTHING)
         if not engine.graph_is_retained():
             pending.spend(ctx, NOTHING, pending.stash or (), pending.stash is not None)
         return [None] * plan.traced.num_inputs
     if torch.is_grad_enabled() and scope.used:
         region.record.beyond_stock += 1
-        region.observe_create_graph(scope)
+        region.planner.policy.observe(NOTHING)  # The derivative reads nothing that the plan saved.
         return replay.differentiably(ctx, pending, scope, tangents, _run_own_plan)
-    region.policy.observe(scope)
+    region.planner.policy.observe(scope)
     if scope.kinds or pending.spent or scope.autocast or not region.first.scope.used:
         region.record.beyond_stock += 1
     if not plan.scope.covers(scope) or (pending.freed and region.reads_saved_tensors(scope, plan)):
@@ -98,8 +100,14 @@ def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any])
     parts = tangents if plan.plain else plan.flatten(tangents, saved)
     retained = engine.graph_is_retained()
     stash = region.separate and not retained and not pending.freed and pending.leaves_work(scope)
-    route = plan.router.route(scope, not (retained or stash), saved, parts)
-    tensors = pending.unpack(ctx, route.saved_tensors) if route.saved_tensors or stash else []
+    shared = retained or stash or (region.cudagraphs and region.separate)
+    route = plan.router.route(scope, not shared, saved, parts)
+    try:
+        tensors = pending.unpack(ctx, route.saved_tensors) if route.saved_tensors or stash else []
+    except RuntimeError:
+        if not route.borrowed:
+            raise
+        return _run_own_plan(ctx, pending, scope, tangents)  # Its own variant may not read what is changed or freed.
     values = [*saved.scalars, *(tensors[: pending.count] or [None] * pending.count), *saved.unchecked, *parts]
     if not retained:
         pending.spend(ctx, scope, tensors, stash)

@@ -13,14 +13,13 @@ from lazybwd._torch.joint import UntraceableBackward
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import TensorSpec
 from lazybwd.plan import Plan
+from lazybwd.policy import WORTH_BYTES, WORTH_SHARE
 from lazybwd.signature import NOTHING, Scope
 from lazybwd.source import CannotTrace, Source
 
 Adopt = Callable[[Plan], Callable[[list[Any]], Any]]
 """Given a new plan, returns what puts its forward behind an autograd node."""
 
-_WORTH_BYTES = 32 * 1024
-_WORTH_SHARE = 0.03
 
 
 def first_plan(
@@ -47,9 +46,7 @@ def later_plan(
         _, plan = _compile(dynamo.copy_for_later(source.module), examples, settings, scope, adopt, fakes)
     if plan is None:
         raise CannotTrace("traced again, it needs no backward")
-    if source.symbols.symbols:
-        guard, read = shapes.guard(), source.symbols.read
-        plan.accepts = lambda inputs: guard(read(inputs))
+    plan.accepts = source.check(shapes)
     return plan
 
 
@@ -80,17 +77,15 @@ def is_worth_a_plan(current: Plan, scope: Scope, input_bytes: dict[int, int]) ->
     That speeds the forward too, which no longer writes those bytes. `input_bytes` has the inputs that it must keep.
     """
     everything = _bytes_needed(current, current.scope)
-    aliases, already_kept = current.traced.forward.aliases, set()
-    for position in range(current.traced.num_scalars, current.num_saved):
-        already_kept.add(aliases[current.traced.saved_as_output(position, current.num_saved)])
+    already_kept = {current.input_aliased_by(position) for position in range(current.num_saved)}
     newly_kept = sum(size for index, size in input_bytes.items() if index not in already_kept)
     gain = everything - _bytes_needed(current, scope) - (newly_kept if current.scope == Scope() else 0)
-    return gain >= max(_WORTH_BYTES, _WORTH_SHARE * everything)
+    return gain >= max(WORTH_BYTES, WORTH_SHARE * everything)
 
 
 def _bytes_needed(plan: Plan, scope: Scope) -> int:
     """Estimates the min-cut: each piece of recomputation costs its inputs or its results, whichever are smaller."""
-    backward, traced = plan.pruned(scope.used, scope.wanted).graph, plan.traced
+    backward = plan.pruned(scope.used, scope.wanted).graph
     sizes = plan.symbols.bind(plan.first_symbols)
     follows_a_tangent: set[Node] = set()
     pieces: dict[Node, list[Node]] = {}
@@ -98,9 +93,11 @@ def _bytes_needed(plan: Plan, scope: Scope) -> int:
         source = node.meta.get("source") if node.op == "placeholder" else None
         if (source or 0) >= plan.num_saved or not follows_a_tangent.isdisjoint(node.all_input_nodes):
             follows_a_tangent.add(node)
-        elif source is not None or any(each in pieces for each in node.all_input_nodes):
-            if source is None or traced.forward.aliases[traced.saved_as_output(source, plan.num_saved)] is None:
+        elif source is None:
+            if any(each in pieces for each in node.all_input_nodes):
                 _join(pieces, node)
+        elif plan.input_aliased_by(source) is None:
+            _join(pieces, node)
 
     def size(node: Node) -> int:
         return spec(node).nbytes(sizes) if isinstance(spec(node), TensorSpec) else 0

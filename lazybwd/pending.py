@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazybwd._torch import engine
+from lazybwd._torch import engine, inductor
 from lazybwd.kept import Kept
 from lazybwd.plan import Plan, Saved
-from lazybwd.restride import restrided
+from lazybwd.restride import copied, restrided
 from lazybwd.signature import Scope
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class Pending:
         "region",
         "saved",
         "spent",
+        "started",
         "stash",
         "strides",
         "to_save",
@@ -41,6 +42,7 @@ class Pending:
         self.region, self.plan, self.early = region, plan, region.learning
         self.to_save: list[torch.Tensor] = []
         self.kept = Kept(region.inputs, arguments, keep, self.to_save)
+        self.started = False
         self.spent: tuple[Scope, ...] = ()
         """The backwards that ran without `retain_graph`."""
         self.stash: list[torch.Tensor] | None = None
@@ -49,7 +51,9 @@ class Pending:
         """Call this right after the plan's forward has run on `ctx`."""
         plan, tensors = self.plan, ctx.to_save
         self.saved, self.count = plan.save(ctx, outputs), len(tensors)
-        if self.to_save:
+        if plan.overwritten:
+            tensors = [copied(t, t.stride()) if i in plan.overwritten else t for i, t in enumerate(tensors)]
+        if self.to_save or plan.overwritten:
             ctx.save_for_backward(*tensors, *self.to_save)
             self.to_save.clear()
         if engine.saved_tensor_hook():
@@ -116,3 +120,5 @@ class Pending:
             self.saved.unchecked = [None] * len(self.saved.unchecked)
         self.spent += (scope,)
         ctx.maybe_clear_saved_tensors()
+        if region.cudagraphs:
+            inductor.end_cudagraph_step()

@@ -80,6 +80,12 @@ class Plan:
             if traced.gradients
             else [range(index, index + 1) for index in range(traced.num_inputs)]
         )
+        self.overwritten = [
+            position - traced.num_scalars
+            for position in range(traced.num_scalars, self.num_saved)
+            if traced.flat and self.input_aliased_by(position) in traced.mutated_afterwards
+        ]
+        """The saved tensors that are the old value of an input. Stock saves the input itself, and then refuses it."""
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
     def _pruned(self, used: int, wanted: int) -> Pruned:
@@ -139,6 +145,9 @@ class Plan:
         if not self.traced.gradients:
             return outputs
         return [subclasses.unflatten(outputs, gradient) for gradient in self.traced.gradients]
+
+    def input_aliased_by(self, position: int) -> int | None:
+        return self.traced.forward.aliases[self.traced.saved_as_output(position, self.num_saved)]
 
     def inputs_behind(self, positions: Sequence[int]) -> int:
         """A bit for each input that these saved values may have been computed from."""

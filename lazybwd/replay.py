@@ -36,7 +36,7 @@ def first_order(
         return run_own_plan(ctx, pending, as_traced, tangents)
 
     try:
-        plan = region.plan_for(scope, inputs, tangents)
+        plan = region.planner.plan_for_replay(scope, inputs, tangents)
     except CannotTrace as cause:
         return _uncompiled(ctx, pending, scope, inputs, tangents, cause)
     stand_in = aot.StandInContext()
@@ -64,7 +64,7 @@ def differentiably(
     except (InputGone, _CannotReplay) as cause:
         return _until_differentiated(ctx, pending, scope, tangents, run_own_plan, cause)
     try:
-        derivative = region.derivative_for(scope, inputs, tangents)
+        derivative = region.higher_order.derivative_for(scope, inputs, tangents)
     except CannotTrace as cause:
         return _uncompiled(ctx, pending, scope, inputs, tangents, cause)
     with pending.kept.drawing_again():
@@ -77,6 +77,8 @@ def _inputs(ctx: Any, pending: Pending, scope: Scope) -> list[Any]:
     region = pending.region
     if not region.has_own_inputs:
         raise _CannotReplay("it changes an input's metadata, or an input that shares memory with another")
+    if not pending.kept.can_draw_again:
+        raise _CannotReplay("it may draw random numbers, and its forward was captured in a CUDA graph")
     region.replayed = True
     saved = () if pending.spent or not pending.kept.saves else pending.unpack(ctx, ())[pending.count :]
     return pending.kept.restore(saved, region.inputs_read_for(scope))

@@ -37,6 +37,7 @@ class Route:
     bytes_not_copied: int
     zero_bytes: int
     fallback: str | None
+    borrowed: bool = False
 
 
 class Router:
@@ -44,18 +45,29 @@ class Router:
         self._plan, self._record, self._cache = plan, record, cache
         self._recent: dict[Any, Route] = {}
         self._verdicts: dict[Any, Any] = {}
+        self._asked: dict[tuple[int, int], None] = {}
 
     def route(self, scope: Scope, donates: bool, saved: Saved, parts: Sequence[Any]) -> Route:
         lying = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
         key = (scope.used, scope.wanted, donates, saved.symbols, saved.strides, *lying)
         route = self._recent.get(key)
-        if route is None:
+        if route is None and (route := self._borrow(key)) is None:
             route = _remember(self._recent, key, self._find(scope, donates, saved, parts))
         elif not route.fallback:
             self._record.hits += 1
         if route.fallback:
             self._record.fall_back(route.fallback)
         return route
+
+    def _borrow(self, key: tuple[Any, ...]) -> Route | None:
+        """The first call that wants fewer gradients may be the only one, so it makes do with a route that gives more."""
+        used, wanted = key[:2]
+        if (used, wanted) not in self._asked:
+            _remember(self._asked, (used, wanted), None)
+            for other, route in list(self._recent.items()):
+                if other[0] == used and not wanted & ~other[1] and other[2:] == key[2:] and not route.fallback:
+                    return replace(route, borrowed=True)
+        return None
 
     def run(self, route: Route, values: list[Any]) -> Sequence[Any]:
         """`values` are all the backward's inputs. The list is emptied, so that each is freed after its last use."""
@@ -75,7 +87,7 @@ class Router:
         pruned = plan.pruned(scope.used, scope.wanted)
         arrivals = arrival.arrivals(plan, pruned.reads, saved, parts)
         call = Call(pruned, saved.symbols, {each.position: (each.size, each.stride) for each in arrivals})
-        donates = donates and not plan.traced.donated.isdisjoint(pruned.reads)
+        donates = donates and (plan.settings.cudagraphs or not plan.traced.donated.isdisjoint(pruned.reads))
         dense = Signature(scope.used, pruned.gradients, (), donates)
         facts = (dense, *((each.position, each.layout, bool(each.offset), each.aligned) for each in arrivals))
         forced, signature = self._verdicts.get(facts) or _remember(

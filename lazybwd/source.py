@@ -1,6 +1,6 @@
 """A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,3 +44,10 @@ class Source:
                 value = shapes.differentiable(value, leaf=index not in self._computed)
             examples.append(value)
         return shapes, bindings, examples
+
+    def check(self, shapes: FreshShapes) -> Callable[[Sequence[Any]], bool]:
+        """Whether inputs meet all that was assumed of the examples. Call this once they have been compiled for."""
+        if not self.symbols.symbols:
+            return lambda _: True
+        guard, read = shapes.guard(), self.symbols.read
+        return lambda inputs: guard(read(inputs))

@@ -1,7 +1,12 @@
 import functools
+import os
 
 import pytest
 import torch
+
+# The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

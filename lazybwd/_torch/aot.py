@@ -169,11 +169,17 @@ class Traced:
         inputs = metadata.input_info
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
+        self.mutated_afterwards = frozenset(metadata.mutated_inp_runtime_indices)
+        """The inputs that are only written once the forward has returned."""
         self.mutates_metadata = any(info.mutates_metadata or info.mutates_storage_metadata for info in inputs)
         self.leaves = {i for i, info in enumerate(inputs) if info.is_leaf and info.requires_grad}
         self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
         self.flat = subclass_metadata is None and len(self.forward.inputs) == self.num_inputs
         """Whether the positions in `forward` are those of the region's own inputs."""
+        self.is_function = not self.mutated and all(
+            info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for info in metadata.output_info
+        )
+        """It changes no input, and no output shares memory with an input or with another output."""
         self.parameters = frozenset(metadata.static_input_indices)
 
     def saved_as_output(self, saved: int, num_saved: int) -> int:
@@ -319,9 +325,9 @@ def _adopting(adopt: Adopt) -> contextlib.AbstractContextManager[Any]:
 def _storing_handovers() -> Iterator[None]:
     make_entry = AOTAutogradCache.make_entry
 
-    def make_our_entry(forward: Any, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        entry = make_entry(forward, backward, *args, **kwargs)
-        if handover := _handover_behind(backward):
+    def make_our_entry(*args: Any, **kwargs: Any) -> Any:
+        entry = make_entry(*args, **kwargs)
+        if handover := _handover_behind(args[1] if args else kwargs["compiled_bw_func"]):
             scalars = entry.compiled_bw.num_symints_saved_for_bw_  # type: ignore[union-attr]
             entry.compiled_bw = replace(handover, inductor_arguments={}, num_symints_saved_for_bw_=scalars)
             entry.serialized_bw_module = None

@@ -7,10 +7,13 @@ Private APIs:
 - `torch._logging`: the `recompiles` and `aot_graphs` artifacts of TORCH_LOGS, and TORCH_TRACE.
 """
 
+import contextlib
 import copy
 import inspect
 import logging
+import os
 import re
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +38,9 @@ _log = logging.getLogger("lazybwd")
 _recompiles = getArtifactLogger("torch._dynamo.lazybwd", "recompiles")
 _graphs = getArtifactLogger("torch._functorch.aot_autograd", "aot_graphs")
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_STANDARD = contextlib.__file__
 
 
 def optional_compiles_allowed() -> bool:
@@ -175,13 +180,21 @@ def _backend_of(function: Any) -> Any:
     return None
 
 
+def _caller() -> tuple[str, str]:
+    """For a model made of PyTorch's own modules, the line that called it."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = (frame for frame in frames if not frame.f_code.co_filename.startswith((_TORCH, _OURS, _STANDARD, "<")))
+    frame = next(own, None)
+    return (frame.f_code.co_filename, str(frame.f_lineno)) if frame else ("<unknown>", "0")
+
+
 def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord:
     output = _output()
     frames = next(
         (found for node in module.graph.nodes if (found := _FRAME.findall(node.meta.get("stack_trace") or ""))), []
     )
     own = [f for f in frames if not f[0].startswith(_TORCH) and not re.search("wrap|inner|decorat", f[2])]
-    file, line, name = (own or frames or [("<unknown>", "0", "region")])[0]
+    file, line, name = own[0] if own else (*_caller(), frames[0][2] if frames else "forward")
     name = re.sub(r"^torch_dynamo_resume_in_(.+)_at_\d+$", r"\1", name)
     origin = Origin(lambda: None, None)
     if output is not None:

@@ -6,6 +6,7 @@ Private APIs:
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`: the autocast state.
+- `_is_cached_tensor`, `_get_obj_in_tls`: outputs of CUDA graphs, and the caller's context on a device's thread.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
@@ -102,22 +103,35 @@ def raise_second_time(ctx: Any) -> None:
     _ = ctx.saved_tensors
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_state(device: torch.device) -> torch.Tensor | None:
+    """None while a CUDA graph is being captured, when the state cannot be read."""
     if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    if not hasattr(module, "default_generators"):
-        return module._get_default_mps_generator()
-    return module.default_generators[module.current_device() if device.index is None else device.index]
+        return torch.default_generator.get_state()
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None
+    return torch.get_device_module(device).get_rng_state(device)
 
 
-def generator_state(device: torch.device) -> torch.Generator:
-    """A clone, because reading the state is not allowed while a CUDA graph is being captured."""
-    return _generator(device).clone_state()
+def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
-def set_generator_state(device: torch.device, state: torch.Generator) -> None:
-    _generator(device).set_state(state.get_state())
+def outlives_its_memory(tensor: torch.Tensor) -> bool:
+    """A CUDA graph keeps its outputs' objects for ever, and gives their memory away once nobody else holds them."""
+    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)
+
+
+@contextlib.contextmanager
+def callers_context() -> Iterator[None]:
+    """A device's backward runs on its own thread. The caller's context variables, configs among them, wait in TLS."""
+    stashed = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+    with contextlib.ExitStack() as stack:
+        for variable, value in stashed.items() if stashed else ():
+            stack.callback(variable.reset, variable.set(value))
+        yield
 
 
 def has_gradient_hook(tensor: torch.Tensor) -> bool:

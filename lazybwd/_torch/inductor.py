@@ -3,7 +3,7 @@
 Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
-- `benchmarker`, `InductorError.inner_exception`, `reset_cudagraph_trees`.
+- `benchmarker`, `InductorError.inner_exception`, `cudagraph_trees`.
 """
 
 import copy
@@ -80,6 +80,15 @@ def is_transient(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         error = getattr(error, "inner_exception", None) or error.__cause__
     return error is not None
+
+
+def end_cudagraph_step() -> None:
+    """CUDA graphs reuse a forward's memory only after its backward, and notice only a backward that is one of them."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees and torch.cuda.is_initialized():
+        manager = trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False)
+        if manager is not None:
+            manager.running_forwards_with_pending_backwards = False
 
 
 def reset_cudagraphs() -> None:

@@ -37,6 +37,14 @@ def is_view(node: Node) -> bool:
     return is_reshape(node) or (_name(node) in _OTHER_VIEWS and not is_opaque(node))
 
 
+def may_alias(node: Node) -> bool:
+    return not isinstance(node.target, OpOverload) or node.target.is_view
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
 def is_matmul(node: Node) -> bool:
     return node.target in _MATMULS
 

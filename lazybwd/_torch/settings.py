@@ -11,6 +11,7 @@ import contextlib
 import copy
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,8 @@ class Settings:
     def compiling(self, shapes: FreshShapes, what: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(COMPILE_LOCK)
+            if threading.current_thread().name.startswith("Dummy"):  # Started by the engine, not by Python.
+                stack.enter_context(engine.callers_context())
             stack.enter_context(self._switched())
             for config, values in self._configs:
                 changed = {k: v for k, v in values.items() if getattr(config, k) is not v and getattr(config, k) != v}

@@ -208,6 +208,13 @@ class FreshShapes:
         """For a tensor subclass, whose parts no spec describes. Its sizes are static."""
         return self.fake_mode.from_tensor(tensor.detach(), static_shapes=True)
 
+    def empty_like(self, example: torch.Tensor, *, contiguous: bool) -> torch.Tensor:
+        """For a fake tensor of this ShapeEnv: one that shares nothing with it."""
+        with self.fake_mode, self._env.suppress_guards(), torch.no_grad():
+            if contiguous:
+                return example.new_empty(example.shape)
+            return example.new_empty_strided(example.shape, example.stride())
+
     def differentiable(self, example: torch.Tensor, *, leaf: bool) -> torch.Tensor:
         if leaf:
             return example.requires_grad_()

@@ -47,7 +47,7 @@ def read_in_place(
             for view in views:
                 old, new = view, graph.node_copy(view, lambda arg: new if arg is old else arg)  # noqa: B023
         user.replace_input_with(old, new)
-    node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=int(not layout.aligned))
+    node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=traced.offset if layout.aligned else 1)
     _drop_unread_views(backward)
     return free
 

@@ -1,0 +1,50 @@
+"""The compiles that a region makes after its first: each is announced, bounded in number, and not retried if it fails."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from lazybwd._torch import dynamo, inductor
+from lazybwd._torch.residuals import CannotCut
+from lazybwd._torch.settings import COMPILE_LOCK
+from lazybwd.records import RegionRecord, summary
+from lazybwd.signature import Scope
+from lazybwd.source import CannotTrace
+
+LIMIT = 8
+"""Attempts of one kind: plans, or derivatives."""
+
+T = TypeVar("T")
+
+
+class Compiles:
+    def __init__(self, record: RegionRecord, whole: Scope) -> None:
+        self._record, self._whole = record, whole
+        self._attempts: Counter[str] = Counter(plan=1)
+        self._failures: dict[tuple[str, Scope], str] = {}
+
+    def attempt(self, what: str, scope: Scope, find: Callable[[], T | None], build: Callable[[], T]) -> T:
+        """What another thread has just built, or else `build()`. Raises CannotTrace if that fails, now or before."""
+        with COMPILE_LOCK:
+            if found := find():
+                return found
+            if (what, scope) in self._failures:
+                raise CannotTrace(self._failures[what, scope])
+            if self._attempts[what] >= LIMIT:
+                raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {what}")
+            record = self._record
+            dynamo.report_recompile(
+                f"lazybwd compiles a {what} for {record.name} ({record.source}): {scope.describe(self._whole)}."
+            )
+            try:
+                built = build()
+            except Exception as error:
+                if inductor.is_transient(error):
+                    raise
+                dynamo.log_failure(error)
+                expected = isinstance(error, (CannotTrace, CannotCut))
+                self._failures[what, scope] = str(error) if expected else f"a {what} failed: {summary(error)}"
+                self._attempts[what] += 1
+                raise CannotTrace(self._failures[what, scope]) from error
+            self._attempts[what] += 1
+            return built

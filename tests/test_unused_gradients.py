@@ -1,0 +1,182 @@
+"""What eager never reaches is None, and costs nothing."""
+
+import pytest
+import torch
+from support import Heads, assert_same, check, grads, leaf, memory, operators_run
+
+import lazybwd
+
+
+def test_an_unused_head_gets_none_and_runs_nothing(both):
+    def program(compile):
+        model, x = Heads(), torch.randn(8, 32)
+        fn = compile(model)
+        fn(x)[0].sum().backward()
+        loss = fn(x)[0].sum()
+        return operators_run(loss.backward).count("aten::mm"), grads(model)
+
+    check(program, both)
+
+
+def test_no_zeros_are_allocated(inductor):
+    fn, x = inductor(lambda x: (x.sum(), x[:, None] * torch.arange(500))), leaf(100)
+    fn(x)[0].backward()
+    assert memory(fn(x)[0].backward).allocated <= 2 * x.nbytes
+    assert lazybwd.stats()["zero_bytes_not_allocated"] == 2 * 500 * x.nbytes
+
+
+def test_an_unused_output_with_an_infinite_slope_gives_no_nan(both):
+    def program(compile):
+        x = torch.zeros(3, requires_grad=True)
+        return torch.autograd.grad(compile(lambda x: (x + 1, x.sqrt()))(x)[0].sum(), x)
+
+    check(program, both)
+
+
+def test_the_zeros_option_gives_zeros_without_the_dead_work(debug):
+    model, x = Heads(), torch.randn(8, 32)
+    fn = debug(model, options={"unused_gradients": "zeros"})
+    fn(x)[0].sum().backward()
+    assert all(gradient is not None and not gradient.any() for gradient in grads(model.side))
+    assert operators_run(fn(x)[0].sum().backward).count("aten::mm") == 3
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_on_an_unused_parameter_gets_zeros_and_its_neighbours_keep_none(debug, register):
+    model, seen = Heads(), []
+    getattr(model.side[0].weight, register)(lambda t: seen.append(t.grad if t.requires_grad else t))
+    debug(model)(torch.randn(8, 32))[0].sum().backward()
+    assert_same(seen, [torch.zeros(32, 32)])
+    assert model.side[0].bias.grad is None
+
+
+@pytest.mark.parametrize("where", ["input", "input_after_the_forward", "leaf_upstream"])
+def test_hooks_upstream_of_an_unused_input_never_get_none(debug, where):
+    x, w, seen = leaf(3), leaf(3), []
+    hidden = w * 2
+    if where != "input_after_the_forward":
+        (w if where == "leaf_upstream" else hidden).register_hook(seen.append)
+    used, _ = debug(lambda x, h: (x.sin(), h.cos()))(x, hidden)
+    if where == "input_after_the_forward":
+        hidden.register_hook(seen.append)
+    del hidden
+    used.sum().backward()
+    assert_same(seen, [torch.zeros(3)])
+
+
+def test_none_passes_through_a_graph_break_and_eager_code(debug):
+    def two_regions(x, w):
+        a, b = x.sin(), w.cos()
+        torch._dynamo.graph_break()
+        return a * 2, b * 3
+
+    def program(compile):
+        x, w = leaf(3), leaf(3)
+        compile(two_regions, fullgraph=False)(x, w * 2)[0].sum().backward()
+        return x.grad, w.grad
+
+    check(program, debug)
+
+
+def test_module_and_tensor_hooks_see_what_they_see_in_eager(debug):
+    def program(compile):
+        model, seen, x = Heads(), [], leaf(8, 32)
+        model.main.register_full_backward_hook(lambda _, inputs, outputs: seen.append((inputs, outputs)))
+        model.trunk.register_forward_hook(lambda _, inputs, output: output * 2)
+        main, _ = compile(model, fullgraph=False)(x)
+        main.register_hook(lambda tangent: tangent.t().contiguous().t() * 3)
+        main.sum().backward()
+        return seen, x.grad, grads(model)
+
+    check(program, debug)
+
+
+class Affine(torch.autograd.Function):
+    """Zeros in do not give zeros out."""
+
+    @staticmethod
+    def forward(ctx, x, y):
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + 1, second.exp()
+
+
+class Auxiliary(torch.autograd.Function):
+    """Its second gradient needs no tangent."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return tangent, torch.ones(())
+
+
+@pytest.mark.parametrize("used", [0, 1, 2, 3, 4])
+def test_gradients_follow_autograd_and_not_data_flow(both, used):
+    def heads(x, y, z):
+        return x.sin(), *Affine.apply(x, y), Auxiliary.apply(x, (y * z).sum()), z.floor() + y
+
+    def program(compile):
+        inputs = leaf(3), leaf(3), leaf(3)
+        return torch.autograd.grad(compile(heads)(*inputs)[used].sum(), inputs, allow_unused=True)
+
+    check(program, both)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_unused_parts_of_one_operator(both, dynamic):
+    def program(compile):
+        x = leaf(4, 6)
+        outputs = compile(lambda x: (*(p.exp() for p in x.chunk(2, 1)), *torch.std_mean(x, 0)), dynamic=dynamic)(x)
+        return torch.autograd.grad(outputs[1].sum() + outputs[3].sum(), x)
+
+    check(program, both)
+
+
+def test_the_gradients_of_a_convolution_that_nobody_wants_are_not_computed(debug):
+    model, x = torch.nn.Conv2d(16, 16, 5), leaf(1, 16, 5, 5)
+    fn, tangent = debug(model), torch.randn(1, 16, 1, 1)
+    assert_same(torch.autograd.grad(fn(x), x, tangent), torch.autograd.grad(model(x), x, tangent))
+    assert lazybwd.explain().regions[0]["plans"][0]["variants"][0]["no_gradient"] == ["weight", "bias"]
+
+
+def test_an_input_that_no_output_depends_on_is_not_visited(debug):
+    x, w = leaf(3), leaf(3)
+    scale = w.exp()
+    scale.sum().backward()
+    debug(lambda x, scale: x * scale.detach())(x, scale).sum().backward()
+    assert_same(x.grad, scale.detach())
+
+
+def test_mutated_inputs_and_outputs_that_are_views(both):
+    def step(x, state):
+        state.mul_(x)
+        hidden = x.sin()
+        return hidden[1:], hidden[:, 0], x.cos(), x.t()
+
+    def program(compile):
+        fn, results = compile(step), []
+        for pick in (lambda o, s: s, lambda o, s: o[1], lambda o, s: o[3]):
+            x, start = leaf(3, 4), leaf(3, 4)
+            state = start.clone()
+            results += torch.autograd.grad(pick(fn(x, state), state).sum(), (x, start), allow_unused=True)
+        return results
+
+    check(program, both)
+
+
+def test_mutated_inputs_that_share_memory(debug):
+    def step(a, b, w):
+        a.mul_(2)
+        return (b * w).sin(), w.cos()
+
+    def program(compile):
+        x, w = leaf(6), leaf(4)
+        base = x.clone()
+        return torch.autograd.grad(compile(step)(base[:4], base[2:], w)[0].sum(), (x, w))
+
+    check(program, debug)
