@@ -30,7 +30,7 @@ class Derivative:
     def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         create_graph = torch.is_grad_enabled()
         inputs = list(inputs)
-        with torch.enable_grad():
+        with torch.enable_grad(), subclasses.outside_transforms():
             for index in self._wanted:
                 # One input may be computed from another, and the engine adds that path by itself.
                 connected = create_graph and inputs[index].requires_grad
@@ -40,7 +40,7 @@ class Derivative:
     def _evaluate(self, inputs: Sequence[Any], tangents: Sequence[Any], create_graph: bool) -> tuple[Any, Any]:
         """The wanted gradients, and the region's outputs."""
         traced = self._first.traced
-        with self._first.settings.as_in_the_forward():
+        with self._first.settings.as_in_the_forward(), subclasses.outside_transforms():
             copies = with_own_mutated(inputs, traced.mutated)
             outputs = self._source.module(*copies)
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._used]

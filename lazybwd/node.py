@@ -25,7 +25,7 @@ def apply(region: "Region", plan: Plan, arguments: list[Any]) -> Any:
 class CompiledFunction(torch.autograd.Function):
     """It has the name of stock's, which profiles and tools look for."""
 
-    boxed_grads_call = True
+    boxed_grads_call: Any = dynamo.BoxesTangents()
 
     @staticmethod
     def forward(ctx: Any, pending: Pending, *arguments: Any) -> Any:

@@ -124,7 +124,8 @@ def test_ordinary_steps_between_penalties_hold_only_the_input_in_addition(debug)
     fn = debug(lambda x: model(x.exp()))
     for _ in range(2):
         fn(x + 0).sum().backward()
-    ordinary = memory(lambda: fn(x + 0)).held
+    ordinary, penalised = memory(lambda: fn(x + 0)).held, x + 0
+    slope(fn(penalised), x)
     for step in range(4 * SETTLING_STEPS):
         y = fn(x + 0)
         (y.sum() + (slope(y, x).square().sum() if step % 4 == 0 else 0)).backward()

@@ -174,7 +174,7 @@ def note(value: torch.Tensor) -> None:
 
 
 note.register_fake(lambda value: None)
-torch.library._register_effectful_op(note, torch.library.EffectType.ORDERED)
+torch.library._register_effectful_op("lazybwd_tests::note", torch.library.EffectType.ORDERED)
 
 
 class Noted(torch.autograd.Function):

@@ -86,6 +86,13 @@ def compiled_autograd_takes_over() -> bool:
     )
 
 
+class BoxesTangents:
+    """A Function's `boxed_grads_call`: on, unless compiled autograd is asking, which refuses it."""
+
+    def __get__(self, *_: Any) -> bool:
+        return not compiled_autograd.compiled_autograd_enabled and not compiled_autograd.in_compiled_autograd_region
+
+
 def _output() -> Any:
     try:
         return InstructionTranslator.current_tx().output

@@ -143,7 +143,7 @@ def _differentiate(
     try:
         with engine.autocast_set_to(scope.autocast), warnings.catch_warnings():
             # AOTAutograd traces in anomaly mode, which would warn of a derivative that nobody may ever ask for.
-            warnings.filterwarnings("ignore", "Error detected in")
+            warnings.filterwarnings("ignore", r"Error detected in|\s*Previous calculation was induced")
             return engine.vjp(outputs, inputs, tangents, batched=batched)
     except RuntimeError as error:
         raise UntraceableBackward(str(error)) from error

@@ -111,11 +111,12 @@ def trace_backward(
 
     with shapes.fake_mode, enable_python_dispatcher(), torch.autograd.set_multithreading_enabled(False):
         traced = make_fx(both_halves)(*(value for group in examples for value in group))
-    for residual in traced.graph.find_nodes(op="placeholder")[first:second]:
+    for residual, example in zip(traced.graph.find_nodes(op="placeholder")[first:second], examples[1]):
         for unpacked in [user for user in residual.users if not isinstance(user.meta.get("val"), torch.SymInt)]:
-            if unpacked.target not in _DETACH:
+            if unpacked.target in _DETACH:
+                unpacked.replace_all_uses_with(residual)
+            elif example.requires_grad:
                 raise CannotCut("the engine no longer detaches what it unpacks")
-            unpacked.replace_all_uses_with(residual)
     _read_sizes_from_inputs(traced.graph)
     return GraphModule(traced, _backward_half(traced.graph, in_forward))
 

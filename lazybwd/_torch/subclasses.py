@@ -20,6 +20,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
+outside_transforms = temporarily_clear_interpreter_stack
 _keys = torch._C._dispatch_keys
 _ordinary_keys: set[int] = set()
 
@@ -221,7 +222,7 @@ class Batch:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         if not self._legacy:
-            with temporarily_clear_interpreter_stack():
+            with outside_transforms():
                 yield
             return
         torch._C._vmapmode_decrement_nesting()
