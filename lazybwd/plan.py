@@ -57,6 +57,9 @@ class Plan:
         for count in counts:
             self.parts.append(range(end, end + count))
             end += count
+        names = [node.name for node in traced.backward.inputs]
+        if len(counts) != len(traced.slots) or not all("tangents" in name for name in names[self.num_saved :]):
+            raise RuntimeError(f"AOTAutograd's backward takes {names} for {len(traced.slots)} tangents")
         self.kinds = [subclasses.traced_kind(tangent) for tangent in traced.tangents]
         self.plain = all(kind == subclasses.PLAIN for kind in self.kinds)
         self.symbols = SymbolTable(specs, sizes_only=range(self.num_saved, len(specs)))

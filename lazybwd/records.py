@@ -59,6 +59,13 @@ class RegionRecord:
     zero_bytes_not_allocated: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)
 
+    def leave_to_stock(self, reason: str, *, warn: bool) -> None:
+        self.left_to_stock = reason
+        if warn:
+            self.fall_back(f"stock compiles this region, because {reason}")
+        else:
+            self.fallbacks[reason] = 1
+
     def fall_back(self, reason: str) -> None:
         """Count a fallback. The first one for each reason also warns."""
         with _lock:
@@ -81,6 +88,10 @@ _records: list[RegionRecord] = []
 def register(record: RegionRecord) -> RegionRecord:
     _records.append(record)
     return record
+
+
+def unregister(record: RegionRecord) -> None:
+    _records[:] = [other for other in _records if other is not record]
 
 
 def all_records() -> list[RegionRecord]:

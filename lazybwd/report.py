@@ -34,7 +34,7 @@ def explain(compiled: Any = None) -> Report:
     """A report on one result of `torch.compile`, or on everything compiled since `torch.compiler.reset()`."""
     regions = []
     for record in all_records():
-        if compiled is None or record.origin.belongs_to(compiled):
+        if compiled is None or record.origin is None or record.origin.belongs_to(compiled):
             region = asdict(replace(record, origin=None))
             del region["origin"], region["inputs"]
             plans = region["plans"]

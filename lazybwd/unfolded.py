@@ -12,7 +12,7 @@ import torch
 from lazybwd._torch import dynamo, engine, residuals, subclasses
 from lazybwd._torch.graphs import module_calling
 from lazybwd._torch.residuals import CannotCut, Cut
-from lazybwd._torch.shapes import FreshShapes
+from lazybwd._torch.shapes import FreshShapes, TensorSpec
 from lazybwd.compiles import Compiles
 from lazybwd.derivative import CompileRegion, contiguous
 from lazybwd.plan import Plan
@@ -43,8 +43,9 @@ class Unfolded:
             self._differentiable = [i for i in self._passed if cut.values[i].requires_grad]
             used = [first.traced.slots[slot].index for slot in bits(scope.used, len(first.traced.slots))]
             self._trace(Scope(mask_of(used), scope.wanted), 0, examples, shapes)
-            module = module_calling(lambda *values: tuple(self._cut(*values).values), len(source), len(cut.values))
-            self._forward, _ = compile_region("the unfolded forward", module, examples, first.settings)
+            module = module_calling(lambda *values: tuple(self._laid_out(self._cut(*values))), len(source), len(cut.values))
+            with residuals.free_to_save():
+                self._forward, _ = compile_region("the unfolded forward", module, examples, first.settings)
         self.accepts = source.check(shapes)
         self.edges = [(e, i) for e, i in enumerate(source.tensors) if i in first.traced.requires_grad]
 
@@ -53,6 +54,16 @@ class Unfolded:
         if cut.shape != self._shape:
             raise CannotCut("it saves other tensors each time that it is traced")
         return cut
+
+    def _laid_out(self, cut: Cut) -> list[Any]:
+        """Where Inductor runs convolutions in channels_last, residuals in eager's layout would be converted twice."""
+        first = self._first
+        if not any(isinstance(spec, TensorSpec) and spec.is_channels_last for spec in first.specs[: first.num_saved]):
+            return cut.values
+        return cut.values[: self._count] + [
+            value.contiguous(memory_format=torch.channels_last) if value.dim() == 4 else value
+            for value in cut.values[self._count :]
+        ]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         values = list(self._forward(*inputs))
@@ -100,7 +111,7 @@ class Unfolded:
             settings = self._first.settings.for_derivative()
             with settings.compiling(shapes, "derivative"):
                 module, fakes = self._trace(scope, needs_grad, examples, shapes)
-                with settings.as_in_the_forward():
+                with settings.as_in_the_forward(), residuals.free_to_save():
                     run, _ = self._compile("the unfolded derivative", module, fakes, settings)
             self._backwards.append(((scope, needs_grad), run, self._source.check(shapes)))
             return run
@@ -120,7 +131,9 @@ class Unfolded:
                 return engine.vjp([cut.values[index] for index in used], wanted, tangents, create_graph=True)
 
         with self._first.settings.as_in_the_forward():
-            values = residuals.cut_with_fakes(self._source.module, examples, shapes).values
+            cut = residuals.cut_with_fakes(self._source.module, examples, shapes)
+            with shapes.fake_mode:
+                values = self._laid_out(cut)
             used = list(bits(scope.used, len(values)))
             given = [like(values[index], values[index].requires_grad, False) for index in self.residuals]
             tangents = [like(values[index], bool(needs_grad >> index & 1), True) for index in used]

@@ -8,7 +8,7 @@ from lazybwd._torch import dynamo, inductor, operators
 from lazybwd._torch.graphs import SpecGraph
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import Expr, FreshShapes, Guard, TensorSpec
-from lazybwd.passes import gradient_layout, tangent_layout
+from lazybwd.passes import accumulate, gradient_layout, tangent_layout
 from lazybwd.passes.prune import Pruned
 from lazybwd.plan import Plan
 from lazybwd.records import VariantRecord
@@ -70,6 +70,7 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     """The variant's graph, and the symbols that it takes."""
     backward = call.pruned.graph.copy()
     symbols, sizes = list(plan.symbols.symbols), plan.symbols.bind(call.symbols)
+    accumulate.scatter_into_addends(backward)
     gradient_layout.match_leaves(backward, _leaves(plan))
     for position, layout in signature.layouts:
         symbols += tangent_layout.read_in_place(backward, position, layout, call.shapes[position][1], sizes)

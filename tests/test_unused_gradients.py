@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import Heads, assert_same, check, grads, leaf, memory, operators_run
 
 import lazybwd
@@ -180,3 +181,17 @@ def test_mutated_inputs_that_share_memory(debug):
         return torch.autograd.grad(compile(step)(base[:4], base[2:], w)[0].sum(), (x, w))
 
     check(program, debug)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_language_model_with_unused_logits_holds_no_spare_vocabulary_sized_tensor(inductor, tied):
+    table, ids = leaf(4096, 64), torch.randint(4096, (64,))
+    head = table if tied else leaf(4096, 64)
+
+    def language_model(table, head):
+        logits = F.embedding(ids, table).tanh() @ head.t() / 8
+        return F.cross_entropy(logits, ids), logits
+
+    fn, shared = inductor(lambda table, head: language_model(table, table if tied else head)), (table, head)
+    assert_same(*(torch.autograd.grad(f(*shared)[0], shared) for f in (fn, language_model)))
+    assert memory(lambda: torch.autograd.grad(fn(*shared)[0], shared)).peak < 2.2 * table.nbytes

@@ -264,6 +264,8 @@ def compile_forward(
 
     def compile_or_hand_over(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
         if arguments.get("is_backward"):
+            if not joint_is_ours():
+                raise RuntimeError("AOTAutograd traced its joint graph somewhere else")
             return _hand_over(forwards[-1], graph, examples, arguments)
         if not arguments.get("is_inference"):
             forwards.append(ForwardFacts.of(graph))
@@ -276,7 +278,7 @@ def compile_forward(
     with (
         torch.compiler.config.patch(cache_key_tag=tag),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
-        joint.traced_for(scope, tangents),
+        joint.traced_for(scope, tangents) as joint_is_ours,
         _adopting(adopt),
         _storing_handovers(),
     ):
@@ -305,20 +307,24 @@ def _handover_behind(compiled: Any) -> Handover | None:
     return found if isinstance(found, Handover) else None
 
 
-def _adopting(adopt: Adopt) -> contextlib.AbstractContextManager[Any]:
-    post_compile = RuntimeWrapper.post_compile
+@contextlib.contextmanager
+def _adopting(adopt: Adopt) -> Iterator[None]:
+    post_compile, wrapped = RuntimeWrapper.post_compile, []
 
     def adopt_ours(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         function: Any = getattr(apply, "__self__", None)
         if handover := _handover_behind(getattr(function, "compiled_bw", None)):
-            ours = adopt(Traced(function, handover, wrapper.indices_of_inps_to_detach))
+            apply = adopt(Traced(function, handover, wrapper.indices_of_inps_to_detach))
+            apply._boxed_call = True
             # A plan that leaves gradients out must keep their edges, so the region does the detaching.
             wrapper.indices_of_inps_to_detach = []
-            ours._boxed_call = True  # type: ignore[attr-defined]
-            apply = ours
+        wrapped.append(bool(handover) or not wrapper.trace_joint)
         return post_compile(wrapper, apply, *args, **kwargs)
 
-    return mock.patch.object(RuntimeWrapper, "post_compile", adopt_ours)
+    with mock.patch.object(RuntimeWrapper, "post_compile", adopt_ours):
+        yield
+    if not any(wrapped):
+        raise RuntimeError("AOTAutograd kept its own backward")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 Private APIs:
 - `InstructionTranslator.current_tx()`: the frame being compiled, its backend, and the strides that will be guarded.
 - a placeholder's `_dynamo_source` and `example_value`, `GraphModule.compile_subgraph_reason`.
-- `torch._dynamo.disable`, `eval_frame._stance`, `compiled_autograd`, `BackwardState`.
+- `torch._dynamo.disable`, `eval_frame._stance`, `compiled_autograd`, `BackwardState`, `torch._dynamo.exc`.
 - `torch._logging`: the `recompiles` and `aot_graphs` artifacts of TORCH_LOGS, and TORCH_TRACE.
 """
 
@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd, eval_frame
+from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._logging import getArtifactLogger, trace_structured
@@ -52,6 +53,11 @@ def report_recompile(message: str) -> None:
     if eval_frame._stance.stance == "fail_on_recompile":
         raise RuntimeError(f"Detected recompile when torch.compile stance is 'fail_on_recompile'. {message}")
     (_recompiles.debug if _recompiles.isEnabledFor(logging.DEBUG) else _log.info)("%s", message)
+
+
+def is_for_dynamo(error: Exception) -> bool:
+    """Dynamo restarts or breaks the graph on some errors, and reports Inductor's own as it does for stock."""
+    return isinstance(error, (TorchDynamoException, *exceptions_allowed_to_be_fallback))
 
 
 def log_failure(error: Exception) -> None:

@@ -7,6 +7,7 @@ Private APIs:
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`: the autocast state.
 - `_is_cached_tensor`, `_get_obj_in_tls`: outputs of CUDA graphs, and the caller's context on a device's thread.
+- `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's thread state aside.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
@@ -16,6 +17,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lazybwd.signature import Autocast
 
@@ -132,6 +136,25 @@ def callers_context() -> Iterator[None]:
         for variable, value in stashed.items() if stashed else ():
             stack.callback(variable.reset, variable.set(value))
         yield
+
+
+@contextlib.contextmanager
+def in_a_plain_thread_state() -> Iterator[None]:
+    """No mode, transform, hook or autocast of the user's, and grad mode on."""
+    hooks_were_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            autocast_off(),
+            torch._C.DisableTorchFunction(),
+            _disable_current_modes(),
+            temporarily_clear_interpreter_stack(),
+            compiled_autograd._disable(),
+        ):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
 
 
 def has_gradient_hook(tensor: torch.Tensor) -> bool:

@@ -89,8 +89,3 @@ def end_cudagraph_step() -> None:
         manager = trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False)
         if manager is not None:
             manager.running_forwards_with_pending_backwards = False
-
-
-def reset_cudagraphs() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()

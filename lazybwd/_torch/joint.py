@@ -45,11 +45,12 @@ class UntraceableBackward(Exception):
 
 
 @contextlib.contextmanager
-def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[None]:
+def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[Callable[[], bool]]:
     """Applies to the first joint graph in the block; later ones are Inductor's, which traces its patterns this way.
 
-    `examples` holds a fake tangent for each subclass in `scope.kinds`.
+    `examples` holds a fake tangent for each subclass in `scope.kinds`. What is yielded says whether it has applied.
     """
+    joints: list[Any] = []
     dispatch, create_joint = graph_compile.aot_dispatch_autograd_graph, graph_capture.create_joint
 
     def dispatch_once(*args: Any, fw_metadata: Any) -> Any:
@@ -62,10 +63,11 @@ def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[None
 
     def create_joint_once(forward: Any, *args: Any, **kwargs: Any) -> Any:
         graph_capture.create_joint = create_joint
-        return _joint(scope, forward, lambda fn: create_joint(fn, *args, **kwargs))
+        joints.append(_joint(scope, forward, lambda fn: create_joint(fn, *args, **kwargs)))
+        return joints[-1]
 
     with mock.patch.object(graph_compile, "aot_dispatch_autograd_graph", dispatch_once):
-        yield
+        yield lambda: bool(joints)
 
 
 def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tensor]) -> None:
@@ -109,6 +111,7 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> An
             if threading.get_ident() != thread:
                 return grad(outputs, inputs, *args, **kwargs)
             state["stack"].close()
+            state["intercepted"] = True
             pairs = [(output, slots[id(tangent)]) for output, tangent in zip(outputs, kwargs["grad_outputs"])]
             used = [(output, tangents[slot]) for output, slot in pairs if scope.used >> slot & 1]
             wanted = {id(primals[i]): primals[i] for i in bits(scope.wanted, len(primals))}
@@ -126,7 +129,11 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> An
         shown = [tangent[0] if slot in batched else tangent for slot, tangent in enumerate(tangents)]
         with contextlib.ExitStack() as stack:
             state.update(stack=stack, tangents=tangents, slots={id(t): slot for slot, t in enumerate(shown)})
-            return stock(primals, shown)
+            result = stock(primals, shown)
+        (_, gradients), _ = result
+        if any(gradient is not None for gradient in gradients) and not state.pop("intercepted", False):
+            raise RuntimeError("AOTAutograd no longer differentiates through torch.autograd.grad")
+        return result
 
     joint.handle = stock.handle  # type: ignore[attr-defined]
     return joint

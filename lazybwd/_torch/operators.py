@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import inductor_prims, lowering
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 
 aten = torch.ops.aten
+FORCE_STRIDES = inductor_prims.force_stride_order
 
 _COLLECTIVE_NAMESPACES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
 _COLLECTIVE_NAMESPACES |= {"symm_mem", "fsdp"}
@@ -43,6 +44,17 @@ def may_alias(node: Node) -> bool:
 
 def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def accumulates(node: Node) -> bool:
+    """Whether it adds values into some places of its first argument, and leaves the rest as it is."""
+    if node.target in (aten.index_put.default, aten._unsafe_index_put.default):
+        return bool(_argument(node, "accumulate"))
+    return node.target is aten._unsafe_masked_index_put_accumulate.default
+
+
+def reduces(node: Node) -> bool:
+    return _name(node) in ("sum", "mean", "amax", "amin", "prod", "var", "var_mean")
 
 
 def is_matmul(node: Node) -> bool:

@@ -7,13 +7,17 @@ a mutation that an alias might see, or a value that reached the backward without
 Private APIs:
 - `Node._raw_saved_*`, `Node._saved_*`, `Tensor._base`: find the residuals, and put others in their place.
 - `make_fx`, `get_proxy_mode`, `TorchDispatchMode`, `enable_python_dispatcher`: trace as AOTAutograd would.
+- `partitioners._size_of`: what the min-cut takes a saved tensor to cost.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import partitioners
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -158,6 +162,20 @@ def _overwrites_a_temporary(node: Node, in_forward: set[Node]) -> bool:
     target: Any = node.args[0]
     fresh = isinstance(target, Node) and target not in in_forward and not operators.may_alias(target)
     return fresh and len(target.users) == 1 and "out" not in node.kwargs
+
+
+def free_to_save() -> contextlib.AbstractContextManager[Any]:
+    """Tells the min-cut that a half's inputs and outputs are alive anyway, so that it saves nothing in their place."""
+    size_of = partitioners._size_of
+
+    def is_returned(node: Node) -> bool:
+        copies = (user for user in node.users if user.target is torch.ops.aten.clone.default)
+        return any(user.op == "output" for user in node.users) or any(map(is_returned, copies))
+
+    def size_unless_alive(node: Node) -> int:
+        return min(size_of(node), 1) if node.op == "placeholder" or is_returned(node) else size_of(node)
+
+    return mock.patch.object(partitioners, "_size_of", size_unless_alive)
 
 
 class _Audit(TorchDispatchMode):

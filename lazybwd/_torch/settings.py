@@ -45,10 +45,6 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 ]
 
 
-def inductor_option_names() -> list[str]:
-    return list(inductor_config._config)  # type: ignore[attr-defined]
-
-
 @functools.cache
 def code_version() -> str:
     """Changes with any of our code, since cache entries hold our classes and what our passes made."""

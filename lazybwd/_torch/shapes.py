@@ -77,6 +77,10 @@ class TensorSpec:
     def differentiable(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
+    @property
+    def is_channels_last(self) -> bool:
+        return len(self.size) >= 4 and self.size[1] != 1 and self.stride[1] == 1 and self.stride[-1] != 1
+
     def nbytes(self, bindings: Bindings) -> int:
         """Expanded dimensions take no memory."""
         total = self.dtype.itemsize

@@ -1,12 +1,15 @@
 """The few nodes that the passes add to a graph."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
 
-from lazybwd._torch.shapes import Expr, ScalarSpec, TensorSpec
+from lazybwd._torch import operators
+from lazybwd._torch.shapes import Expr, ScalarSpec, TensorSpec, evaluate
 
 aten = torch.ops.aten
 
@@ -25,8 +28,27 @@ def laid_out_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
     return _permuted_back(graph, dense, order, spec)
 
 
-def zeros(graph: Graph, size: Sequence[Any], spec: TensorSpec) -> Node:
-    order = _order(spec)
+def in_memory_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
+    """`laid_out_as`, but really copied, by a kernel of its own."""
+    node = graph.call_function(operators.FORCE_STRIDES, (value, scalars(graph, spec.stride)))
+    node.meta["spec"] = spec
+    return node
+
+
+def scalars(graph: Graph, exprs: Sequence[Expr]) -> list[Any]:
+    """Numbers, or nodes that compute them from the graph's symbols."""
+    tracer = GraphAppendingTracer(graph)
+    inputs = takewhile(lambda node: node.op == "placeholder" and node.meta["source"] is None, graph.nodes)
+    symbols = {node.meta["spec"].expr: Proxy(node, tracer) for node in inputs}
+    values = [evaluate(expr, symbols) for expr in exprs]
+    for expr, value in zip(exprs, values):
+        if isinstance(value, Proxy):
+            value.node.meta["spec"] = ScalarSpec(expr, int)
+    return [value.node if isinstance(value, Proxy) else value for value in values]
+
+
+def zeros(graph: Graph, spec: TensorSpec) -> Node:
+    size, order = scalars(graph, spec.size), _order(spec)
     dense = graph.call_function(
         aten.full.default, ([size[dim] for dim in order], 0), {"dtype": spec.dtype, "device": spec.device}
     )

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, Proxy, map_arg
-from torch.fx.proxy import GraphAppendingTracer
+from torch.fx import Graph, Node, map_arg
 
 from lazybwd._torch import operators
 from lazybwd._torch.graphs import SpecGraph, spec
 from lazybwd._torch.joint import GATE
-from lazybwd._torch.shapes import Expr, ScalarSpec, TensorSpec, evaluate, symbols_in
+from lazybwd._torch.shapes import Expr, ScalarSpec, TensorSpec, symbols_in
 from lazybwd.passes import build
 
 aten = torch.ops.aten
@@ -158,11 +157,8 @@ def _keeps_zero(node: Node) -> bool:
 class _Rewrite:
     def __init__(self, flow: _Flow, symbols: Sequence[Expr]) -> None:
         self._flow, self._graph = flow, Graph()
-        tracer = GraphAppendingTracer(self._graph)
-        self._symbols = {
-            symbol: Proxy(build.symbol_input(self._graph, f"symbol_{index}", symbol), tracer)
-            for index, symbol in enumerate(symbols)
-        }
+        for index, symbol in enumerate(symbols):
+            build.symbol_input(self._graph, f"symbol_{index}", symbol)
         self._copies: dict[Node, Any] = {}
 
     def run(self, needed: Collection[Node], outputs: list[Any]) -> Graph:
@@ -182,17 +178,10 @@ class _Rewrite:
         if node not in self._copies:
             traced = spec(node)
             if isinstance(traced, ScalarSpec):
-                self._copies[node] = self._scalar(traced.expr)
+                self._copies[node] = build.scalars(self._graph, [traced.expr])[0]
             else:
-                self._copies[node] = build.zeros(self._graph, [self._scalar(n) for n in traced.size], traced)
+                self._copies[node] = build.zeros(self._graph, traced)
         return self._copies[node]
-
-    def _scalar(self, expr: Expr) -> Any:
-        value = evaluate(expr, self._symbols)
-        if not isinstance(value, Proxy):
-            return value
-        value.node.meta["spec"] = ScalarSpec(expr, int)
-        return value.node
 
     def _copy(self, node: Node, needed: Collection[Node]) -> Any:
         if source := self._flow.passed_on(node):

@@ -5,6 +5,7 @@ as views, `as_strided` and hand-written kernels need, while Inductor fuses the c
 readers that take strides at run time skip the copy.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,14 @@ from torch.fx import Node, map_arg
 
 from lazybwd._torch import operators
 from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.shapes import Bindings, Expr, ScalarSpec, TensorSpec, evaluate, evaluate_all, new_symbol
+from lazybwd._torch.shapes import Bindings, Expr, ScalarSpec, evaluate, evaluate_all, new_symbol
 from lazybwd.layout import FREE, Layout
 from lazybwd.passes import build
 
 aten = torch.ops.aten
+
+_CACHED_LINES = 4096
+"""256 KiB, which a core's second-level cache holds."""
 
 
 def read_in_place(
@@ -38,7 +42,10 @@ def read_in_place(
 
     users = list(node.users)
     with graph.inserting_before(next(n for n in graph.nodes if n in node.users)):
-        as_traced = build.laid_out_as(graph, node, traced)
+        if _is_better_gathered(node, layout, sizes):
+            as_traced = build.in_memory_as(graph, node, traced)
+        else:
+            as_traced = build.laid_out_as(graph, node, traced)
     for user in users:
         user.replace_input_with(node, as_traced)
     for views, user in direct:
@@ -68,6 +75,32 @@ def needs_own_storage(backward: SpecGraph, source: int, aligned: bool) -> bool:
         or not (aligned or user.op == "output" or operators.fuses(user) or operators.is_matmul(user))
         for user in readers
     ) or (not aligned and spec(_input(backward, source)).dtype.is_complex)
+
+
+def _is_better_gathered(node: Node, layout: Layout, sizes: Bindings) -> bool:
+    """Inductor's CPU kernels transpose in tiles, unless they also reduce. Then they walk it in the traced order.
+
+    That order uses one element of each cache line, and comes back for the next after all the dimensions inside it. If
+    the line is gone by then, a tiled copy wins, and the gradient can still take the copy's memory.
+    """
+    traced = spec(node)
+    order = traced.dense_order()
+    if traced.device.type != "cpu" or not order or not layout.order:
+        return False
+    inside = [dim for dim in order[order.index(layout.order[0]) + 1 :] if dim not in layout.expanded]
+    lines = math.prod(evaluate(traced.size[dim], sizes) for dim in inside)
+    return lines > _CACHED_LINES and _feeds_a_reduction(node)
+
+
+def _feeds_a_reduction(node: Node) -> bool:
+    stack, seen = [node], {node}
+    while stack:
+        fused = {user for user in stack.pop().users if operators.fuses(user) or operators.is_view(user)} - seen
+        if any(map(operators.reduces, fused)):
+            return True
+        seen |= fused
+        stack += fused
+    return False
 
 
 def _input(backward: SpecGraph, source: int) -> Node:
@@ -110,17 +143,13 @@ def _takes_strides(reader: Node, view: torch.Tensor | None) -> bool:
     if reader.target is aten.convolution_backward.default:
         # It converts the tangent to its saved input's format by itself, so the traced one would be a detour.
         saved: Any = reader.args[1]
-        return saved.op == "placeholder" and _is_channels_last(spec(saved))
+        return saved.op == "placeholder" and spec(saved).is_channels_last
     return reader.op == "output"
 
 
 def _is_blas_matrix(matrix: torch.Tensor) -> bool:
     (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
     return (across == 1 and (down >= columns or rows == 1)) or (down == 1 and (across >= rows or columns == 1))
-
-
-def _is_channels_last(tensor: TensorSpec) -> bool:
-    return len(tensor.size) >= 4 and tensor.size[1] != 1 and tensor.stride[1] == 1 and tensor.stride[-1] != 1
 
 
 def _drop_unread_views(backward: SpecGraph) -> None:

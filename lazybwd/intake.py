@@ -1,0 +1,89 @@
+"""Takes one graph from Dynamo, and makes it a region or leaves it to stock."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from lazybwd import records
+from lazybwd._torch import aot, dynamo, inductor
+from lazybwd._torch.settings import COMPILE_LOCK, Settings
+from lazybwd.options import Options
+from lazybwd.records import RegionRecord
+from lazybwd.region import compile_region
+from lazybwd.restride import restrided
+from lazybwd.selfcheck import SelfCheck
+
+
+def compile_graph(
+    module: GraphModule,
+    examples: Sequence[Any],
+    use_inductor: bool,
+    mode: str | None,
+    inductor_options: Mapping[str, Any],
+    options: Options,
+    name: str | None,
+    self_check: SelfCheck,
+) -> Callable[..., Any]:
+    start = time.perf_counter()
+    settings = Settings(use_inductor, mode, inductor_options)
+    record = dynamo.describe_region(module, name)
+    relaxed = dynamo.relax_size_one_strides(module, examples)
+    with COMPILE_LOCK:
+        run = _compile(module, examples, settings, options, record, self_check)
+    if not record.plans:
+        record.compile_seconds = time.perf_counter() - start
+    return _with_traced_strides(run, relaxed) if relaxed else run
+
+
+def _compile(
+    module: GraphModule,
+    examples: Sequence[Any],
+    settings: Settings,
+    options: Options,
+    record: RegionRecord,
+    self_check: SelfCheck,
+) -> Callable[..., Any]:
+    def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Callable[..., Any]:
+        run = aot.compile_stock(module, examples, settings)
+        records.register(record)
+        if reason:
+            record.leave_to_stock(reason, warn=warn)
+        return run
+
+    tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
+    if not any(tensor.requires_grad for tensor in tensors):
+        return stock(module)
+    if dynamo.compiled_autograd_takes_over():
+        record.left_to_stock = "compiled autograd compiles its backward"  # As the user asked, so no fallback.
+        return stock(module)
+    if reason := dynamo.why_stock_only(examples):
+        return stock(module, reason)
+    spare = dynamo.copy_for_later(module)
+    try:
+        return compile_region(module, examples, settings, options, record)[0]
+    except aot.StockOnly as error:
+        return stock(spare, str(error))
+    except Exception as error:
+        if dynamo.is_for_dynamo(error) or inductor.is_transient(error):
+            raise
+        dynamo.log_failure(error)
+        failure = f"its first plan failed: {records.summary(error)}"
+    # If the fault is the program's, stock raises it here.
+    if self_check.passes(thorough=True):
+        return stock(spare, failure)
+    return stock(spare, self_check.failure, warn=False)
+
+
+def _with_traced_strides(run: Callable[..., Any], relaxed: list[tuple[int, tuple[int, ...]]]) -> Callable[..., Any]:
+    """Dynamo no longer guards these inputs' size-1 strides, but a convolution picks its output's format by them."""
+
+    def restride_and_run(*inputs: Any) -> Any:
+        for index, stride in relaxed:
+            if inputs[index].stride() != stride:
+                inputs = (*inputs[:index], restrided(inputs[index], stride), *inputs[index + 1 :])
+        return run(*inputs)
+
+    return restride_and_run
