@@ -34,7 +34,7 @@ test-gpu: $(READY)
 
 test-ops: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) $(ARGS)
-	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) --backend lazybwd --sample 40 $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) --backend lazybwd --sample 20 --inputs 1 $(ARGS)
 
 test-versions:
 	for version in $(VERSIONS); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit 1; done

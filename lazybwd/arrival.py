@@ -74,5 +74,7 @@ def must_be_copied(arrival: Arrival, call: Call) -> bool:
 
 def is_better_copied(plan: Plan, arrival: Arrival, call: Call) -> bool:
     """The default rule. A copy shares the dense variant, so it wins whenever the variant would make one itself."""
+    if arrival.position < plan.num_saved:
+        return False
     sizes = plan.symbols.bind(call.symbols)
     return tangent_layout.is_copied_anyway(call.pruned.graph, arrival.position, arrival.stride, sizes)

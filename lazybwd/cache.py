@@ -33,7 +33,7 @@ class VariantCache:
         with COMPILE_LOCK:
             failure = None
             for candidate in dict.fromkeys([signature, replace(signature, layouts=()), reserve]):
-                found = self._find(candidate, call) or (self.has_room_for(candidate) and self._try(candidate, call))
+                found = self._find(candidate, call) or self._try(candidate, call)
                 if found:
                     return found, failure and f"stock's backward runs, because a variant did not compile: {failure}"
                 failure = failure or self._failures.get(candidate)
@@ -57,6 +57,8 @@ class VariantCache:
         return None
 
     def _try(self, signature: Signature, call: Call) -> Variant | None:
+        if not self.has_room_for(signature):
+            return None
         if self._variants:
             message = misses.against_closest(self._plan, self._record, signature, call, self._variants)
             dynamo.report_recompile(message)

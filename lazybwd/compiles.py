@@ -1,4 +1,4 @@
-"""The compiles that a region makes after its first: each is announced, bounded in number, and not retried if it fails."""
+"""A region's compiles after its first: each is announced, bounded in number, and not retried if it fails."""
 
 from collections import Counter
 from collections.abc import Callable

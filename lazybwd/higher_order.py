@@ -1,4 +1,4 @@
-"""How a region serves `create_graph=True`: by derivatives that recompute it, or unfolded once that is its steady use."""
+"""How a region serves `create_graph=True`: by derivatives that recompute it, or unfolded once that is steady."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

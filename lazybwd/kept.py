@@ -51,7 +51,7 @@ class Kept:
         self._inputs = inputs
         self._values = values = list(arguments)
         self._versions = engine.versions([values[index] for index in inputs.unchanged])
-        self._generators = inputs.generators and [engine.generator_state(device) for device in inputs.generators]
+        self._generators: Any = inputs.generators and [engine.generator_state(device) for device in inputs.generators]
         self.hooked = inputs.computed and [i for i in inputs.computed if engine.has_gradient_hook(values[i])]
         """The inputs that are not leaves, and that had a gradient hook."""
         self._saved = list(inputs.transient) if keep else []

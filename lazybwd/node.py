@@ -108,7 +108,8 @@ def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any])
         if not route.borrowed:
             raise
         return _run_own_plan(ctx, pending, scope, tangents)  # Its own variant may not read what is changed or freed.
-    values = [*saved.scalars, *(tensors[: pending.count] or [None] * pending.count), *saved.unchecked, *parts]
+    unread: list[Any] = [] if tensors else [None] * pending.count
+    values = [*saved.scalars, *tensors[: pending.count], *unread, *saved.unchecked, *parts]
     if not retained:
         pending.spend(ctx, scope, tensors, stash)
     tangents.clear()

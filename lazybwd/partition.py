@@ -21,7 +21,6 @@ Adopt = Callable[[Plan], Callable[[list[Any]], Any]]
 """Given a new plan, returns what puts its forward behind an autograd node."""
 
 
-
 def first_plan(
     source: Source, module: GraphModule, examples: Sequence[Any], settings: Settings, adopt: Adopt
 ) -> tuple[Callable[..., Any], Plan | None]:

@@ -86,10 +86,7 @@ class Region:
         self.replays = self.has_own_inputs and not traced.forward.effects
         self.cudagraphs = first.settings.cudagraphs
         self._switches = (
-            self.options.repartition
-            and self.replays
-            and source.traceable
-            and not (self.has_effects or self.cudagraphs)
+            self.options.repartition and self.replays and source.traceable and not (self.has_effects or self.cudagraphs)
         )
         compiles = Compiles(record, self.whole)
         self.planner = Planner(source, first, self.whole, record, compiles, self.adopt)

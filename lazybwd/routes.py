@@ -60,7 +60,7 @@ class Router:
         return route
 
     def _borrow(self, key: tuple[Any, ...]) -> Route | None:
-        """The first call that wants fewer gradients may be the only one, so it makes do with a route that gives more."""
+        """The first call that wants fewer gradients may be the only one, so it borrows a route that gives more."""
         used, wanted = key[:2]
         if (used, wanted) not in self._asked:
             _remember(self._asked, (used, wanted), None)

@@ -43,7 +43,9 @@ class Unfolded:
             self._differentiable = [i for i in self._passed if cut.values[i].requires_grad]
             used = [first.traced.slots[slot].index for slot in bits(scope.used, len(first.traced.slots))]
             self._trace(Scope(mask_of(used), scope.wanted), 0, examples, shapes)
-            module = module_calling(lambda *values: tuple(self._laid_out(self._cut(*values))), len(source), len(cut.values))
+            module = module_calling(
+                lambda *values: tuple(self._laid_out(self._cut(*values))), len(source), len(cut.values)
+            )
             with residuals.free_to_save():
                 self._forward, _ = compile_region("the unfolded forward", module, examples, first.settings)
         self.accepts = source.check(shapes)

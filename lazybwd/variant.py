@@ -73,7 +73,8 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     accumulate.scatter_into_addends(backward)
     gradient_layout.match_leaves(backward, _leaves(plan))
     for position, layout in signature.layouts:
-        symbols += tangent_layout.read_in_place(backward, position, layout, call.shapes[position][1], sizes)
+        stride, saved = call.shapes[position][1], position < plan.num_saved
+        symbols += tangent_layout.read_in_place(backward, position, layout, stride, sizes, saved=saved)
     return backward, symbols
 
 

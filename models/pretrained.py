@@ -18,7 +18,7 @@ LANGUAGE_MODEL, IMAGE_MODEL = "distilbert/distilgpt2", "timm/resnet18.a1_in1k"
 BATCHES = 5
 
 DRIFT_MULTIPLE, DRIFT_FLOOR = 10, 1e-5
-"""Training amplifies rounding unevenly, so "as close as stock" means its order of magnitude, or this share of a loss."""
+"""Training amplifies rounding unevenly, so "as close as stock" is its order of magnitude, or this share of a loss."""
 
 
 def _language_model(settings: Settings) -> Task:

@@ -1,6 +1,7 @@
 """One operator of PyTorch's database, through lazybwd and beside eager."""
 
 import functools
+import logging
 import random
 import warnings
 
@@ -52,7 +53,9 @@ class Case:
 
     def __init__(self, op, sample):
         self.op, self.sample = op, sample
-        self.inputs = [t for t in pytree.tree_leaves((sample.input, sample.args, sample.kwargs)) if is_differentiable(t)]
+        self.inputs = [
+            t for t in pytree.tree_leaves((sample.input, sample.args, sample.kwargs)) if is_differentiable(t)
+        ]
         self.extra = torch.randn(3, requires_grad=True)
 
     def function(self):
@@ -87,7 +90,7 @@ class Case:
         tangents = [tangent(end, layout) for end in ends]
         before = [each.clone() for each in tangents]
         gradients = torch.autograd.grad(ends, [self.extra, *self.inputs], tangents, allow_unused=True)
-        assert all(map(torch.equal, tangents, before)), "a tangent was written to"
+        torch.testing.assert_close(tangents, before, rtol=0, atol=0, msg="a tangent was written to")
         return [None if each is None else each.to_dense() for each in gradients]
 
 
@@ -142,11 +145,15 @@ def check_sample(case, backend):
             # Stock's zeros for None are no excuse for ours, and neither is its error for our wrong gradient.
             stocks = problem(case, stock, layout, used, want, none_is_zeros=True)
             excused = stocks and (kind == "error" or stocks[0] == "wrong") and "None" not in reason[:24]
-            outcomes.append(("stock fails too" if excused else kind, reason if excused else f"{layout} {used}: {reason}"))
+            outcomes.append(
+                ("stock fails too" if excused else kind, reason if excused else f"{layout} {used}: {reason}")
+            )
         elif lazybwd.stats()["fallbacks"] > fallbacks:
             outcomes.append(("fallback", next(r for region in lazybwd.explain().regions for r in region["fallbacks"])))
         else:
-            outcomes.append(("pass", "") if was_compiled(case, function) else ("not compiled", "a view, or a graph break"))
+            outcomes.append(
+                ("pass", "") if was_compiled(case, function) else ("not compiled", "a view, or a graph break")
+            )
     return outcomes
 
 
@@ -163,6 +170,7 @@ def was_compiled(case, function):
 def check_operator(op, backend, inputs, seed):
     """An outcome and a reason for each backward that was tried."""
     torch.set_num_threads(1)
+    torch._logging.set_logs(dynamo=logging.ERROR)
     torch.manual_seed(seed)
     outcomes = []
     with warnings.catch_warnings():

@@ -128,8 +128,9 @@ def test_a_plan_that_fails_leaves_the_first_one_running(debug, in_the_joint):
     def program(compile):
         model, x = Heads(), torch.randn(256, 32)
         fn = compile(model)
+        in_the_joint.errors.clear()
         fn(x)
-        in_the_joint.errors[:] = [ValueError("injected")]
+        in_the_joint.errors.append(ValueError("injected"))
         for _ in range(2 * SETTLING_STEPS):
             fn(x)[0].mean().backward()
         return grads(model)

@@ -18,6 +18,8 @@ from lazybwd.selfcheck import SelfCheck
 @pytest.fixture(autouse=True)
 def unchecked(monkeypatch):
     monkeypatch.setattr(backend, "self_check", SelfCheck())
+    with torch._functorch.config.patch(enable_autograd_cache=False):  # A stored plan needs no joint graph.
+        yield
 
 
 def two_regions(compile):

@@ -104,7 +104,9 @@ def test_a_wrapper_subclass_on_either_side_with_an_unused_output(both, inputs, t
     def program(compile):
         x, w = inputs(3, 4).requires_grad_(), inputs(3, 4).requires_grad_()
         fn = compile(lambda x, w: (x.sin(), x * w))
-        return [parts(torch.autograd.grad(fn(x, w)[0], (x, w), tangents(4, 3).t(), allow_unused=True)) for _ in range(3)]
+        return [
+            parts(torch.autograd.grad(fn(x, w)[0], (x, w), tangents(4, 3).t(), allow_unused=True)) for _ in range(3)
+        ]
 
     check(program, both)
     assert lazybwd.stats()["replays"] == (inputs is not tangents)

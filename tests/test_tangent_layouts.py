@@ -84,7 +84,11 @@ def test_max_autotune_follows_the_timing(inductor, monkeypatch, copying_is_faste
 
 
 def test_a_gradient_leaves_in_the_layout_of_its_leaf(inductor):
-    fn, x, other = inductor(lambda x, other: (other * x).sin()), transposed(48, 32).requires_grad_(), torch.randn(48, 32)
+    fn, x, other = (
+        inductor(lambda x, other: (other * x).sin()),
+        transposed(48, 32).requires_grad_(),
+        torch.randn(48, 32),
+    )
     tangent = torch.randn(48, 32)
     fn(x, other).backward(tangent)
     x.grad, y = None, fn(x, other)

@@ -195,3 +195,16 @@ def test_a_language_model_with_unused_logits_holds_no_spare_vocabulary_sized_ten
     fn, shared = inductor(lambda table, head: language_model(table, table if tied else head)), (table, head)
     assert_same(*(torch.autograd.grad(f(*shared)[0], shared) for f in (fn, language_model)))
     assert memory(lambda: torch.autograd.grad(fn(*shared)[0], shared)).peak < 2.2 * table.nbytes
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [lambda b, a: torch.triangular_solve(b, a)[::-1], lambda b, a: torch._foreach_sin([b, a])],
+    ids=["zeros", "none"],
+)
+def test_an_operator_of_several_outputs_decides_between_zeros_and_none(debug, operator):
+    def program(compile):
+        inputs = leaf(3, 3), leaf(3, 3)
+        return torch.autograd.grad(compile(operator)(*inputs)[0].sum(), inputs, allow_unused=True)
+
+    check(program, debug)

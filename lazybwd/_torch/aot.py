@@ -35,7 +35,7 @@ from torch.utils._pytree import tree_leaves
 
 from lazybwd._torch import joint, operators
 from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.settings import Settings, code_version
+from lazybwd._torch.settings import Settings, cached_apart, code_version
 from lazybwd._torch.shapes import TensorSpec, spec_of
 from lazybwd.signature import Scope
 
@@ -271,12 +271,10 @@ def compile_forward(
             forwards.append(ForwardFacts.of(graph))
         return compile_fx_inner(graph, examples, **arguments) if settings.inductor else boxed_nop(graph, examples)  # type: ignore[arg-type]
 
-    # The tag keeps stock from loading our entries, and one plan from loading another's.
-    tag = f"{torch.compiler.config.cache_key_tag}/lazybwd {code_version()} {scope!r}"
     # Graph-safe generators need stock's backward; they only matter to CUDA graphs.
     graphsafe = functorch_config.graphsafe_rng_functionalization and settings.cudagraphs
     with (
-        torch.compiler.config.patch(cache_key_tag=tag),
+        cached_apart(f"{code_version()} {scope!r}"),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
         joint.traced_for(scope, tangents) as joint_is_ours,
         _adopting(adopt),

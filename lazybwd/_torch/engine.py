@@ -116,7 +116,7 @@ def generator_state(device: torch.device) -> torch.Tensor | None:
     return torch.get_device_module(device).get_rng_state(device)
 
 
-def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
+def set_generator_state(device: torch.device, state: Any) -> None:
     if device.type == "cpu":
         torch.default_generator.set_state(state)
     else:
@@ -125,7 +125,7 @@ def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
 
 def outlives_its_memory(tensor: torch.Tensor) -> bool:
     """A CUDA graph keeps its outputs' objects for ever, and gives their memory away once nobody else holds them."""
-    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)
+    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

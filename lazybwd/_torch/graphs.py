@@ -66,6 +66,10 @@ class SpecGraph:
         return any(node.op == "call_function" for node in self.graph.nodes)
 
     @property
+    def reads_storage(self) -> bool:
+        return any(map(operators.reads_storage, self.graph.nodes))
+
+    @property
     def has_effects(self) -> bool:
         return any(operators.has_effect(node, self.attributes) for node in self.graph.nodes)
 

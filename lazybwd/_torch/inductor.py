@@ -23,6 +23,7 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch import engine
 from lazybwd._torch.aot import Traced
 from lazybwd._torch.graphs import SpecGraph, spec
+from lazybwd._torch.settings import cached_apart
 from lazybwd._torch.shapes import Bindings, FreshShapes
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -48,8 +49,14 @@ def compile_backward(
     sources = [node.meta["source"] for node in graph.inputs]
     donated = [i for i, source in enumerate(sources) if donates and source in traced.donated]
     static = [i for i, source in enumerate(sources) if source is None or source in traced.handover.static_inputs]
-    arguments = {**traced.handover.inductor_arguments, "is_backward": True, "static_input_idxs": static}
-    arguments["cudagraphs"] = BoxedBool(bool(arguments.get("cudagraphs")) and config.triton.cudagraphs)
+    # These are in Inductor's cache key, so they are only what a plan has both when traced and when loaded.
+    given = traced.handover.inductor_arguments
+    arguments: dict[str, Any] = {
+        "is_backward": True,
+        "static_input_idxs": static,
+        "cudagraphs": BoxedBool(bool(given.get("cudagraphs")) and config.triton.cudagraphs),
+        "boxed_forward_device_index": given.get("boxed_forward_device_index"),
+    }
     examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
     context = TracingContext.get()
     with torch.no_grad(), engine.autocast_off():
@@ -63,7 +70,7 @@ def compile_backward(
             arguments["cpp_wrapper"] = True
         with (
             # Inductor's cache key leaves donation out, and a kernel that overwrites its input must not be run twice.
-            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}/lazybwd {donated}"),
+            cached_apart(f"donating {donated}"),
             config.patch(get_cpp_wrapper_config() if config.cpp_wrapper else {}),
             V.set_fake_mode(shapes.fake_mode),
         ):

@@ -1,13 +1,15 @@
 """Traces AOTAutograd's joint graph for one scope, and marks where data flow and autograd's reachability part.
 
-A built-in derivative is linear in its tangent, so what depends only on undefined tangents is zero, and unreached. Two
-kinds of autograd node break that: a custom Function, which may turn zeros into anything, and a node whose gradient
-ignores its tangent, like floor's. Their values pass through `gate`, whose other inputs are the tangents that reach the
-node. `passes/prune.py` reads the gates and removes them.
+A built-in derivative is linear in its tangent, so what depends only on undefined tangents is zero, and unreached. Three
+kinds of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
+its tangent, like floor's; and one of several outputs that fills in zeros by itself. Their values pass through `gate`,
+whose other inputs are the tangents that reach the node.
+`passes/prune.py` reads the gates and removes them.
 
 Private APIs:
 - `graph_capture.create_joint`: wrapped, to see the primals and tangents and to take over its one `autograd.grad` call.
 - `graph_compile.aot_dispatch_autograd_graph`, `ViewAndMutationMeta.traced_tangents`: choose the tangents to trace with.
+- `_current_autograd_node`, `Node._input_metadata`: ask a formula what it does with some tangents undefined.
 - `get_proxy_mode`, `get_proxy_slot`, `FunctionalTensor`: find the FX node of a gradient.
 """
 
@@ -172,6 +174,27 @@ def _install_gates(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Ten
             node.register_hook(gating(mask, lambda _: True))
         elif node.next_functions:
             node.register_hook(gating(mask, lambda part: not follows_a_tangent(part)))
+            if len(node.next_functions) > 1 and len(node._input_metadata) > 1:
+                node.register_hook(_gate_by_formula)
+
+
+def _gate_by_formula(gradients: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...] | None:
+    """Given one of its several tangents, a formula may return zeros, and not None, for an input that it does not reach."""
+    node, defined = torch._C._current_autograd_node(), [slot for slot, each in enumerate(tangents) if each is not None]
+    if len(defined) < 2:
+        return None
+    sources: list[list[torch.Tensor]] = [[] for _ in gradients]
+    for slot in defined:
+        try:
+            alone = node(*(each if index == slot else None for index, each in enumerate(tangents)))
+        except RuntimeError:  # Eager would raise too, so any answer will do.
+            alone = gradients
+        for found, gradient in zip(sources, alone):
+            found += [] if gradient is None else subclasses.differentiable_parts(tangents[slot])[:1]
+    return tuple(
+        subclasses.map_differentiable(lambda part: GATE(part, found), gradient) if found else gradient  # noqa: B023
+        for gradient, found in zip(gradients, sources)
+    )
 
 
 def _reachability(outputs: Sequence[torch.Tensor]) -> dict[AutogradNode, int]:

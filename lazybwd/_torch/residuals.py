@@ -102,7 +102,7 @@ def trace_backward(
     examples: tuple[Sequence[Any], Sequence[Any], Sequence[Any]],
     shapes: FreshShapes,
 ) -> GraphModule:
-    """A graph from inputs, residuals and tangents, which `examples` holds, to `differentiate(cut, inputs, tangents)`."""
+    """A graph from inputs, residuals and tangents, as in `examples`, to `differentiate(cut, inputs, tangents)`."""
     first, second = len(examples[0]), len(examples[0]) + len(examples[1])
     in_forward: set[Node] = set()
 

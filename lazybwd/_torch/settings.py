@@ -2,9 +2,9 @@
 
 Private APIs:
 - `torch._inductor.config`, `torch._functorch.config`: read every entry, and patch those that have changed.
-- `_TorchCompileInductorWrapper`: gives `mode` and Inductor's options the meaning and the checks that they have in stock.
-- `compile_lock`, `CompileContext`, `TracingContext`, `get_metrics_context`, `dynamo_timed`, `compiled_autograd._disable`:
-  what Dynamo sets up around a compile.
+- `_TorchCompileInductorWrapper`: gives `mode` and Inductor's options their meaning and their checks.
+- `compile_lock`, `CompileContext`, `TracingContext`, `get_metrics_context`, `dynamo_timed`,
+  `compiled_autograd._disable`: what Dynamo sets up around a compile.
 """
 
 import contextlib
@@ -43,6 +43,12 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         for name in _SDP_BACKENDS
     ),
 ]
+
+
+def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
+    """What is compiled in the block shares no cache entry with stock, or with another tag."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag}/lazybwd {tag}")
 
 
 @functools.cache

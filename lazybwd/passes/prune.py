@@ -1,10 +1,10 @@
 """Removes what undefined tangents and unwanted gradients make dead.
 
-Two questions are kept apart. Is a value *reached*, so that eager would compute it? A gradient that is not is None. Is it
-*zero*, so that nothing need compute it? A collective's result may be unreached here and yet not zero, and an undefined
-tangent of a custom Function that runs is zero and yet reached. `_torch/joint.py` says what a gate is.
+Two questions are kept apart. Is a value *reached*, so that eager would compute it? A gradient that is not is None.
+Is it *zero*, so that nothing need compute it? A collective's result may be unreached here and yet not zero. An
+undefined tangent of a custom Function that runs is zero and yet reached. `_torch/joint.py` says what a gate is.
 
-The result's inputs are every symbol, then those of the old inputs that it reads, each with its old position as `source`.
+The result takes every symbol, then the old inputs that it reads, each with its old position as `source`.
 """
 
 import operator

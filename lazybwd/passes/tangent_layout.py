@@ -26,26 +26,32 @@ _CACHED_LINES = 4096
 
 
 def read_in_place(
-    backward: SpecGraph, source: int, layout: Layout, stride: Sequence[int], sizes: Bindings
+    backward: SpecGraph, source: int, layout: Layout, stride: Sequence[int], sizes: Bindings, *, saved: bool
 ) -> list[Expr]:
     """Rewrites `backward`, and returns the symbols that it now takes for the free strides, after its other symbols.
 
-    `stride` and `sizes` are this call's. They choose between rewrites that are all correct at any size.
+    `stride` and `sizes` are this call's. They choose between rewrites that are all correct at any size. A `saved`
+    tensor lies as Inductor's forward chose, and as in stock the backward simply follows.
     """
     graph, node = backward.graph, _input(backward, source)
     traced = spec(node)
-    direct = [(views, user) for views, user, view in _readers(node, stride, sizes) if _takes_strides(user, view)]
     free = [new_symbol(f"stride_{source}_{index}") for index in range(layout.steps.count(FREE))]
     with graph.inserting_before(next(n for n in backward.inputs if n.meta["source"] is not None)):
         for symbol in free:
             build.symbol_input(graph, str(symbol), symbol)
+    if not saved or backward.reads_storage:
+        _show_as_traced(backward, node, layout, stride, sizes)
+    offset = traced.offset if layout.aligned else 1
+    node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=offset)
+    return free
 
-    users = list(node.users)
+
+def _show_as_traced(backward: SpecGraph, node: Node, layout: Layout, stride: Sequence[int], sizes: Bindings) -> None:
+    graph, users = backward.graph, list(node.users)
+    direct = [(views, user) for views, user, view in _readers(node, stride, sizes) if _takes_strides(user, view)]
+    copy = build.in_memory_as if _is_better_gathered(node, layout, sizes) else build.laid_out_as
     with graph.inserting_before(next(n for n in graph.nodes if n in node.users)):
-        if _is_better_gathered(node, layout, sizes):
-            as_traced = build.in_memory_as(graph, node, traced)
-        else:
-            as_traced = build.laid_out_as(graph, node, traced)
+        as_traced = copy(graph, node, spec(node))
     for user in users:
         user.replace_input_with(node, as_traced)
     for views, user in direct:
@@ -54,9 +60,7 @@ def read_in_place(
             for view in views:
                 old, new = view, graph.node_copy(view, lambda arg: new if arg is old else arg)  # noqa: B023
         user.replace_input_with(old, new)
-    node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=traced.offset if layout.aligned else 1)
     _drop_unread_views(backward)
-    return free
 
 
 def is_copied_anyway(backward: SpecGraph, source: int, stride: Sequence[int], sizes: Bindings) -> bool:

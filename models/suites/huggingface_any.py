@@ -27,10 +27,7 @@ def create(kind: Any, config: Any, weights: str | None = None) -> Any:
     """A model of this class, ready to train, with random weights unless a repository is named."""
     config = without_dropout(config)
     config.use_cache = False
-    if not weights:
-        model = kind(config)
-    else:
-        model = kind.from_pretrained(weights, config=config, dtype=torch.float32)
+    model = kind.from_pretrained(weights, config=config, dtype=torch.float32) if weights else kind(config)
     if kind.__name__ == "GPT2LMHeadModel":
         model.loss_type = "ForCausalLM"  # left unset, it logs a warning, which breaks the graph
     return model.train()
@@ -60,7 +57,7 @@ def _model_class(config: Any) -> Any:
         tables = []
     names = [*(config.architectures or ()), *(t.get(config.model_type) for t in tables)]
     for name in (*names, modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)):
-        first = name[0] if isinstance(name, tuple) else name
+        first: Any = name[0] if isinstance(name, tuple) else name
         if first and hasattr(transformers, first):
             return getattr(transformers, first)
     raise ValueError(f"transformers has no model for a config of type {config.model_type}")

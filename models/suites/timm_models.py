@@ -79,8 +79,8 @@ def resnet10(settings: Settings) -> Task:
 
 
 # By default each block's last BatchNorm starts at zero, and so does every gradient before it.
-SMALL_RESNET = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16), "zero_init_last": False}
-PATCHES = {"img_size": 32, "patch_size": 8, "embed_dim": 32}
+SMALL_RESNET: dict[str, Any] = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16), "zero_init_last": False}
+PATCHES: dict[str, Any] = {"img_size": 32, "patch_size": 8, "embed_dim": 32}
 SMALL: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet": ("resnet18", SMALL_RESNET),
     "cait": ("cait_xxs24_224", {**PATCHES, "depth": 1, "depth_token_only": 1, "num_heads": 2, "init_values": 0.5}),
