@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lazybwd import kinds, replay, zeros
-from lazybwd._torch import aot, dynamo, engine, subclasses
+from lazybwd._torch import dynamo, engine, subclasses
+from lazybwd._torch.traced import restore_streams
 from lazybwd.pending import Pending
 from lazybwd.plan import Plan
 from lazybwd.signature import NOTHING, Scope
@@ -114,5 +115,5 @@ def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any])
         pending.spend(ctx, scope, tensors, stash)
     tangents.clear()
     del tensors, parts
-    aot.restore_streams(ctx)
+    restore_streams(ctx)
     return plan.unflatten(plan.router.run(route, values))

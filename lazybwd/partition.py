@@ -12,6 +12,7 @@ from lazybwd._torch.graphs import spec
 from lazybwd._torch.joint import UntraceableBackward
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import TensorSpec
+from lazybwd._torch.traced import Traced
 from lazybwd.plan import Plan
 from lazybwd.policy import WORTH_BYTES, WORTH_SHARE
 from lazybwd.signature import NOTHING, Scope
@@ -59,7 +60,7 @@ def _compile(
 ) -> tuple[Callable[..., Any], Plan | None]:
     start, plans = time.perf_counter(), []
 
-    def make_plan(traced: aot.Traced) -> Callable[[list[Any]], Any]:
+    def make_plan(traced: Traced) -> Callable[[list[Any]], Any]:
         plans.append(Plan(scope, traced, settings))
         return adopt(plans[-1])
 

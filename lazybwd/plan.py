@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazybwd._torch import aot, subclasses
+from lazybwd._torch import subclasses
 from lazybwd._torch.graphs import spec
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import SymbolTable, TensorSpec
+from lazybwd._torch.traced import Traced, take_unchecked
 from lazybwd.passes.prune import Pruned, prune
 from lazybwd.records import PlanRecord
 from lazybwd.signature import ALL, Scope, bits
@@ -46,7 +47,7 @@ class Plan:
     router: "Router"
     first_symbols: Sequence[int] = ()
 
-    def __init__(self, scope: Scope, traced: aot.Traced, settings: Settings) -> None:
+    def __init__(self, scope: Scope, traced: Traced, settings: Settings) -> None:
         self.scope, self.traced, self.settings = scope, traced, settings
         self.record = PlanRecord()
         self.specs = specs = [spec(node) for node in traced.backward.inputs]
@@ -104,7 +105,7 @@ class Plan:
     def save(self, ctx: Any, outputs: Sequence[Any]) -> Saved:
         """Call this right after `traced.run_forward(ctx, ...)`."""
         saved = Saved()
-        saved.scalars, saved.unchecked = aot.take_unchecked(ctx)
+        saved.scalars, saved.unchecked = take_unchecked(ctx)
         saved.symbols, saved.strides, saved.output_parts = (), (), {}
         if self.symbols.symbols or not self.plain:
             values = [*saved.scalars, *ctx.to_save, *saved.unchecked, *self._stand_ins(outputs)]

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch import aot, engine
+from lazybwd._torch import engine
+from lazybwd._torch.traced import StandInContext
 from lazybwd.derivative import Derivative
 from lazybwd.kept import InputGone, with_own_mutated
 from lazybwd.pending import Pending
@@ -39,7 +40,7 @@ def first_order(
         plan = region.planner.plan_for_replay(scope, inputs, tangents)
     except CannotTrace as cause:
         return _uncompiled(ctx, pending, scope, inputs, tangents, cause)
-    stand_in = aot.StandInContext()
+    stand_in = StandInContext()
     with kept.drawing_again():
         outputs = plan.traced.run_forward(stand_in, *with_own_mutated(inputs, region.inputs.mutated))
     saved = plan.save(stand_in, outputs)

@@ -52,3 +52,12 @@ def test_reduce_overhead_is_accepted_without_a_gpu(inductor):
 
     check(program, inductor)
     assert lazybwd.stats()["variants"] == 1
+
+
+def test_fallback_random_draws_eagers_masks(inductor):
+    def program(compile):
+        x = leaf(64)
+        y = compile(lambda x: torch.dropout(x.sin(), 0.5, True), options={"fallback_random": True})(x)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    check(program, inductor)

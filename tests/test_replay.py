@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, Heads, assert_same, check, grads, leaf, operators_run, settle
+from support import SETTLING_STEPS, Heads, assert_same, check, eager, grads, leaf, operators_run, settle
 from torch import nn
 
 import lazybwd
@@ -245,3 +245,23 @@ def test_a_late_backward_under_autocast_whose_input_is_gone_keeps_full_precision
     y = fn(x + 0, w)
     with pytest.warns(lazybwd.FallbackWarning, match="keep_inputs"), torch.autocast("cpu", torch.bfloat16):
         assert_same(torch.autograd.grad(y, w, tangent)[0], want)
+
+
+def test_separate_backwards_through_a_shared_trunk_succeed(debug):
+    def program(compile):
+        model = Heads()
+        main, side = compile(model)(torch.randn(8, 32))
+        main.sum().backward(retain_graph=compile is eager)
+        side.sum().backward()
+        return grads(model)
+
+    check(program, debug)
+
+
+def test_a_change_that_moves_no_version_goes_unnoticed_by_a_replay(debug):
+    model, x = Heads(), torch.randn(256, 32)
+    fn, weight = debug(model), model.side[0].weight
+    settle(lambda: fn(x))
+    side = fn(x)[1]
+    model.side[0].bias.data.add_(1)
+    assert_same(torch.autograd.grad(side.mean(), weight), torch.autograd.grad(model(x)[1].mean(), weight))

@@ -10,7 +10,7 @@ from torch._functorch._aot_autograd import graph_capture
 from torch.utils.checkpoint import checkpoint
 
 import lazybwd
-from lazybwd import backend
+from lazybwd import backend, plan
 from lazybwd._torch import aot, engine, stock
 from lazybwd.selfcheck import SelfCheck
 
@@ -60,14 +60,14 @@ def change_an_answer(monkeypatch):
 
 def reorder_saved_tensors(monkeypatch):
     """Nothing raises, and every gradient would be wrong."""
-    take = aot.take_unchecked
+    take = plan.take_unchecked
 
     def reversing(ctx):
         ctx.save_for_backward(*reversed(ctx.to_save))
         return take(ctx)
 
     monkeypatch.setattr(stock, "TESTED", ("0.0",))
-    monkeypatch.setattr(aot, "take_unchecked", reversing)
+    monkeypatch.setattr(plan, "take_unchecked", reversing)
 
 
 @pytest.mark.parametrize("move", [move_the_wrapper, move_the_joint, change_an_answer, reorder_saved_tensors])

@@ -208,3 +208,18 @@ def test_an_operator_of_several_outputs_decides_between_zeros_and_none(debug, op
         return torch.autograd.grad(compile(operator)(*inputs)[0].sum(), inputs, allow_unused=True)
 
     check(program, debug)
+
+
+@pytest.mark.parametrize(("option", "received"), [("none", None), ("zeros", torch.zeros(3))])
+def test_a_hook_further_upstream_gets_none_unless_zeros_are_asked_for(debug, option, received):
+    upstream, seen = leaf(3) * 2, []
+    upstream.register_hook(seen.append)
+    fn = debug(lambda x, h: (x.sin(), h.cos()), options={"unused_gradients": option})
+    fn(leaf(3), upstream + 1)[0].sum().backward()
+    assert_same(seen, [received])
+
+
+def test_a_custom_function_upstream_of_an_unused_input_runs_on_zeros(debug):
+    x, y = leaf(3), leaf(3)
+    debug(lambda a, b: (a.sin(), b.cos()))(leaf(3), Affine.apply(x, y)[0])[0].sum().backward()
+    assert_same(x.grad, torch.ones(3))

@@ -21,10 +21,10 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
 from lazybwd._torch import engine
-from lazybwd._torch.aot import Traced
 from lazybwd._torch.graphs import SpecGraph, spec
 from lazybwd._torch.settings import cached_apart
 from lazybwd._torch.shapes import Bindings, FreshShapes
+from lazybwd._torch.traced import Traced
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments as one list, and empties it so that each is freed after its last use."""

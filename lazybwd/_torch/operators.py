@@ -3,6 +3,7 @@
 Private APIs:
 - `OpOverload._schema`, `HigherOrderOperator`: arguments by name, mutation, and operators with subgraphs.
 - `torch._inductor.lowering`: which operators Inductor generates code for, and so fuses.
+- `inductor_prims`, and ATen operators with private names: Inductor's own random numbers, copies and scatters.
 """
 
 import operator
@@ -15,6 +16,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 
 aten = torch.ops.aten
+ASSERT_TENSOR = aten._assert_async.msg
 FORCE_STRIDES = inductor_prims.force_stride_order
 
 _COLLECTIVE_NAMESPACES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}

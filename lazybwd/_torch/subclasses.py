@@ -10,7 +10,7 @@ Private APIs:
 import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Batched:
 class Wrapper:
     type: type
     metadata: str
-    parts: tuple[tuple[str, Hashable], ...] = field(repr=False)
+    parts: tuple[tuple[str, Hashable], ...]
 
     def __str__(self) -> str:
         return f"{self.type.__name__} {self.metadata}"

@@ -123,7 +123,7 @@ class _Flow:
         if node.target is aten.copy_.default:
             target, value = node.args[:2]
             return target not in self._tangents and self.is_computed([value])  # type: ignore[list-item]
-        if node.target is aten._assert_async.msg:
+        if node.target is operators.ASSERT_TENSOR:
             return node in self._reached
         return operators.must_run(node, self.backward.attributes)
 
