@@ -51,7 +51,7 @@ class HigherOrder:
         return find() or self._compiles.attempt("derivative", scope, find, build)
 
     def unfolded_for(self, inputs: Sequence[Any]) -> Unfolded | None:
-        if self._patience is None or self.streak < self._patience or engine.saved_tensor_hook():
+        if self._patience is None or self.streak < self._patience or engine.saved_tensor_hooks():
             return None
         if self._unfolded is None and dynamo.optional_compiles_allowed():
             self._unfold(inputs)

@@ -37,6 +37,10 @@ class Inputs:
         self.static = traced.parameters | traced.leaves
         self.unchanged = [index for index in tensors if index not in self.mutated]
         self.transient = [index for index in self.unchanged if index not in self.static]
+        saved = range(traced.num_scalars, first.num_saved) if traced.flat else ()
+        views = ((first.input_aliased_by(position), first.specs[position]) for position in saved)
+        self.viewed = {index for index, spec in views if index is not None and spec != traced.forward.inputs[index]}
+        """The plan saves views of these, so keeping them costs no memory."""
         self.computed = [index for index in traced.requires_grad - traced.leaves if index not in self.mutated]
         self.read = first.inputs_behind(range(first.num_saved)) if first.scope.used else ALL
         """A bit for each input whose value some gradient depends on."""
@@ -54,11 +58,15 @@ class Kept:
         self._generators: Any = inputs.generators and [engine.generator_state(device) for device in inputs.generators]
         self.hooked = inputs.computed and [i for i in inputs.computed if engine.has_gradient_hook(values[i])]
         """The inputs that are not leaves, and that had a gradient hook."""
-        self._saved = list(inputs.transient) if keep else []
-        if keep:
-            to_save += [values[index] for index in inputs.transient]
+        self._saved: list[int] = []
         for index in inputs.transient:
-            values[index] = weakref.ref(values[index])
+            tensor = values[index]
+            if keep or (index in inputs.viewed and not engine.saved_tensor_hooks()):
+                if tensor.is_inference():  # Autograd refuses to save it.
+                    continue
+                to_save.append(tensor)
+                self._saved.append(index)
+            values[index] = weakref.ref(tensor)
         for index in inputs.overwritten:
             tensor = values[index]
             if index in inputs.static and tensor.numel() * tensor.element_size() <= _SMALL_BYTES:

@@ -84,6 +84,8 @@ def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Seq
         region.planner.policy.observe(NOTHING)  # The derivative reads nothing that the plan saved.
         return replay.differentiably(ctx, pending, scope, tangents, _run_own_plan)
     region.planner.policy.observe(scope)
+    if scope is region.whole and plan is region.first and plan.scope.used and not pending.spent:
+        return _run_own_plan(ctx, pending, scope, tangents)
     if scope.kinds or pending.spent or scope.autocast or not region.first.scope.used:
         region.record.beyond_stock += 1
     if not plan.scope.covers(scope) or (pending.freed and region.reads_saved_tensors(scope, plan)):
@@ -93,7 +95,7 @@ def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Seq
 
 def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
     region, plan, saved = pending.region, pending.plan, pending.saved
-    if plan.traced.nondeterministic and torch.are_deterministic_algorithms_enabled():
+    if plan.traced.nondeterministic and engine.is_deterministic():
         raise RuntimeError(
             "This backward was traced without torch.use_deterministic_algorithms(True), and cannot run with it. "
             "Turn it on before the forward."

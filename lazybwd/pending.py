@@ -56,7 +56,7 @@ class Pending:
         if self.to_save or plan.overwritten:
             ctx.save_for_backward(*tensors, *self.to_save)
             self.to_save.clear()
-        if engine.saved_tensor_hook():
+        if engine.saved_tensor_hooks():
             self.versions, self.strides = None, [None if t.is_nested else t.stride() for t in ctx.to_save]
         else:
             self.versions, self.strides = engine.versions(tensors), None
@@ -109,14 +109,14 @@ class Pending:
     def spend(self, ctx: Any, scope: Scope, tensors: Sequence[torch.Tensor], stash: bool) -> None:
         """Frees what a backward without `retain_graph` frees, but for what a separate backward is expected to need."""
         region = self.region
-        if self.leaves_work(scope):
+        if scope is not region.whole and self.leaves_work(scope):
             if region.expects_separate_backwards(self.early):
                 self.kept.hold(tensors[self.count :])
             elif region.has_independent_outputs(scope):
                 region.lingering = self.kept.transients()
         # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
         self.stash = [tensor.detach() for tensor in tensors[: self.count]] if stash else None
-        if not stash:
+        if self.saved.unchecked and not stash:
             self.saved.unchecked = [None] * len(self.saved.unchecked)
         self.spent += (scope,)
         ctx.maybe_clear_saved_tensors()

@@ -38,7 +38,7 @@ class Planner:
 
     def plan_for_forward(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> Plan:
         """`to_keep` are the inputs that only a later plan would have to keep."""
-        if self.policy.backward_ran and not engine.is_recomputing():
+        if self.policy.step() and not engine.is_recomputing():
             self._reconsider(inputs, to_keep)
         plan = self._active
         if plan is self._first or engine.is_checkpointing():
@@ -48,7 +48,7 @@ class Planner:
         return plan
 
     def _reconsider(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> None:
-        target = self.policy.step()
+        target = self.policy.review()
         if target is None:
             return
         scope, settled = target

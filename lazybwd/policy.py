@@ -27,7 +27,7 @@ class Target(NamedTuple):
 
 class Policy:
     def __init__(self) -> None:
-        self.backward_ran = False
+        self._backward_ran = False
         self._step = 0
         self._next_review = 0
         self._grew = 0
@@ -36,19 +36,22 @@ class Policy:
         self._horizons: dict[Scope, int] = {}
 
     def observe(self, scope: Scope) -> None:
-        self.backward_ran = True
+        self._backward_ran = True
         last, self._last_seen[scope] = self._last_seen.get(scope), self._step
         if last is None or self._step - last > 1:
             self._next_review = 0
             if last is not None:
                 self._horizons[scope] = max(self._horizons.get(scope, HORIZON), _PATIENCE * (self._step - last))
 
-    def step(self) -> Target | None:
-        """Call this at a forward if `backward_ran`. None means that nothing has changed."""
-        self.backward_ran = False
+    def step(self) -> bool:
+        """Call this at each forward. True means that the target is due for a review."""
+        if not self._backward_ran:
+            return False
+        self._backward_ran = False
         self._step += 1
-        if self._step < self._next_review:
-            return None
+        return self._step >= self._next_review
+
+    def review(self) -> Target | None:
         seen = dict(self._last_seen)
         live = [scope for scope, last in seen.items() if self._step - last <= self._horizons.get(scope, HORIZON)]
         if not live:

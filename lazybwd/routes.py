@@ -97,7 +97,7 @@ class Router:
 
         in_place = dict(variant.signature.layouts)
         others = [each for each in arrivals if each.position not in in_place]
-        first = plan.traced.num_scalars
+        first, tangent_bytes = plan.traced.num_scalars, plan.tangent_bytes(saved.symbols)
         return Route(
             variant=variant,
             symbols=call.symbols_for(variant.signature),
@@ -114,7 +114,7 @@ class Router:
                 for each in arrivals
                 if each.position in in_place and each.position >= plan.num_saved
             ),
-            zero_bytes=sum(plan.tangent_bytes(saved.symbols)[slot] for slot in bits(~scope.used, len(plan.parts))),
+            zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.used, len(plan.parts))),
             fallback=fallback,
         )
 

@@ -75,6 +75,7 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     for position, layout in signature.layouts:
         stride, saved = call.shapes[position][1], position < plan.num_saved
         symbols += tangent_layout.read_in_place(backward, position, layout, stride, sizes, saved=saved)
+    tangent_layout.drop_unread_copies(backward)
     return backward, symbols
 
 

@@ -264,3 +264,14 @@ def test_a_steady_gradient_penalty_through_inductor(inductor):
 
     check(program, inductor, 1e-4)
     assert unfolded()
+
+
+def test_a_late_create_graph_finds_a_temporary_input_whose_memory_the_plan_saved(debug):
+    def program(compile):
+        model, x = network(), leaf(4, 8, 2)
+        fn = compile(model)
+        fn(x * 2).sum().backward()
+        slope(fn(x * 2), x).square().sum().backward()
+        return grads(model)
+
+    check(program, debug, 1e-4)

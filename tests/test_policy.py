@@ -15,7 +15,7 @@ def settled_targets(scopes):
     policy, current, history = Policy(), None, []
     for scope in scopes:
         policy.observe(scope)
-        target = policy.step()
+        target = policy.step() and policy.review()
         if target and target.settled:
             current = target.scope
         history.append(current)

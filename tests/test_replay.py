@@ -265,3 +265,14 @@ def test_a_change_that_moves_no_version_goes_unnoticed_by_a_replay(debug):
     side = fn(x)[1]
     model.side[0].bias.data.add_(1)
     assert_same(torch.autograd.grad(side.mean(), weight), torch.autograd.grad(model(x)[1].mean(), weight))
+
+
+def test_an_inference_tensor_that_the_plan_does_not_save_is_a_fine_input(debug):
+    def program(compile):
+        with torch.inference_mode():
+            teacher = torch.randn(3)
+        x = leaf(3)
+        first = torch.autograd.grad(compile(lambda x, t: (x - t).exp())(x, teacher).sum(), x, create_graph=True)
+        return first, torch.autograd.grad(first[0].sum(), x)
+
+    check(program, debug)

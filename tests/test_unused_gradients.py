@@ -223,3 +223,19 @@ def test_a_custom_function_upstream_of_an_unused_input_runs_on_zeros(debug):
     x, y = leaf(3), leaf(3)
     debug(lambda a, b: (a.sin(), b.cos()))(leaf(3), Affine.apply(x, y)[0])[0].sum().backward()
     assert_same(x.grad, torch.ones(3))
+
+
+@pytest.mark.parametrize("used", range(5))
+def test_repeated_passed_through_and_integer_outputs(debug, used):
+    def heads(x, w):
+        y = (x * w).sin()
+        return y, y, x, w.t(), (w * 2).split(1)[0], None, x.argmax(), y.detach(), 3
+
+    def program(compile):
+        x, w = leaf(2, 3), leaf(2, 3)
+        y = compile(heads)(x, w)[used]
+        first = torch.autograd.grad(y.square().sum(), (x, w), allow_unused=True, create_graph=True)
+        total = sum(each.square().sum() for each in first if each is not None)
+        return first, torch.autograd.grad(total, (x, w), allow_unused=True)
+
+    check(program, debug, 1e-4)

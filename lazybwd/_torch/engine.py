@@ -5,13 +5,14 @@ Private APIs:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
-- `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`: the autocast state.
+- `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`: state.
 - `_is_cached_tensor`, `_get_obj_in_tls`: outputs of CUDA graphs, and the caller's context on a device's thread.
 - `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's thread state aside.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -30,7 +31,9 @@ everything_is_wanted: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast
 _will_execute = torch._C._will_engine_execute_node
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+"""The pack and unpack hooks in force, if any."""
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -58,15 +61,9 @@ def wanted_inputs(ctx: Any, edges: Iterable[tuple[int, int]]) -> int:
     return wanted
 
 
-def saved_tensor_hook() -> Any:
-    """The pack hook in force, if any."""
-    hooks = _top_hooks(False)
-    return hooks and hooks[0]
-
-
 def is_checkpointing() -> bool:
     """Whether the pack hook is non-reentrant checkpointing's, PyTorch's or a library's copy of it."""
-    hooks = _top_hooks(False)
+    hooks = saved_tensor_hooks()
     if not hooks:
         return False
     name = f"{getattr(hooks[0], '__module__', '')}.{getattr(hooks[0], '__qualname__', '')}".lower()
@@ -75,7 +72,7 @@ def is_checkpointing() -> bool:
 
 def is_recomputing() -> bool:
     """Whether this forward may be the repeat of an earlier one, whatever its hooks are called."""
-    return bool(_top_hooks(False)) and _current_backward() != -1
+    return bool(saved_tensor_hooks()) and _current_backward() != -1
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -50,7 +50,7 @@ def _show_as_traced(backward: SpecGraph, node: Node, layout: Layout, stride: Seq
     graph, users = backward.graph, list(node.users)
     direct = [(views, user) for views, user, view in _readers(node, stride, sizes) if _takes_strides(user, view)]
     copy = build.in_memory_as if _is_better_gathered(node, layout, sizes) else build.laid_out_as
-    with graph.inserting_before(next(n for n in graph.nodes if n in node.users)):
+    with graph.inserting_before(min(users)):
         as_traced = copy(graph, node, spec(node))
     for user in users:
         user.replace_input_with(node, as_traced)
@@ -60,7 +60,6 @@ def _show_as_traced(backward: SpecGraph, node: Node, layout: Layout, stride: Seq
             for view in views:
                 old, new = view, graph.node_copy(view, lambda arg: new if arg is old else arg)  # noqa: B023
         user.replace_input_with(old, new)
-    _drop_unread_views(backward)
 
 
 def is_copied_anyway(backward: SpecGraph, source: int, stride: Sequence[int], sizes: Bindings) -> bool:
@@ -156,7 +155,8 @@ def _is_blas_matrix(matrix: torch.Tensor) -> bool:
     return (across == 1 and (down >= columns or rows == 1)) or (down == 1 and (across >= rows or columns == 1))
 
 
-def _drop_unread_views(backward: SpecGraph) -> None:
+def drop_unread_copies(backward: SpecGraph) -> None:
+    """Call this after the last `read_in_place`."""
     for node in reversed(backward.graph.nodes):
         if not node.users and (operators.is_view(node) or node.target is aten.clone.default):
             backward.graph.erase_node(node)

@@ -10,9 +10,15 @@ import torch
 from torch import distributed, nn
 
 
+class Network(nn.Sequential):
+    def forward(self, x):
+        """Under DDP, Dynamo skips a model that has no code but PyTorch's own."""
+        return super().forward(x)
+
+
 def build():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+    return Network(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
 
 
 def batches():
