@@ -30,11 +30,9 @@ class CompiledFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pending: Pending, *arguments: Any) -> Any:
-        outputs = pending.plan.traced.run_forward(ctx, *arguments)
         ctx.set_materialize_grads(False)
         ctx.pending = pending
-        pending.record(ctx, arguments, outputs)
-        return outputs
+        return pending.run_forward(ctx, arguments)
 
     @staticmethod
     @dynamo.untraced

@@ -8,7 +8,7 @@ import torch
 from lazybwd._torch import engine, inductor
 from lazybwd.kept import Kept
 from lazybwd.plan import Plan, Saved
-from lazybwd.restride import copied, restrided
+from lazybwd.restride import restrided
 from lazybwd.signature import Scope
 
 if TYPE_CHECKING:
@@ -47,13 +47,12 @@ class Pending:
         """The backwards that ran without `retain_graph`."""
         self.stash: list[torch.Tensor] | None = None
 
-    def record(self, ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Call this right after the plan's forward has run on `ctx`."""
-        plan, tensors = self.plan, ctx.to_save
-        self.saved, self.count = plan.save(ctx, outputs), len(tensors)
-        if plan.overwritten:
-            tensors = [copied(t, t.stride()) if i in plan.overwritten else t for i, t in enumerate(tensors)]
-        if self.to_save or plan.overwritten:
+    def run_forward(self, ctx: Any, arguments: Sequence[Any]) -> Any:
+        plan = self.plan
+        outputs, self.saved = plan.run_forward(ctx, arguments)
+        tensors = ctx.to_save
+        self.count = len(tensors)
+        if self.to_save:
             ctx.save_for_backward(*tensors, *self.to_save)
             self.to_save.clear()
         if engine.saved_tensor_hooks():
@@ -63,6 +62,7 @@ class Pending:
         if not plan.record.forwards:
             self._measure(ctx.to_save, arguments)
         plan.record.forwards += 1
+        return outputs
 
     def _measure(self, tensors: Sequence[torch.Tensor], arguments: Sequence[Any]) -> None:
         plan, first = self.plan, self.region.first

@@ -14,6 +14,7 @@ from lazybwd._torch.shapes import SymbolTable, TensorSpec
 from lazybwd._torch.traced import Traced, take_unchecked
 from lazybwd.passes.prune import Pruned, prune
 from lazybwd.records import PlanRecord
+from lazybwd.restride import copied, same_view_of
 from lazybwd.signature import ALL, Scope, bits
 
 if TYPE_CHECKING:
@@ -84,12 +85,14 @@ class Plan:
             if traced.gradients
             else [range(index, index + 1) for index in range(traced.num_inputs)]
         )
-        self.overwritten = [
-            position - traced.num_scalars
-            for position in range(traced.num_scalars, self.num_saved)
-            if traced.flat and self.input_aliased_by(position) in traced.mutated_afterwards
-        ]
-        """The saved tensors that are the old value of an input. Stock saves the input itself, and then refuses it."""
+        saved = range(traced.num_scalars, self.num_saved) if traced.flat else ()
+        written = traced.backward.mutated_inputs
+        aliased = {position: self.input_aliased_by(position) for position in saved if position not in written}
+        self._overwritten = {
+            p - traced.num_scalars: i for p, i in aliased.items() if i is not None and i in traced.mutated
+        }
+        """The saved tensors that view an input which the forward then overwrites, as MoCo's queue is. Inductor drops
+        the user's `clone`, so stock raises or, worse, reads the new values."""
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
     def _pruned(self, used: int, wanted: int) -> Pruned:
@@ -102,10 +105,20 @@ class Plan:
         gradients = {index: self.gradients[index] for index in bits(wanted, len(self.gradients))}
         return prune(self.traced.backward, self.symbols.symbols, tangents, gradients)
 
-    def save(self, ctx: Any, outputs: Sequence[Any]) -> Saved:
-        """Call this right after `traced.run_forward(ctx, ...)`."""
+    def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, Saved]:
+        """The outputs, and what the backward needs besides `ctx.to_save`."""
+        old: Any = self._overwritten and {
+            i: copied(inputs[i], inputs[i].stride()) for i in set(self._overwritten.values())
+        }
+        outputs = self.traced.run_forward(ctx, *inputs)
         saved = Saved()
         saved.scalars, saved.unchecked = take_unchecked(ctx)
+        if old:
+            values, count = [*ctx.to_save, *saved.unchecked], len(ctx.to_save)
+            for place, index in self._overwritten.items():
+                values[place] = same_view_of(old[index], values[place], inputs[index])
+            ctx.save_for_backward(*values[:count])
+            saved.unchecked = values[count:]
         saved.symbols, saved.strides, saved.output_parts = (), (), {}
         if self.symbols.symbols or not self.plain:
             values = [*saved.scalars, *ctx.to_save, *saved.unchecked, *self._stand_ins(outputs)]
@@ -115,7 +128,7 @@ class Plan:
             if not self.plain:
                 parts = enumerate(values[self.num_saved :], self.num_saved)
                 saved.output_parts = {position: part for position, part in parts if _is_structure(part)}
-        return saved
+        return outputs, saved
 
     def measure(self, tensors: Sequence[torch.Tensor], inputs: Sequence[Any]) -> int:
         """How much memory the saved `tensors` hold, beyond the inputs that live on anyway."""

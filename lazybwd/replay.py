@@ -42,8 +42,7 @@ def first_order(
         return _uncompiled(ctx, pending, scope, inputs, tangents, cause)
     stand_in = StandInContext()
     with kept.drawing_again():
-        outputs = plan.traced.run_forward(stand_in, *with_own_mutated(inputs, region.inputs.mutated))
-    saved = plan.save(stand_in, outputs)
+        saved = plan.run_forward(stand_in, with_own_mutated(inputs, region.inputs.mutated))[1]
     if not plan.record.saved_bytes:
         plan.record.saved_bytes = plan.measure(stand_in.to_save, inputs)
     parts = tangents if plan.plain else plan.flatten(tangents, saved)
@@ -51,7 +50,7 @@ def first_order(
     values = [*saved.scalars, *stand_in.to_save, *saved.unchecked, *parts]
     _finish(ctx, pending, scope)
     tangents.clear()
-    del stand_in, outputs, saved, parts, inputs
+    del stand_in, saved, parts, inputs
     return plan.unflatten(plan.router.run(route, values))
 
 

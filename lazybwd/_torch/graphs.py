@@ -66,6 +66,11 @@ class SpecGraph:
         return any(node.op == "call_function" for node in self.graph.nodes)
 
     @property
+    def mutated_inputs(self) -> set[int]:
+        written = {each for node in self.graph.nodes if operators.mutates(node) for each in node.all_input_nodes[:1]}
+        return {position for position, node in enumerate(self.inputs) if node in written}
+
+    @property
     def reads_storage(self) -> bool:
         return any(map(operators.reads_storage, self.graph.nodes))
 

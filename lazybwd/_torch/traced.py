@@ -150,8 +150,6 @@ class Traced:
         inputs = metadata.input_info
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
-        self.mutated_afterwards = frozenset(metadata.mutated_inp_runtime_indices)
-        """The inputs that are only written once the forward has returned."""
         self.mutates_metadata = any(info.mutates_metadata or info.mutates_storage_metadata for info in inputs)
         self.leaves = {i for i, info in enumerate(inputs) if info.is_leaf and info.requires_grad}
         self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
