@@ -107,15 +107,14 @@ class Plan:
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, Saved]:
         """The outputs, and what the backward needs besides `ctx.to_save`."""
-        old: Any = self._overwritten and {
-            i: copied(inputs[i], inputs[i].stride()) for i in set(self._overwritten.values())
-        }
+        overwritten = self._overwritten
+        old = {i: copied(inputs[i], inputs[i].stride()) for i in set(overwritten.values())} if overwritten else {}
         outputs = self.traced.run_forward(ctx, *inputs)
         saved = Saved()
         saved.scalars, saved.unchecked = take_unchecked(ctx)
         if old:
             values, count = [*ctx.to_save, *saved.unchecked], len(ctx.to_save)
-            for place, index in self._overwritten.items():
+            for place, index in overwritten.items():
                 values[place] = same_view_of(old[index], values[place], inputs[index])
             ctx.save_for_backward(*values[:count])
             saved.unchecked = values[count:]

@@ -180,7 +180,8 @@ def _install_gates(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Ten
 
 def _gate_by_formula(gradients: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...] | None:
     """Given only some of its tangents, a formula may return zeros, not None, for an input that they miss."""
-    node, defined = torch._C._current_autograd_node(), [slot for slot, each in enumerate(tangents) if each is not None]
+    node: Any = torch._C._current_autograd_node()
+    defined = [slot for slot, each in enumerate(tangents) if each is not None]
     if len(defined) < 2:
         return None
     sources: list[list[torch.Tensor]] = [[] for _ in gradients]
