@@ -186,11 +186,16 @@ def test_a_dropped_model_is_collected_and_after_a_reset_so_are_its_plans(both):
         gc.collect()
         return sum(type(each) is Plan for each in gc.get_objects())
 
-    before, model = plans(), Heads()
+    before, model, earlier = plans(), Heads(), set(Heads.forward.__globals__)
     fn, weight = both(model), weakref.ref(model.main.weight)
     settle(lambda: fn(torch.randn(256, 32)))  # noqa: F821
     del model, fn
     assert plans() == before + 2
     assert weight() is None
     torch.compiler.reset()
+    # Dynamo keeps what any backend returned in the globals of the compiled code, and after a cold compile it may
+    # leave it there. That must be the only reference.
+    namespace = Heads.forward.__globals__
+    for name in [name for name in namespace if name.startswith("__compiled_fn") and name not in earlier]:
+        namespace[name] = None
     assert plans() == before

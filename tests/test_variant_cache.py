@@ -83,7 +83,8 @@ def test_a_convolution_of_dynamic_size_reads_its_saved_tensors_as_inductor_left_
         model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.SiLU(), torch.nn.Conv2d(8, 4, 3))
         fn = compile(model, dynamic=True)
         for size in [(2, 3, 9, 8), (4, 3, 7, 11)]:
-            fn(torch.randn(size)).mean().backward()
+            y = fn(torch.randn(size))
+            y.backward(torch.empty_like(y).copy_(torch.randn(y.shape)) / y.numel())
         return grads(model)
 
     check(program, inductor, 1e-4)
