@@ -15,17 +15,18 @@ def replays():
 
 def test_a_revived_head_updates_batch_norm_once_and_sees_its_own_spectral_norm(both):
     def program(compile):
-        model, x = Heads(nn.BatchNorm1d(32)), torch.randn(256, 32)
+        # In float64, because BatchNorm magnifies the rounding of the small activations that spectral norm leaves.
+        model, x = Heads(nn.BatchNorm1d(32)).double(), torch.randn(256, 32).double()
         nn.utils.parametrizations.spectral_norm(model.side[0])
         fn = compile(model)
         settle(lambda: fn(x))
         model.side[0].parametrizations.weight.original.data.normal_()
         side = fn(x)[1]
         fn(x)
-        side.backward(torch.randn(256, 32))
+        side.backward(torch.randn_like(x))
         return grads(model), list(model.buffers())
 
-    check(program, both, 1e-3)
+    check(program, both, 1e-8)
     assert replays() == 1
 
 

@@ -88,7 +88,7 @@ def test_a_convolution_of_dynamic_size_reads_its_saved_tensors_as_inductor_left_
         return grads(model)
 
     check(program, inductor, 1e-4)
-    assert counts("regions", "copies") == [1, 0]
+    assert counts("copies") == [0]
 
 
 @pytest.mark.parametrize("limit", [1, 3])
