@@ -7,7 +7,7 @@ import torch
 
 from lazybwd import kinds, replay, zeros
 from lazybwd._torch import dynamo, engine, subclasses
-from lazybwd._torch.traced import restore_streams
+from lazybwd._torch.forward import restore_streams
 from lazybwd.pending import Pending
 from lazybwd.plan import Plan
 from lazybwd.signature import NOTHING, Scope

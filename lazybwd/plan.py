@@ -11,7 +11,7 @@ from lazybwd._torch import subclasses
 from lazybwd._torch.graphs import spec
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import SymbolTable, TensorSpec
-from lazybwd._torch.traced import Traced, take_unchecked
+from lazybwd._torch.traced import Traced
 from lazybwd.passes.prune import Pruned, prune
 from lazybwd.records import PlanRecord
 from lazybwd.restride import copied, same_view_of
@@ -109,9 +109,8 @@ class Plan:
         """The outputs, and what the backward needs besides `ctx.to_save`."""
         overwritten = self._overwritten
         old = {i: copied(inputs[i], inputs[i].stride()) for i in set(overwritten.values())} if overwritten else {}
-        outputs = self.traced.run_forward(ctx, *inputs)
         saved = Saved()
-        saved.scalars, saved.unchecked = take_unchecked(ctx)
+        outputs, saved.scalars, saved.unchecked = self.traced.run_forward(ctx, inputs)
         if old:
             values, count = [*ctx.to_save, *saved.unchecked], len(ctx.to_save)
             for place, index in overwritten.items():

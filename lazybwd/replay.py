@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lazybwd._torch import engine
-from lazybwd._torch.traced import StandInContext
+from lazybwd._torch.forward import StandInContext
 from lazybwd.derivative import Derivative
 from lazybwd.kept import InputGone, with_own_mutated
 from lazybwd.pending import Pending

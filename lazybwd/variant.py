@@ -8,7 +8,7 @@ from lazybwd._torch import dynamo, inductor, operators
 from lazybwd._torch.graphs import SpecGraph
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import Expr, FreshShapes, Guard, TensorSpec
-from lazybwd.passes import accumulate, gradient_layout, tangent_layout
+from lazybwd.passes import accumulate, column_sums, gradient_layout, tangent_layout
 from lazybwd.passes.prune import Pruned
 from lazybwd.plan import Plan
 from lazybwd.records import VariantRecord
@@ -76,6 +76,7 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
         stride, saved = call.shapes[position][1], position < plan.num_saved
         symbols += tangent_layout.read_in_place(backward, position, layout, stride, sizes, saved=saved)
     tangent_layout.drop_unread_copies(backward)
+    column_sums.sum_in_blocks(backward)
     return backward, symbols
 
 

@@ -83,6 +83,12 @@ def fuses(node: Node) -> bool:
     return generated or torch.Tag.pointwise in node.target.tags
 
 
+def is_inlined(node: Node) -> bool:
+    """A view or a pointwise operator: it takes no memory of its own, and may run at any time."""
+    is_pointwise = fuses(node) and torch.Tag.pointwise in node.target.tags and not node.is_impure()  # type: ignore[union-attr]
+    return is_pointwise or is_view(node)
+
+
 def is_assertion(node: Node) -> bool:
     return _name(node).startswith(("_assert", "sym_constrain"))
 

@@ -1,26 +1,24 @@
 """What one AOTAutograd run leaves behind: facts about its forward, its backward as a graph, and its tangents.
 
 Private APIs:
-- `CompiledFunction.forward`, `.metadata`, `.maybe_subclass_metadata`, and what its forward leaves on `ctx`.
+- `CompiledFunction.metadata`, `.maybe_subclass_metadata`: its inputs, outputs and tangents.
 - the methods that `AOTAutogradCache` calls on a stored backward, which `Handover` stands in for.
 - `Tensor._base`: outputs that are views share the tangent of their base.
-- `index_to_external_object_weakref`: the streams and events that generated code refers to.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo import graph_bytecode_inputs
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from lazybwd._torch import operators
+from lazybwd._torch.forward import runner
 from lazybwd._torch.graphs import SpecGraph
 from lazybwd._torch.shapes import spec_of
 
@@ -138,7 +136,7 @@ class Traced:
 
     def __init__(self, function: Any, handover: Handover, detached: list[int]) -> None:
         metadata, subclass_metadata = function.metadata, function.maybe_subclass_metadata
-        self.run_forward: Callable[..., tuple[Any, ...]] = function.forward
+        self.run_forward = runner(function)
         self.metadata, self.handover, self.detached = metadata, handover, detached
         self.forward, self.backward = handover.forward, handover.backward
         self.slots = _slots(metadata)
@@ -182,28 +180,3 @@ def _slots(metadata: Any) -> list[Slot]:
     ]
     bases = [i for i, info in enumerate(outputs) if info.output_type == OutputType.alias_of_intermediate_save_as_output]
     return slots + [Slot(len(mutated) + len(outputs) + n, "base", index) for n, index in enumerate(bases)]
-
-
-class StandInContext:
-    """Takes the place of `ctx` when a forward runs outside autograd."""
-
-    to_save: tuple[torch.Tensor, ...] = ()
-
-    def save_for_backward(self, *tensors: torch.Tensor) -> None:
-        self.to_save = tensors
-
-    def mark_non_differentiable(self, *_: torch.Tensor) -> None:
-        pass
-
-
-def take_unchecked(ctx: Any) -> tuple[list[Any], list[Any]]:
-    """What stock's forward left on `ctx` for the backward, before and after the tensors that it saved."""
-    after = ctx._tensors_no_vc_check + ctx.opaque_objects
-    ctx._tensors_no_vc_check = ()
-    return ctx.symints, after
-
-
-def restore_streams(ctx: Any) -> None:
-    """The generated code finds the forward's streams and events in a global table."""
-    for index, value in getattr(ctx, "_external_objects", {}).items():
-        graph_bytecode_inputs.index_to_external_object_weakref[index] = weakref.ref(value)
