@@ -159,11 +159,17 @@ def test_over_2000_mixed_steps_compiles_stop_and_nothing_accumulates(debug):
             y.backward(tangent, inputs=rng.choice([None, [x]]), retain_graph=rng.random() < 0.2)
         del x, y, tangent
         gc.collect()
-        objects = gc.get_objects()
-        return lazybwd.stats()["variants"], sum(type(each) is torch.Tensor for each in objects), len(objects)
+        return lazybwd.stats()["variants"], gc.get_objects()
 
-    variants, tensors, objects = train(1000)
-    assert train(1000) == (variants, tensors, pytest.approx(objects, abs=100))
+    variants = train(1000)[0]
+    gc.freeze()  # Hides all that exists, so that what dies late cannot make up for what accumulates.
+    try:
+        later_variants, survivors = train(1000)
+    finally:
+        gc.unfreeze()
+    assert later_variants == variants
+    assert not any(type(each) is torch.Tensor for each in survivors)
+    assert len(survivors) <= 100
 
 
 def test_steps_leave_no_cycles_for_the_collector(debug):
