@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lazybwd import misses, variant
-from lazybwd._torch import dynamo, inductor
+from lazybwd._torch import inductor, logs
 from lazybwd._torch.settings import COMPILE_LOCK
 from lazybwd.plan import Plan
 from lazybwd.records import RegionRecord, summary
@@ -61,13 +61,13 @@ class VariantCache:
             return None
         if self._variants:
             message = misses.against_closest(self._plan, self._record, signature, call, self._variants)
-            dynamo.report_recompile(message)
+            logs.report_recompile(message)
         try:
             return self._build(signature, call)
         except Exception as error:
             if inductor.is_transient(error):
                 raise
-            dynamo.log_failure(error)
+            logs.log_failure(error)
             failed: Sequence[Signature] = [signature] if signature.layouts else [signature, _reserve(signature)]
             self._failures.update(dict.fromkeys(failed, summary(error)))
             return None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazybwd._torch import dynamo, inductor
+from lazybwd._torch import inductor, logs, subclasses
 from lazybwd._torch.residuals import CannotCut
 from lazybwd._torch.settings import COMPILE_LOCK
 from lazybwd.records import RegionRecord, summary
@@ -25,6 +25,8 @@ class Compiles:
 
     def attempt(self, what: str, scope: Scope, find: Callable[[], T | None], build: Callable[[], T]) -> T:
         """What another thread has just built, or else `build()`. Raises CannotTrace if that fails, now or before."""
+        if not all(subclasses.is_traceable(kind) for _, kind in scope.kinds):
+            raise CannotTrace("a tangent is of a kind that PyTorch cannot trace")
         with COMPILE_LOCK:
             if found := find():
                 return found
@@ -33,7 +35,7 @@ class Compiles:
             if self._attempts[what] >= LIMIT:
                 raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {what}")
             record = self._record
-            dynamo.report_recompile(
+            logs.report_recompile(
                 f"lazybwd compiles a {what} for {record.name} ({record.source}): {scope.describe(self._whole)}."
             )
             try:
@@ -41,7 +43,7 @@ class Compiles:
             except Exception as error:
                 if inductor.is_transient(error):
                     raise
-                dynamo.log_failure(error)
+                logs.log_failure(error)
                 expected = isinstance(error, (CannotTrace, CannotCut))
                 self._failures[what, scope] = str(error) if expected else f"a {what} failed: {summary(error)}"
                 self._attempts[what] += 1

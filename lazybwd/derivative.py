@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from lazybwd._torch import engine, subclasses
+from lazybwd._torch import engine, subclasses, thread_state, vmap
 from lazybwd._torch.graphs import module_calling
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import Bindings, FreshShapes, TensorSpec, spec_of, symbols_in
@@ -30,7 +30,7 @@ class Derivative:
     def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         create_graph = torch.is_grad_enabled()
         inputs = list(inputs)
-        with torch.enable_grad(), subclasses.outside_transforms():
+        with torch.enable_grad(), vmap.outside_transforms():
             for index in self._wanted:
                 # One input may be computed from another, and the engine adds that path by itself.
                 connected = create_graph and inputs[index].requires_grad
@@ -40,11 +40,11 @@ class Derivative:
     def _evaluate(self, inputs: Sequence[Any], tangents: Sequence[Any], create_graph: bool) -> tuple[Any, Any]:
         """The wanted gradients, and the region's outputs."""
         traced = self._first.traced
-        with self._first.settings.as_in_the_forward(), subclasses.outside_transforms():
+        with self._first.settings.as_in_the_forward(), vmap.outside_transforms():
             copies = with_own_mutated(inputs, traced.mutated)
             outputs = self._source.module(*copies)
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._used]
-        with engine.autocast_set_to(self._scope.autocast):
+        with thread_state.autocast_set_to(self._scope.autocast):
             wanted = [inputs[index] for index in self._wanted]
             return engine.vjp(ends, wanted, tangents, batched=self._batched, create_graph=create_graph), outputs
 
@@ -59,8 +59,6 @@ class Derivative:
     ) -> tuple[Callable[[Sequence[Any], Sequence[Any]], list[Any]], Callable[[Sequence[Any], Sequence[Any]], bool]]:
         """The derivative as a region of its own, and the check of the inputs and tangents that it serves."""
         source, first, used = self._source, self._first, self._used
-        if any(not subclasses.is_traceable(kind) for _, kind in self._scope.kinds):
-            raise CannotTrace("a tangent is of a kind that PyTorch cannot trace")
         shapes, bindings, examples = source.examples(inputs)
         fakes = [self._example(slot, tangents[slot], shapes, bindings) for slot in used]
         fixed = {slot: tangents[slot].shape for slot, fake in zip(used, fakes) if not _is_dynamic(fake)}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazybwd._torch import dynamo, engine
+from lazybwd._torch import engine, logs
 from lazybwd._torch.residuals import CannotCut
 from lazybwd.compiles import Compiles
 from lazybwd.derivative import CompileRegion, Derivative
@@ -53,9 +53,12 @@ class HigherOrder:
     def unfolded_for(self, inputs: Sequence[Any]) -> Unfolded | None:
         if self._patience is None or self.streak < self._patience or engine.saved_tensor_hooks():
             return None
-        if self._unfolded is None and dynamo.optional_compiles_allowed():
+        if self._unfolded is None and self._is_worth_unfolding() and logs.optional_compiles_allowed():
             self._unfold(inputs)
         return self._unfolded if self._unfolded and self._unfolded.accepts(inputs) else None
+
+    def _is_worth_unfolding(self) -> bool:
+        return not (self._scope.kinds or self._scope.autocast) and self._first.record.saved_bytes >= WORTH_BYTES
 
     def _unfold(self, inputs: Sequence[Any]) -> None:
         def build() -> Unfolded:
@@ -65,8 +68,6 @@ class HigherOrder:
             return self._unfolded
 
         scope = self._scope
-        if scope.kinds or scope.autocast or self._first.record.saved_bytes < WORTH_BYTES:
-            return
         try:
             self._compiles.attempt("forward with residuals", scope, lambda: self._unfolded, build)
         except CannotTrace as cause:

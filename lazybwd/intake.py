@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd import records
-from lazybwd._torch import aot, dynamo, inductor
+from lazybwd._torch import aot, dynamo, inductor, logs, origins
 from lazybwd._torch.settings import COMPILE_LOCK, Settings
 from lazybwd.options import Options
 from lazybwd.records import RegionRecord
@@ -29,7 +29,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     start = time.perf_counter()
     settings = Settings(use_inductor, mode, inductor_options)
-    record = dynamo.describe_region(module, name)
+    record = origins.describe_region(module, name)
     relaxed = dynamo.relax_size_one_strides(module, examples)
     with COMPILE_LOCK:
         run = _compile(module, examples, settings, options, record, self_check)
@@ -69,7 +69,7 @@ def _compile(
     except Exception as error:
         if dynamo.is_for_dynamo(error) or inductor.is_transient(error):
             raise
-        dynamo.log_failure(error)
+        logs.log_failure(error)
         failure = f"its first plan failed: {records.summary(error)}"
     # If the fault is the program's, stock raises it here.
     if self_check.passes(thorough=True):

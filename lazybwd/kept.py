@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch import engine, subclasses
+from lazybwd._torch import engine, inductor, subclasses, thread_state
 from lazybwd.plan import Plan
 from lazybwd.restride import copied
 from lazybwd.signature import ALL, mask_of
@@ -37,12 +37,10 @@ class Inputs:
         self.static = traced.parameters | traced.leaves
         self.unchanged = [index for index in tensors if index not in self.mutated]
         self.transient = [index for index in self.unchanged if index not in self.static]
-        saved = range(traced.num_scalars, first.num_saved) if traced.flat else ()
-        views = ((first.input_aliased_by(position), first.specs[position]) for position in saved)
-        self.viewed = {index for index, spec in views if index is not None and spec != traced.forward.inputs[index]}
+        self.viewed = {i for p, i in first.saved_inputs.items() if first.specs[p] != traced.forward.inputs[i]}
         """The plan saves views of these, so keeping them costs no memory."""
         self.computed = [index for index in traced.requires_grad - traced.leaves if index not in self.mutated]
-        self.read = first.inputs_behind(range(first.num_saved)) if first.scope.used else ALL
+        self.read = first.inputs_behind(range(first.num_saved)) if first.has_backward else ALL
         """A bit for each input whose value some gradient depends on."""
         self.overwritten = [i for i in self.mutated if self.read >> i & 1 or i not in self.static]
 
@@ -55,7 +53,9 @@ class Kept:
         self._inputs = inputs
         self._values = values = list(arguments)
         self._versions = engine.versions([values[index] for index in inputs.unchanged])
-        self._generators: Any = inputs.generators and [engine.generator_state(device) for device in inputs.generators]
+        self._generators: Any = inputs.generators and [
+            thread_state.generator_state(device) for device in inputs.generators
+        ]
         self.hooked = inputs.computed and [i for i in inputs.computed if engine.has_gradient_hook(values[i])]
         """The inputs that are not leaves, and that had a gradient hook."""
         self._saved: list[int] = []
@@ -92,7 +92,7 @@ class Kept:
         if type(value) is not weakref.ref:
             return value
         tensor = value()
-        return None if tensor is None or engine.outlives_its_memory(tensor) else tensor
+        return None if tensor is None or inductor.outlives_its_memory(tensor) else tensor
 
     def hold(self, saved: Sequence[torch.Tensor]) -> None:
         """Holds every input that is still there, for a backward that may come after autograd has freed `saved`."""
@@ -128,8 +128,8 @@ class Kept:
         """The generators are as the forward found them, and afterwards as this block found them."""
         with contextlib.ExitStack() as stack:
             for device, state in zip(self._inputs.generators, self._generators):
-                stack.callback(engine.set_generator_state, device, engine.generator_state(device))
-                engine.set_generator_state(device, state)
+                stack.callback(thread_state.set_generator_state, device, thread_state.generator_state(device))
+                thread_state.set_generator_state(device, state)
             yield
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lazybwd._torch import engine, subclasses
+from lazybwd._torch import subclasses, thread_state, vmap
 from lazybwd.signature import Scope
 
 if TYPE_CHECKING:
@@ -13,20 +13,20 @@ if TYPE_CHECKING:
 
 def serve(region: "Region", scope: Scope, tangents: list[Any], run: Callable[[Scope], Sequence[Any]]) -> Sequence[Any]:
     """Converts `tangents` in place to what a plan can take, and calls `run` outside vmap and autocast."""
-    autocast = engine.autocast_state()
+    autocast = thread_state.autocast_state()
     if autocast and region.follows_autocast(autocast):
         scope = scope._replace(autocast=autocast)
-    batch = subclasses.Batch.of(tangents)
+    batch = vmap.Batch.of(tangents)
     if batch:
         tangents[:] = [None if tangent is None else batch.unwrap(tangent) for tangent in tangents]
-    with batch.suspended() if batch else contextlib.nullcontext(), engine.autocast_off():
+    with batch.suspended() if batch else contextlib.nullcontext(), thread_state.autocast_off():
         tangents[:] = [None if tangent is None else subclasses.simplify(tangent) for tangent in tangents]
         kinds = [(slot, _kind(region, slot, tangents, batch)) for slot, t in enumerate(tangents) if t is not None]
         gradients = run(scope._replace(kinds=tuple(pair for pair in kinds if pair[1] != region.first.kinds[pair[0]])))
     return [None if gradient is None else batch.wrap(gradient) for gradient in gradients] if batch else gradients
 
 
-def _kind(region: "Region", slot: int, tangents: list[Any], batch: subclasses.Batch | None) -> Hashable:
+def _kind(region: "Region", slot: int, tangents: list[Any], batch: vmap.Batch | None) -> Hashable:
     kind, first = subclasses.kind_of(tangents[slot]), region.first
     if batch:
         return subclasses.Batched(batch.size, plain=kind == subclasses.PLAIN and first.plain)

@@ -6,7 +6,6 @@ see `_startup/sitecustomize.py`.
 """
 
 import argparse
-import difflib
 import json
 import os
 import re
@@ -16,8 +15,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lazybwd.options import NAMES, Options
-from lazybwd.wrapper import BACKENDS
+from lazybwd.options import BACKENDS, NAMES, Options, closest_to
 
 _STARTUP_DIRECTORY = Path(__file__).resolve().parent / "_startup"
 
@@ -45,8 +43,7 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     while start < len(arguments) and re.match(r"--.|-[^m-]", arguments[start]):
         flag, has_value, _ = arguments[start].partition("=")
         if flag not in flags:
-            closest = difflib.get_close_matches(flag, flags, n=1, cutoff=0)[0]
-            parser.error(f"Unknown flag {flag!r}. The closest valid one is {closest!r}.")
+            parser.error(f"Unknown flag {flag!r}. The closest valid one is {closest_to(flag, flags)!r}.")
         start += 1 if has_value or flags[flag].nargs == 0 else 2
     given = vars(parser.parse_args(arguments[:start]))
     program = arguments[start:]

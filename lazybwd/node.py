@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lazybwd import kinds, replay, zeros
-from lazybwd._torch import dynamo, engine, subclasses
-from lazybwd._torch.forward import restore_streams
+from lazybwd._torch import dynamo, engine, streams, subclasses, thread_state
 from lazybwd.pending import Pending
 from lazybwd.plan import Plan
 from lazybwd.signature import NOTHING, Scope
@@ -45,7 +44,7 @@ class CompiledFunction(torch.autograd.Function):
         whole = region.whole
         wanted = whole.wanted if engine.everything_is_wanted() else engine.wanted_inputs(ctx, region.edges)
         scope = whole if used == whole.used and wanted == whole.wanted else Scope(used, wanted)
-        if usual and region.first.plain and not engine.autocast_is_on():
+        if usual and region.first.plain and not thread_state.autocast_is_on():
             gradients = _serve(ctx, pending, scope, tangents)
         else:
             gradients = kinds.serve(region, scope, tangents, lambda scope: _serve(ctx, pending, scope, tangents))
@@ -60,7 +59,7 @@ def _scan(tangents: Sequence[Any]) -> tuple[int, bool]:
     for slot, tangent in enumerate(tangents):
         if tangent is not None:
             used |= 1 << slot
-            usual = usual and type(tangent) is torch.Tensor and subclasses.is_ordinary(tangent)
+            usual = usual and subclasses.is_plain(tangent)
     return used, usual
 
 
@@ -82,9 +81,9 @@ def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Seq
         region.planner.policy.observe(NOTHING)  # The derivative reads nothing that the plan saved.
         return replay.differentiably(ctx, pending, scope, tangents, _run_own_plan)
     region.planner.policy.observe(scope)
-    if scope is region.whole and plan is region.first and plan.scope.used and not pending.spent:
+    if scope is region.whole and plan is region.first and plan.has_backward and not pending.spent:
         return _run_own_plan(ctx, pending, scope, tangents)
-    if scope.kinds or pending.spent or scope.autocast or not region.first.scope.used:
+    if scope.kinds or pending.spent or scope.autocast or not region.first.has_backward:
         region.record.beyond_stock += 1
     if not plan.scope.covers(scope) or (pending.freed and region.reads_saved_tensors(scope, plan)):
         return replay.first_order(ctx, pending, scope, tangents, _run_own_plan)
@@ -93,7 +92,7 @@ def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Seq
 
 def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
     region, plan, saved = pending.region, pending.plan, pending.saved
-    if plan.traced.nondeterministic and engine.is_deterministic():
+    if plan.traced.nondeterministic and thread_state.is_deterministic():
         raise RuntimeError(
             "This backward was traced without torch.use_deterministic_algorithms(True), and cannot run with it. "
             "Turn it on before the forward."
@@ -115,5 +114,5 @@ def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any])
         pending.spend(ctx, scope, tensors, stash)
     tangents.clear()
     del tensors, parts
-    restore_streams(ctx)
+    streams.restore(pending.streams)
     return plan.unflatten(plan.router.run(route, values))

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
+BACKENDS = ("lazybwd", "lazybwd_eager")
+
 
 class OptionKeywords(TypedDict, total=False):
     """The fields of `Options`, for `**options: Unpack[OptionKeywords]`."""
@@ -47,7 +49,7 @@ def split_options(given: Mapping[str, Any], inductor_names: Collection[str]) -> 
         elif name in inductor_names:
             theirs[name] = value
         else:
-            closest = _closest(name, [*NAMES, *inductor_names])
+            closest = closest_to(name, [*NAMES, *inductor_names])
             raise ValueError(f"Unknown option {spelled!r}. The closest valid one is {closest!r}.")
     return Options(**ours), theirs
 
@@ -55,9 +57,9 @@ def split_options(given: Mapping[str, Any], inductor_names: Collection[str]) -> 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         spelled = {str(choice).lower(): choice for choice in choices}
-        closest = spelled[_closest(str(value).lower(), list(spelled))]
+        closest = spelled[closest_to(str(value).lower(), list(spelled))]
         raise ValueError(f"Option {name!r} must be one of {choices}, not {value!r}. The closest is {closest!r}.")
 
 
-def _closest(word: str, candidates: list[str]) -> str:
+def closest_to(word: str, candidates: Collection[str]) -> str:
     return difflib.get_close_matches(word, candidates, n=1, cutoff=0)[0]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazybwd._torch import engine, inductor
+from lazybwd._torch import engine, inductor, streams
 from lazybwd.kept import Kept
 from lazybwd.plan import Plan, Saved
 from lazybwd.restride import restrided
@@ -28,12 +28,14 @@ class Pending:
         "spent",
         "started",
         "stash",
+        "streams",
         "strides",
         "to_save",
         "versions",
     )
 
     saved: Saved
+    streams: streams.Streams
     count: int
     versions: list[int] | None
     strides: list[Any] | None
@@ -50,7 +52,7 @@ class Pending:
     def run_forward(self, ctx: Any, arguments: Sequence[Any]) -> Any:
         plan = self.plan
         outputs, self.saved = plan.run_forward(ctx, arguments)
-        tensors = ctx.to_save
+        self.streams, tensors = streams.current(), ctx.to_save
         self.count = len(tensors)
         if self.to_save:
             ctx.save_for_backward(*tensors, *self.to_save)

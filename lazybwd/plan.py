@@ -1,6 +1,7 @@
 """A plan: one compiled forward, and its backward as a graph that variants are made from."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import torch
 from lazybwd._torch import subclasses
 from lazybwd._torch.graphs import spec
 from lazybwd._torch.settings import Settings
-from lazybwd._torch.shapes import SymbolTable, TensorSpec
+from lazybwd._torch.shapes import Expr, SymbolTable, TensorSpec
 from lazybwd._torch.traced import Traced
 from lazybwd.passes.prune import Pruned, prune
 from lazybwd.records import PlanRecord
@@ -51,49 +52,40 @@ class Plan:
     def __init__(self, scope: Scope, traced: Traced, settings: Settings) -> None:
         self.scope, self.traced, self.settings = scope, traced, settings
         self.record = PlanRecord()
+        self.has_backward = bool(scope.used)
+        """A first plan has none if its joint graph could not be traced whole. Every backward then replays."""
         self.specs = specs = [spec(node) for node in traced.backward.inputs]
-        counts = [len(subclasses.flatten(None, tangent)) for tangent in traced.tangents]
-        self.num_saved = end = len(specs) - sum(counts)
-        self.parts: list[range] = []
-        """For each tangent, the positions of the plain tensors in it."""
-        for count in counts:
-            self.parts.append(range(end, end + count))
-            end += count
-        names = [node.name for node in traced.backward.inputs]
-        if len(counts) != len(traced.slots) or not all("tangents" in name for name in names[self.num_saved :]):
-            raise RuntimeError(f"AOTAutograd's backward takes {names} for {len(traced.slots)} tangents")
+        self.num_saved, self.parts = _saved_and_parts(traced)
         self.kinds = [subclasses.traced_kind(tangent) for tangent in traced.tangents]
         self.plain = all(kind == subclasses.PLAIN for kind in self.kinds)
         self.symbols = SymbolTable(specs, sizes_only=range(self.num_saved, len(specs)))
-        sized = [isinstance(each, TensorSpec) and self.symbols.knows(each) for each in specs]
-        self.unsettled = [position for position in range(self.num_saved) if sized[position] and specs[position].dynamic]
+        self.unsettled = [position for position in self._sized(range(self.num_saved)) if specs[position].dynamic]
         """The saved tensors of dynamic size. Inductor tells their strides only for the first call's sizes."""
         self.unsettled_sizes = self.symbols.evaluator([specs[position].size for position in self.unsettled])
         self.unsettled_strides = self.symbols.evaluator([specs[position].stride for position in self.unsettled])
-        self.tangent_bytes = self.symbols.evaluator(
-            [
-                sum(
-                    math.prod(specs[position].size) * specs[position].dtype.itemsize
-                    for position in part
-                    if sized[position]
-                )
-                for part in self.parts
-            ]
-        )
+        self.tangent_bytes = self.symbols.evaluator([self._dense_bytes(part) for part in self.parts])
         self.gradients = (
             [subclasses.flat_range(gradient) for gradient in traced.gradients]
             if traced.gradients
             else [range(index, index + 1) for index in range(traced.num_inputs)]
         )
         saved = range(traced.num_scalars, self.num_saved) if traced.flat else ()
+        self.saved_inputs = {p: index for p in saved if (index := self.input_aliased_by(p)) is not None}
+        """By position, the input that a saved tensor is, or is a view of."""
         written = traced.backward.mutated_inputs
-        aliased = {position: self.input_aliased_by(position) for position in saved if position not in written}
         self._overwritten = {
-            p - traced.num_scalars: i for p, i in aliased.items() if i is not None and i in traced.mutated
+            p - traced.num_scalars: i for p, i in self.saved_inputs.items() if i in traced.mutated and p not in written
         }
         """The saved tensors that view an input which the forward then overwrites, as MoCo's queue is. Inductor drops
         the user's `clone`, so stock raises or, worse, reads the new values."""
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
+
+    def _sized(self, positions: range) -> list[int]:
+        """The tensors whose sizes are known once the forward has run."""
+        return [p for p in positions if isinstance(self.specs[p], TensorSpec) and self.symbols.knows(self.specs[p])]
+
+    def _dense_bytes(self, positions: range) -> Expr:
+        return sum(math.prod(self.specs[p].size) * self.specs[p].dtype.itemsize for p in self._sized(positions))
 
     def _pruned(self, used: int, wanted: int) -> Pruned:
         tangents = {
@@ -125,7 +117,7 @@ class Plan:
             saved.strides = tuple([values[position].stride() for position in self.unsettled])
             if not self.plain:
                 parts = enumerate(values[self.num_saved :], self.num_saved)
-                saved.output_parts = {position: part for position, part in parts if _is_structure(part)}
+                saved.output_parts = {position: part for position, part in parts if subclasses.is_structure(part)}
         return outputs, saved
 
     def measure(self, tensors: Sequence[torch.Tensor], inputs: Sequence[Any]) -> int:
@@ -175,5 +167,11 @@ class Plan:
         return mask
 
 
-def _is_structure(part: Any) -> bool:
-    return not (isinstance(part, torch.Tensor) and (part.is_floating_point() or part.is_complex()) and part.numel())
+def _saved_and_parts(traced: Traced) -> tuple[int, list[range]]:
+    """How many of the backward's inputs were saved, and for each tangent the positions of the plain tensors in it."""
+    names = [node.name for node in traced.backward.inputs]
+    counts = [len(subclasses.flatten(None, tangent)) for tangent in traced.tangents]
+    starts = list(itertools.accumulate(counts, initial=len(names) - sum(counts)))
+    if len(counts) != len(traced.slots) or not all("tangents" in name for name in names[starts[0] :]):
+        raise RuntimeError(f"AOTAutograd's backward takes {names} for {len(traced.slots)} tangents")
+    return starts[0], [range(*ends) for ends in itertools.pairwise(starts)]

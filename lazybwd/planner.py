@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lazybwd import partition
-from lazybwd._torch import dynamo, engine
+from lazybwd import partition, savings
+from lazybwd._torch import engine, logs
 from lazybwd._torch.settings import Settings
 from lazybwd.compiles import Compiles
 from lazybwd.plan import Plan
-from lazybwd.policy import Policy
+from lazybwd.policy import REMEMBERED_SCOPES, Policy
 from lazybwd.records import RegionRecord
 from lazybwd.signature import ALL, Scope
 from lazybwd.source import CannotTrace, Source
 
 _MAX_OPTIONAL_PLANS = 5
 """The rest of `compiles.LIMIT` is left for replays, which cannot do without."""
-_REMEMBERED_SCOPES = 64
 
 
 class Planner:
@@ -52,9 +51,9 @@ class Planner:
         if target is None:
             return
         scope, settled = target
-        if settled and scope not in self._chosen and len(self._chosen) < _REMEMBERED_SCOPES:
+        if settled and scope not in self._chosen and len(self._chosen) < REMEMBERED_SCOPES:
             self.policy.review_soon()  # In case this is cut short, or cannot be done now.
-            if dynamo.optional_compiles_allowed() and not engine.is_checkpointing():
+            if logs.optional_compiles_allowed() and not engine.is_checkpointing():
                 self._chosen[scope] = self._choose(scope, inputs, to_keep)
         if settled and scope in self._chosen:
             self._active = self._chosen[scope]
@@ -66,7 +65,7 @@ class Planner:
         if scope.kinds or len(self._plans) >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
         input_bytes = {index: inputs[index].numel() * inputs[index].element_size() for index in to_keep}
-        if serving and not partition.is_worth_a_plan(serving, scope, input_bytes):
+        if serving and not savings.is_worth_a_plan(serving, scope, input_bytes):
             return serving
         try:
             return self._compiles.attempt(
@@ -84,12 +83,12 @@ class Planner:
             # A CUDA graph's forward cannot run inside a backward.
             return self._narrowest([plan for plan in self._accepting(inputs) if not plan.settings.cudagraphs], scope)
 
+        def build() -> Plan:
+            return self._build(wider, inputs, tangents, self._first.settings.without_cudagraphs())
+
         # One plan for all the outputs serves the next scope too, if they can all be traced.
-        wider = scope if scope.kinds or not self._first.scope.used else scope._replace(used=ALL, wanted=ALL)
-        settings = self._first.settings.without_cudagraphs()
-        return find() or self._compiles.attempt(
-            "plan", wider, find, lambda: self._build(wider, inputs, tangents, settings)
-        )
+        wider = scope if scope.kinds or not self._first.has_backward else scope._replace(used=ALL, wanted=ALL)
+        return find() or self._compiles.attempt("plan", wider, find, build)
 
     def _accepting(self, inputs: Sequence[Any]) -> list[Plan]:
         return [plan for plan in self._plans if not plan.accepts or plan.accepts(inputs)]

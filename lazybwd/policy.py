@@ -13,6 +13,8 @@ HORIZON = 7
 """Steps. Also how long a target must have stood before it is worth a compile."""
 WORTH_BYTES, WORTH_SHARE = 32 * 1024, 0.03
 """A compile that nothing forces must save this much, and this share of what is saved now."""
+REMEMBERED_SCOPES = 64
+"""Bounds what a region remembers by scope, since their number grows with two to the power of its outputs."""
 _PATIENCE = 4
 _OTHER_TRACING = 4
 """Steps without the current autocast state and kinds before another takes over. One plan cannot serve both."""

@@ -19,13 +19,12 @@ from lazybwd.kept import Inputs
 from lazybwd.options import Options
 from lazybwd.plan import Plan
 from lazybwd.planner import Planner
-from lazybwd.policy import HORIZON
+from lazybwd.policy import HORIZON, REMEMBERED_SCOPES
 from lazybwd.records import RegionRecord
 from lazybwd.routes import Router
 from lazybwd.signature import ALL, Autocast, Scope, mask_of
 from lazybwd.source import Source
 
-_REMEMBERED_SCOPES = 64
 _PATIENCE = {"the derivative": None, "the unfolded forward": None, "the unfolded derivative": 1}
 """How soon the regions that serve `create_graph` unfold in their turn."""
 
@@ -57,9 +56,9 @@ class Region:
         """Whether a backward ever needed a replay, and whether one ever followed another without `retain_graph`."""
         self.lingering: Any = None
         """Inputs that a separate backward might yet want, held until the next forward."""
-        self.has_independent_outputs = functools.lru_cache(_REMEMBERED_SCOPES)(self._has_independent_outputs)
+        self.has_independent_outputs = functools.lru_cache(REMEMBERED_SCOPES)(self._has_independent_outputs)
         self.follows_autocast = functools.cache(self._follows_autocast)
-        self.inputs_read_for = functools.lru_cache(_REMEMBERED_SCOPES)(self._inputs_read_for)
+        self.inputs_read_for = functools.lru_cache(REMEMBERED_SCOPES)(self._inputs_read_for)
 
     def adopt(self, plan: Plan) -> Callable[[list[Any]], Any]:
         plan.router = Router(plan, self.record, VariantCache(plan, self.record, self.options.max_variants))
@@ -76,7 +75,7 @@ class Region:
             flat = traced.forward.inputs
             tensors = [i for i in range(traced.num_inputs) if not traced.flat or isinstance(flat[i], TensorSpec)]
         self.inputs = Inputs(first, tensors if self.has_own_inputs else (), record.inputs)
-        self.detached = frozenset(traced.detached if first.scope.used else ())
+        self.detached = frozenset(traced.detached if first.has_backward else ())
         """The inputs that no output depends on differentiably. Without an edge, the engine never visits them."""
         self.positions = [slot.position for slot in traced.slots]
         differentiable = traced.requires_grad - self.detached
@@ -90,7 +89,7 @@ class Region:
         )
         compiles = Compiles(record, self.whole)
         self.planner = Planner(source, first, self.whole, record, compiles, self.adopt)
-        unfolds = self._switches and first.scope.used and traced.flat and traced.is_function
+        unfolds = self._switches and first.has_backward and traced.flat and traced.is_function
         self.higher_order = HigherOrder(
             source, first, record, compiles, self._compile_related, patience if unfolds else None
         )
@@ -115,7 +114,7 @@ class Region:
         keep = self.options.keep_inputs
         if keep == "auto":
             keep = self.learning or self.replayed or plan is not self.first or engine.is_checkpointing()
-        return keep or not plan.scope.used
+        return keep or not plan.has_backward
 
     def expects_separate_backwards(self, early: bool) -> bool:
         keep = self.options.keep_inputs
@@ -123,11 +122,11 @@ class Region:
 
     def reads_saved_tensors(self, scope: Scope, plan: Plan) -> bool:
         reads = plan.pruned(scope.used, scope.wanted).reads
-        return not plan.scope.used or any(plan.traced.num_scalars <= position < plan.num_saved for position in reads)
+        return not plan.has_backward or any(plan.traced.num_scalars <= position < plan.num_saved for position in reads)
 
     def _inputs_read_for(self, scope: Scope) -> int:
         first = self.first
-        return first.inputs_behind(first.pruned(scope.used, scope.wanted).reads) if first.scope.used else ALL
+        return first.inputs_behind(first.pruned(scope.used, scope.wanted).reads) if first.has_backward else ALL
 
     def _has_independent_outputs(self, scope: Scope) -> bool:
         """Whether the unused outputs lead to gradients, and to none of those that the used ones do."""
@@ -136,7 +135,7 @@ class Region:
         if self.cudagraphs:  # A recorded graph expects its inputs to die when they first did.
             return False
         used, unused = (self.first.pruned(mask, self.whole.wanted).gradients for mask in (scope.used, ~scope.used))
-        return not self.first.scope.used or (bool(unused) and not used & unused)
+        return not self.first.has_backward or (bool(unused) and not used & unused)
 
     def _follows_autocast(self, state: Autocast) -> bool:
         """Whether eager's backward would compute anything in another precision under this state."""
@@ -148,4 +147,4 @@ class Region:
             return traced.dtype.is_floating_point and traced.dtype not in kept
 
         nodes = self.first.traced.backward.graph.nodes
-        return not self.first.scope.used or any(operators.follows_autocast(n) and is_cast(spec(n)) for n in nodes)
+        return not self.first.has_backward or any(operators.follows_autocast(n) and is_cast(spec(n)) for n in nodes)

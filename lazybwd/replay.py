@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch import engine
+from lazybwd._torch import engine, streams
 from lazybwd._torch.forward import StandInContext
 from lazybwd.derivative import Derivative
 from lazybwd.kept import InputGone, with_own_mutated
@@ -81,6 +81,7 @@ def _inputs(ctx: Any, pending: Pending, scope: Scope) -> list[Any]:
         raise _CannotReplay("it may draw random numbers, and its forward was captured in a CUDA graph")
     region.replayed = True
     saved = () if pending.spent or not pending.kept.saves else pending.unpack(ctx, ())[pending.count :]
+    streams.restore(pending.streams)
     return pending.kept.restore(saved, region.inputs_read_for(scope))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lazybwd import arrival, autotune
-from lazybwd._torch import dynamo
+from lazybwd._torch import logs
 from lazybwd.arrival import Arrival
 from lazybwd.cache import VariantCache
 from lazybwd.plan import Plan, Saved
@@ -127,7 +127,7 @@ class Router:
         plan = self._plan
         forced = {each.position for each in arrivals if arrival.must_be_copied(each, call)}
         free = [each for each in arrivals if each.layout and each.position not in forced]
-        worth_timing = free and self._cache.has_room_for(reading(free)) and dynamo.optional_compiles_allowed()
+        worth_timing = free and self._cache.has_room_for(reading(free)) and logs.optional_compiles_allowed()
         if worth_timing and autotune.can_time(plan, call):
             try:
                 return forced, dense if autotune.copying_wins(plan, reading(free), call) else reading(free)

@@ -35,9 +35,9 @@ class SelfCheck:
 
 def _run(thorough: bool) -> None:
     import lazybwd.region  # noqa: F401  It imports every seam.
-    from lazybwd._torch import engine
+    from lazybwd._torch import thread_state
 
-    with engine.in_a_plain_thread_state():
+    with thread_state.put_aside():
         _question_the_engine()
         if thorough:
             _train_a_region()

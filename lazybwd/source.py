@@ -28,6 +28,9 @@ class Source:
     def __len__(self) -> int:
         return len(self._specs)
 
+    def copy_to_compile(self) -> GraphModule:
+        return dynamo.copy_for_later(self.module)
+
     def examples(self, inputs: Sequence[Any]) -> tuple[FreshShapes, Bindings, list[Any]]:
         """Fake inputs that are as dynamic as the first ones were, in a new ShapeEnv with the sizes of `inputs`."""
         if not self.traceable:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch import dynamo, engine, residuals, subclasses
+from lazybwd._torch import dynamo, engine, residuals, subclasses, thread_state
 from lazybwd._torch.graphs import module_calling
 from lazybwd._torch.residuals import CannotCut, Cut
 from lazybwd._torch.shapes import FreshShapes, TensorSpec
@@ -85,8 +85,8 @@ class Unfolded:
         """With `create_graph`, the inputs get their gradients from here. Otherwise the forward's own node does it."""
         count, tangents = len(self._source), {i: grad for i, grad in zip(self._passed, grads) if grad is not None}
         through = [*[None] * count, *grads]
-        usual = all(type(t) is torch.Tensor and subclasses.is_ordinary(t) for t in tangents.values())
-        if not (torch.is_grad_enabled() and tangents and usual) or engine.autocast_is_on():
+        usual = all(map(subclasses.is_plain, tangents.values()))
+        if not (torch.is_grad_enabled() and tangents and usual) or thread_state.autocast_is_on():
             return through
         try:
             saved = iter(ctx.saved_tensors)
@@ -129,7 +129,7 @@ class Unfolded:
 
         def differentiate(cut: Cut, inputs: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Any]:
             wanted = [inputs[index] for index in bits(scope.wanted, len(inputs))]
-            with engine.autocast_set_to(()):
+            with thread_state.autocast_set_to(()):
                 return engine.vjp([cut.values[index] for index in used], wanted, tangents, create_graph=True)
 
         with self._first.settings.as_in_the_forward():

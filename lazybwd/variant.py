@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lazybwd._torch import dynamo, inductor, operators
+from lazybwd._torch import inductor, logs, operators
 from lazybwd._torch.graphs import SpecGraph
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import Expr, FreshShapes, Guard, TensorSpec
@@ -45,7 +45,7 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
     backward, symbols = specialised(plan, signature, call)
     shapes = FreshShapes(call.symbols_for(signature))
     with settings.compiling(shapes, "variant"):
-        dynamo.log_artifact("variant", lambda: f"# {signature}\n{backward.graph.python_code('self').src}")
+        logs.log_artifact("variant", lambda: f"# {signature}\n{backward.graph.python_code('self').src}")
         if settings.inductor and backward.computes:
             bindings = dict(zip(symbols, shapes.symints))
             run = inductor.compile_backward(backward, shapes, bindings, plan.traced, donates=signature.donates)

@@ -3,20 +3,17 @@
 PyTorch is imported on first use: importing Dynamo patches it, and `python -m lazybwd` needs neither.
 """
 
-import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from typing_extensions import Self, Unpack
 
-from lazybwd.options import NAMES, OptionKeywords, Options
+from lazybwd.options import BACKENDS, NAMES, OptionKeywords, Options, closest_to
 
 if TYPE_CHECKING:
     from torch import nn
 
     from lazybwd._torch.reroute import Route
-
-BACKENDS = ("lazybwd", "lazybwd_eager")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,7 +126,7 @@ def disable() -> None:
 def _check_keywords(function: str, given: Collection[str], known: list[str]) -> None:
     for name in given:
         if name not in known:
-            closest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            closest = closest_to(name, known)
             raise TypeError(f"lazybwd.{function}() has no keyword {name!r}. The closest valid one is {closest!r}.")
 
 

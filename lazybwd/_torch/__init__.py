@@ -3,15 +3,18 @@
 Module               Relies on                              Because PyTorch has no public way to
 -------------------  -------------------------------------  -----------------------------------------------------
 `aot`, `traced`      AOTAutograd's runtime and cache        compile a forward and keep its backward as a graph
+`forward`, `streams` AOTAutograd's autograd Function        run that forward inside another autograd node
 `joint`              AOTAutograd's tracing                  trace a joint graph for some outputs and gradients
 `inductor`           `compile_fx_inner`, CUDA graph trees   compile one backward graph, with donated inputs
 `engine`             the autograd engine's state            learn what a running backward wants, keeps and reads
+`thread_state`       autocast, modes, thread-local storage  read all of that state cheaply, or put it aside
 `shapes`, `graphs`   ShapeEnv, fake tensors, node metadata  compile a graph after Dynamo's guards are fixed
 `operators`          schemas, Inductor's lowerings          tell what an operator aliases, draws and fuses with
-`subclasses`         wrapper subclasses, functorch          take a vmapped or wrapped tangent apart
+`subclasses`, `vmap` wrapper subclasses, functorch          take a vmapped or wrapped tangent apart
 `residuals`          autograd nodes' saved tensors          cut a function where eager's autograd does
 `settings`           configs and compile contexts           compile later under the settings of the first compile
-`dynamo`             the frame being compiled, stances      name a region, relax a guard, and join Dynamo's logs
+`dynamo`, `origins`  the frame being compiled               relax a guard, copy a graph, and name a region
+`logs`               stances, `torch._logging`              log and forbid recompiles as Dynamo does
 `reroute`            torch.compile's backend wrappers       change the backend of calls that others make
 `compile_arguments`  the same wrappers                      check options before the first forward
 `plain_keys`         `OptimizedModule`                      give a compiled module the plain one's `state_dict`

@@ -3,7 +3,6 @@
 Private APIs:
 - `torch._TorchCompileInductorWrapper`: its constructor is how stock checks a mode and Inductor's options, and its
   `config` is the two merged. Its name also marks out the real `torch.compile` among functions that wrap it.
-- `torch._inductor.config.get_config_copy`: the names of Inductor's options.
 """
 
 import functools
@@ -48,9 +47,9 @@ def keyword_names() -> list[str]:
 
 def checked_options(mode: str | None, options: Mapping[str, Any], dynamic: bool | None) -> dict[str, Any]:
     """One `options` dict that also says what `mode` says, since torch.compile refuses to take both."""
-    from torch._inductor import config
+    from lazybwd._torch import stock  # It imports Dynamo, which `enable()` must not.
 
-    _, theirs = split_options(options, [*config.get_config_copy(), *_TAKEN_BY_TORCH_COMPILE])
+    _, theirs = split_options(options, [*stock.inductor_option_names(), *_TAKEN_BY_TORCH_COMPILE])
     taken = {name: theirs.pop(name) for name in _TAKEN_BY_TORCH_COMPILE if name in theirs}
     # Only those that were given: the rest may yet come from `enable()`.
     ours = {name: value for spelled, value in options.items() if (name := spelled.replace("-", "_")) in NAMES}

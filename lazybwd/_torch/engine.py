@@ -1,39 +1,27 @@
-"""What the autograd engine and the thread's state say about the call in progress.
+"""What the autograd engine says about the backward in progress, its saved tensors and its graph.
 
 Private APIs:
 - `_will_engine_execute_node`, `_is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
-- `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`: state.
-- `_is_cached_tensor`, `_get_obj_in_tls`: outputs of CUDA graphs, and the caller's context on a device's thread.
-- `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's thread state aside.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import compiled_autograd
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
-
-from lazybwd.signature import Autocast
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
 everything_is_wanted: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
-autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
-autocast_off = torch._C._DisableAutocast
 _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
-is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -104,56 +92,6 @@ def raise_second_time(ctx: Any) -> None:
     _ = ctx.saved_tensors
 
 
-def generator_state(device: torch.device) -> torch.Tensor | None:
-    """None while a CUDA graph is being captured, when the state cannot be read."""
-    if device.type == "cpu":
-        return torch.default_generator.get_state()
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return None
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def set_generator_state(device: torch.device, state: Any) -> None:
-    if device.type == "cpu":
-        torch.default_generator.set_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-def outlives_its_memory(tensor: torch.Tensor) -> bool:
-    """A CUDA graph keeps its outputs' objects for ever, and gives their memory away once nobody else holds them."""
-    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def callers_context() -> Iterator[None]:
-    """A device's backward runs on its own thread. The caller's context variables, configs among them, wait in TLS."""
-    stashed = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
-    with contextlib.ExitStack() as stack:
-        for variable, value in stashed.items() if stashed else ():
-            stack.callback(variable.reset, variable.set(value))
-        yield
-
-
-@contextlib.contextmanager
-def in_a_plain_thread_state() -> Iterator[None]:
-    """No mode, transform, hook or autocast of the user's, and grad mode on."""
-    hooks_were_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            autocast_off(),
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes(),
-            temporarily_clear_interpreter_stack(),
-            compiled_autograd._disable(),
-        ):
-            yield
-    finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
-
-
 def has_gradient_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -202,18 +140,3 @@ def vjp(
         return grad(*tangents)
     found = torch.vmap(lambda *row: {i: g for i, g in enumerate(grad(*row)) if g is not None})(*tangents)
     return [found.get(index) for index in range(len(inputs))]
-
-
-def autocast_state() -> Autocast:
-    devices = torch._C._autocast_supported_devices()
-    return tuple((d, torch.get_autocast_dtype(d)) for d in devices if torch.is_autocast_enabled(d))
-
-
-@contextlib.contextmanager
-def autocast_set_to(state: Autocast) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device, _ in autocast_state():
-            stack.enter_context(torch.autocast(device, enabled=False))
-        for device, dtype in state:
-            stack.enter_context(torch.autocast(device, dtype))
-        yield

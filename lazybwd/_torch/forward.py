@@ -3,15 +3,12 @@
 Private APIs:
 - `CompiledFunction.forward`, and what it leaves on `ctx`.
 - `CompiledFunction.compiled_fw`, `Tensor._is_view`: the same work without its checks, where the metadata allows it.
-- `index_to_external_object_weakref`: the streams and events that generated code refers to.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import graph_bytecode_inputs
 
 from lazybwd._torch import stock
 
@@ -32,8 +29,6 @@ def runner(function: Any) -> Run:
 
     def directly(ctx: Any, inputs: Sequence[Any]) -> Any:
         """In a tiny region, stock's checks take as long as noting the inputs for a replay. This pays for that."""
-        if _externals():
-            return through_stock(ctx, inputs)
         results = compiled(list(inputs))
         ctx.to_save = tuple([_without_base(each, inputs) if each._is_view() else each for each in results[count:]])
         return tuple(results[:count]), [], []
@@ -59,16 +54,6 @@ def _only_splits_its_results(function: Any) -> bool:
 def _without_base(view: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
     """Its base may be an output, which holds the node that holds the view."""
     return view if any(view is each for each in inputs) else view.detach()
-
-
-def _externals() -> dict[int, Any]:
-    return graph_bytecode_inputs.index_to_external_object_weakref
-
-
-def restore_streams(ctx: Any) -> None:
-    """The generated code finds the forward's streams and events in a global table."""
-    for index, value in getattr(ctx, "_external_objects", {}).items():
-        _externals()[index] = weakref.ref(value)
 
 
 class StandInContext:

@@ -3,7 +3,7 @@
 Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
-- `benchmarker`, `InductorError.inner_exception`, `cudagraph_trees`.
+- `benchmarker`, `InductorError.inner_exception`, `cudagraph_trees`, `_is_cached_tensor`.
 """
 
 import copy
@@ -20,7 +20,7 @@ from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch import engine
+from lazybwd._torch import thread_state
 from lazybwd._torch.graphs import SpecGraph, spec
 from lazybwd._torch.settings import cached_apart
 from lazybwd._torch.shapes import Bindings, FreshShapes
@@ -59,7 +59,7 @@ def compile_backward(
     }
     examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
     context = TracingContext.get()
-    with torch.no_grad(), engine.autocast_off():
+    with torch.no_grad(), thread_state.autocast_off():
         module = graph.module_in(shapes, bindings, examples)
         output = module.graph.output_node()
         visible = [i for i, value in enumerate(output.args[0]) if isinstance(value, Node)]  # type: ignore[arg-type]
@@ -96,3 +96,8 @@ def end_cudagraph_step() -> None:
         manager = trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False)
         if manager is not None:
             manager.running_forwards_with_pending_backwards = False
+
+
+def outlives_its_memory(tensor: torch.Tensor) -> bool:
+    """A CUDA graph keeps its outputs' objects for ever, and gives their memory away once nobody else holds them."""
+    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)  # type: ignore[attr-defined]

@@ -28,7 +28,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node as AutogradNode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from lazybwd._torch import engine, subclasses
+from lazybwd._torch import engine, subclasses, thread_state
 from lazybwd._torch.shapes import TensorSpec, spec_of
 from lazybwd.signature import Scope, bits
 
@@ -150,7 +150,7 @@ def _differentiate(
     if len(used) > 1 and not batched:
         _install_gates(outputs, tangents)
     try:
-        with engine.autocast_set_to(scope.autocast), warnings.catch_warnings():
+        with thread_state.autocast_set_to(scope.autocast), warnings.catch_warnings():
             # AOTAutograd traces in anomaly mode, which would warn of a derivative that nobody may ever ask for.
             warnings.filterwarnings("ignore", r"Error detected in|\s*Previous calculation was induced")
             return engine.vjp(outputs, inputs, tangents, batched=batched)

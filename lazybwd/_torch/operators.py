@@ -40,6 +40,12 @@ def is_view(node: Node) -> bool:
     return is_reshape(node) or (_name(node) in _OTHER_VIEWS and not is_opaque(node))
 
 
+def base_of(node: Any) -> Node:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
 def may_alias(node: Node) -> bool:
     return not isinstance(node.target, OpOverload) or node.target.is_view
 

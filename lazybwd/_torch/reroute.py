@@ -25,6 +25,7 @@ import torch
 from torch._C._dynamo import eval_frame
 
 from lazybwd._torch.compile_arguments import checked_options, stock_compile
+from lazybwd.options import BACKENDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +121,7 @@ def _adding_options(defaults: Mapping[str, Any]) -> contextlib.AbstractContextMa
     original = torch._TorchCompileWrapper.__init__
 
     def init(self: Any, backend: Any, mode: str | None, options: Any, *rest: Any, **keywords: Any) -> None:
-        if defaults and backend in ("lazybwd", "lazybwd_eager"):
+        if defaults and backend in BACKENDS:
             options = {**defaults, **(options or {})}
         original(self, backend, mode, options, *rest, **keywords)
 

@@ -25,7 +25,7 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor import config as inductor_config
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lazybwd._torch import engine
+from lazybwd._torch import thread_state
 from lazybwd._torch.shapes import FreshShapes
 
 COMPILE_LOCK = compile_lock
@@ -70,7 +70,7 @@ class Settings:
     def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any]) -> None:
         self.inductor = inductor
         self.inductor_options = torch._TorchCompileInductorWrapper(mode, dict(options), None).config
-        self.autocast, self._grad_enabled = engine.autocast_state(), torch.is_grad_enabled()
+        self.autocast, self._grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
         self._configs: list[tuple[Any, dict[str, Any]]] = [(functorch_config, _values(functorch_config))]
         if inductor:
             self._configs.append((inductor_config, {**_values(inductor_config), **self.inductor_options}))
@@ -105,7 +105,7 @@ class Settings:
     @contextlib.contextmanager
     def as_in_the_forward(self) -> Iterator[None]:
         """The thread's state that decides which operators a region's code runs."""
-        with self._switched(), engine.autocast_set_to(self.autocast), torch.set_grad_enabled(self._grad_enabled):
+        with self._switched(), thread_state.autocast_set_to(self.autocast), torch.set_grad_enabled(self._grad_enabled):
             yield
 
     @contextlib.contextmanager
@@ -122,7 +122,7 @@ class Settings:
         with contextlib.ExitStack() as stack:
             stack.enter_context(COMPILE_LOCK)
             if threading.current_thread().name.startswith("Dummy"):  # Started by the engine, not by Python.
-                stack.enter_context(engine.callers_context())
+                stack.enter_context(thread_state.callers_context())
             stack.enter_context(self._switched())
             for config, values in self._configs:
                 changed = {k: v for k, v in values.items() if getattr(config, k) is not v and getattr(config, k) != v}

@@ -2,12 +2,11 @@
 
 Private APIs:
 - `_dispatch_keys`: one cheap call that tells an ordinary tensor from a negative view, a sparse or a vmapped one.
-- `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`, `_vmapmode_*`: unwrap and rewrap both kinds of vmap.
+- `torch._C._functorch`: whether a transform has wrapped a tensor.
 - `__tensor_flatten__`, `__coerce_same_metadata_as_tangent__`, `SubclassCreationMeta`: the wrapper subclass protocol,
   and AOTAutograd's record of what it traced.
 """
 
-import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,11 +15,9 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, _functorch
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
-outside_transforms = temporarily_clear_interpreter_stack
 _keys = torch._C._dispatch_keys
 _ordinary_keys: set[int] = set()
 
@@ -71,6 +68,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     if ordinary:
         _ordinary_keys.add(keys)
     return ordinary
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a variant takes it as it is."""
+    return type(tensor) is torch.Tensor and is_ordinary(tensor)
 
 
 def _is_transformed(tensor: torch.Tensor) -> bool:
@@ -175,6 +177,11 @@ def _is_differentiable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def is_structure(part: Any) -> bool:
+    """Whether this part of a subclass holds no values, as jagged offsets and meshes do not."""
+    return not (_is_differentiable(part) and part.numel())
+
+
 def differentiable_parts(tensor: Any) -> list[torch.Tensor]:
     if not is_wrapper(tensor):
         return [tensor] if _is_differentiable(tensor) else []
@@ -189,44 +196,3 @@ def map_differentiable(fn: Callable[[torch.Tensor], torch.Tensor], tensor: Any) 
     if all(part is getattr(tensor, name) for name, part in parts.items()):
         return tensor
     return type(tensor).__tensor_unflatten__(parts, metadata, tensor.shape, tensor.stride())
-
-
-class Batch:
-    """The one vmap that a backward runs under: `torch.vmap`, or the older one behind `is_grads_batched`."""
-
-    def __init__(self, legacy: bool, level: int, size: int) -> None:
-        self._legacy, self._level, self.size = legacy, level, size
-
-    @staticmethod
-    def of(tangents: Sequence[torch.Tensor | None]) -> "Batch | None":
-        for tangent in tangents:
-            if tangent is None:
-                continue
-            if _functorch.is_legacy_batchedtensor(tangent):
-                level = torch._C._vmapmode_increment_nesting() - 1
-                torch._C._vmapmode_decrement_nesting()
-                if level == 1:
-                    return Batch(True, level, torch._remove_batch_dim(tangent, level, 1, 0).shape[0])
-            elif _functorch.is_batchedtensor(tangent) and len(_functorch.get_interpreter_stack() or ()) == 1:
-                size = _functorch.get_unwrapped(tangent).shape[_functorch.maybe_get_bdim(tangent)]
-                return Batch(False, _functorch.maybe_get_level(tangent), size)
-        return None
-
-    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
-        remove = torch._remove_batch_dim if self._legacy else _functorch._remove_batch_dim
-        return remove(tensor, self._level, self.size, 0)
-
-    def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
-        return (torch._add_batch_dim if self._legacy else _functorch._add_batch_dim)(tensor, 0, self._level)
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        if not self._legacy:
-            with outside_transforms():
-                yield
-            return
-        torch._C._vmapmode_decrement_nesting()
-        try:
-            yield
-        finally:
-            torch._C._vmapmode_increment_nesting()

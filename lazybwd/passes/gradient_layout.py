@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from torch.fx import Node
 
@@ -20,7 +19,7 @@ def match_leaves(backward: SpecGraph, leaves: Mapping[int, TensorSpec]) -> None:
         for position, gradient in enumerate(outputs):
             if not isinstance(gradient, Node) or not isinstance(spec(gradient), TensorSpec):
                 continue
-            leaf, base = leaves.get(position), _base(gradient)
+            leaf, base = leaves.get(position), operators.base_of(gradient)
             order, traced_order = leaf and leaf.dense_order(), spec(gradient).dense_order()
             # An extern kernel picks its own layout, and the engine's copy is then as good as ours.
             misplaced = order and traced_order and order != traced_order and operators.fuses(base)
@@ -29,12 +28,6 @@ def match_leaves(backward: SpecGraph, leaves: Mapping[int, TensorSpec]) -> None:
             if misplaced or shared:
                 outputs[position] = build.laid_out_as(backward.graph, gradient, leaf or spec(gradient))
     output.args = (tuple(outputs),)
-
-
-def _base(node: Any) -> Node:
-    while operators.is_view(node):
-        node = node.args[0]
-    return node
 
 
 def _is_all_of(base: Node, view: Node) -> bool:

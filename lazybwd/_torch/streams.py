@@ -1,0 +1,29 @@
+"""The streams and events that a region's generated code looks up by index, in a table that every forward rewrites.
+
+Private APIs:
+- `index_to_external_object_weakref`: that table. It is a dict, and from torch 2.16 a list.
+"""
+
+import weakref
+from typing import Any
+
+from torch._dynamo.graph_bytecode_inputs import index_to_external_object_weakref
+
+Streams = list[tuple[int, Any]]
+
+_table: Any = index_to_external_object_weakref
+_GONE = weakref.ref(set[None]())
+
+
+def current() -> Streams:
+    if not _table:
+        return []
+    references = _table.items() if isinstance(_table, dict) else enumerate(_table)
+    return [(index, value) for index, reference in references if (value := reference()) is not None]
+
+
+def restore(streams: Streams) -> None:
+    for index, value in streams:
+        if isinstance(_table, list):
+            _table.extend([_GONE] * (index + 1 - len(_table)))
+        _table[index] = weakref.ref(value)
