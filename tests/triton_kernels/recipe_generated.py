@@ -23,18 +23,9 @@ def interpreted(region, *layouts):
     }
 
 
-LAYOUTS = [
-    "dense",
-    "transposed",
-    "16 of 17 columns",
-    "misaligned",
-    "expanded inner",
-    "expanded outer",
-    "expanded scalar",
-]
 CASES = {
-    **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in LAYOUTS},
-    **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in LAYOUTS},
+    **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in TANGENTS},
+    **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in TANGENTS},
     "second undefined": functools.partial(interpreted, two_heads, "transposed", None),
     "first undefined": functools.partial(interpreted, two_heads, None, "expanded inner"),
     "two layouts": functools.partial(interpreted, two_heads, "16 of 17 columns", "transposed"),

@@ -5,7 +5,7 @@ import re
 
 import torch
 import triton_stubs
-from triton_cases import TANGENTS, against_eager, normalised, pointwise, two_heads
+from triton_cases import TANGENTS, against_eager, flexible, normalised, pointwise, two_heads
 from triton_harness import write_report
 
 ROWS = 4096
@@ -27,14 +27,15 @@ def tangent_loads(code, kernel):
     return loads
 
 
-def lowered(region, *layouts):
+def lowered(region, *layouts, rows=ROWS):
     torch.compiler.reset()
     torch.manual_seed(0)
-    tangents = [layout and TANGENTS[layout](ROWS) for layout in layouts]
+    tangents = [layout and TANGENTS[layout](rows) for layout in layouts]
     (backward,), report = against_eager(region, tangents, triton_stubs.lowerings())
     return {
         **report,
         "code": backward.code,
+        "kernels": [kernel.name for kernel in backward.kernels],
         "targets": [re.search(r"\.target (\w+)", kernel.ptx)[1] for kernel in backward.kernels],
         "tangent_loads": [load for kernel in backward.kernels for load in tangent_loads(backward.code, kernel)],
     }
@@ -45,6 +46,7 @@ CASES = {
     **{f"normalised, {layout}": functools.partial(lowered, normalised, layout) for layout in TANGENTS},
     "second undefined": functools.partial(lowered, two_heads, "dense", None),
     "first undefined": functools.partial(lowered, two_heads, None, "misaligned"),
+    "flex attention": functools.partial(lowered, flexible, "transposed", None, rows=256),
 }
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 import triton_stubs
+from torch import Tensor
 from triton_cases import TANGENTS, against_eager
 from triton_harness import write_report
 
@@ -24,36 +25,65 @@ def square_and_cube_backward(of_square, of_cube, x, result):
     tl.store(result + index, 2 * value * tl.load(of_square + index) + 3 * value * value * tl.load(of_cube + index))
 
 
-traceable_backward = triton_stubs.traceable(square_and_cube_backward)
+@triton.jit
+def square_and_cube_backward_in_blocks(of_square, of_cube, x, result, count, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < count
+    value, first, second = (
+        tl.load(x + index, inside),
+        tl.load(of_square + index, inside),
+        tl.load(of_cube + index, inside),
+    )
+    tl.store(result + index, 2 * value * first + 3 * value * value * second, inside)
 
 
-class SquareAndCube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x, x * x * x
-
-    @staticmethod
-    def backward(ctx, of_square, of_cube):
-        (x,) = ctx.saved_tensors
-        result = torch.empty_like(x)
-        kernel = traceable_backward if torch.compiler.is_compiling() else square_and_cube_backward
-        # On the contiguous tangents that it is traced with, `.contiguous()` leaves no node in the graph.
-        kernel[(ROWS,)](of_square.contiguous(), of_cube.contiguous(), x, result)
-        return result
+by_rows = triton_stubs.traceable(square_and_cube_backward)
+in_blocks = triton_stubs.traceable(square_and_cube_backward_in_blocks)
+autotuned = triton_stubs.autotuned(in_blocks, [triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 256})])
 
 
-def region(x, y):
-    return *SquareAndCube.apply(x), y.sin()
+def launch_by_rows(*tensors):
+    by_rows[(ROWS,)](*tensors)
 
 
-def interpreted(*layouts):
+def launch_with_a_constexpr(*tensors):
+    in_blocks[(2,)](*tensors, ROWS * 16, BLOCK=ROWS * 8)
+
+
+def launch_autotuned(*tensors):
+    autotuned[lambda chosen: (triton.cdiv(ROWS * 16, chosen["BLOCK"]),)](*tensors, ROWS * 16)
+
+
+@torch.library.triton_op("lazybwd_tests::square_and_cube_backward", mutates_args=["result"])
+def launch_as_an_operator(of_square: Tensor, of_cube: Tensor, x: Tensor, result: Tensor) -> None:
+    torch.library.wrap_triton(by_rows)[(ROWS,)](of_square, of_cube, x, result)
+
+
+def region_with(launch):
+    class SquareAndCube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x, x * x * x
+
+        @staticmethod
+        def backward(ctx, of_square, of_cube):
+            (x,) = ctx.saved_tensors
+            result = torch.empty_like(x)
+            # On the contiguous tangents that it is traced with, `.contiguous()` leaves no node in the graph.
+            launch(of_square.contiguous(), of_cube.contiguous(), x, result)
+            return result
+
+    return lambda x, y: (*SquareAndCube.apply(x), y.sin())
+
+
+def interpreted(*layouts, launch=launch_by_rows, backend="lazybwd"):
     torch.compiler.reset()
     torch.manual_seed(0)
     tangents = [layout and TANGENTS[layout](ROWS) for layout in layouts]
-    launches, report = against_eager(region, tangents, triton_stubs.launches())
-    ours = [launch for launch in launches if launch.kernel.startswith("square_and_cube_backward")]
-    return {**report, "strides": [[tensor.stride() for tensor in launch.tensors] for launch in ours]}
+    launches, report = against_eager(region_with(launch), tangents, triton_stubs.launches(), backend)
+    ours = [each for each in launches if each.kernel.startswith("square_and_cube_backward")]
+    return {**report, "strides": [[tensor.stride() for tensor in each.tensors] for each in ours]}
 
 
 CASES = {
@@ -63,6 +93,13 @@ CASES = {
     "transposed, second unused": functools.partial(interpreted, "transposed", None, None),
     "expanded, second unused": functools.partial(interpreted, "expanded scalar", None, None),
     "both unused": functools.partial(interpreted, None, None, "transposed"),
+    "triton_op": functools.partial(interpreted, "transposed", None, None, launch=launch_as_an_operator),
+    "constexpr": functools.partial(
+        interpreted, "transposed", None, None, launch=launch_with_a_constexpr, backend="lazybwd_eager"
+    ),
+    "autotuned": functools.partial(
+        interpreted, "transposed", None, None, launch=launch_autotuned, backend="lazybwd_eager"
+    ),
 }
 
 if __name__ == "__main__":

@@ -1,17 +1,9 @@
 """Triton kernels run on CPU tensors in Triton's interpreter, behind `torch.compile(backend="lazybwd")`."""
 
 import pytest
+from triton_cases import TANGENTS
 from triton_harness import run_recipe
 
-LAYOUTS = [
-    "dense",
-    "transposed",
-    "16 of 17 columns",
-    "misaligned",
-    "expanded inner",
-    "expanded outer",
-    "expanded scalar",
-]
 ROWS_OF_16 = [16, 1]
 
 
@@ -32,7 +24,7 @@ def assert_one_kernel_reads_in_place(result):
     assert (result["variants"], result["copies"], result["fallbacks"], result["replays"]) == (1, 0, 0, 0)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", TANGENTS)
 @pytest.mark.parametrize("region", ["pointwise", "normalised"])
 def test_a_generated_kernel_reads_the_tangent_where_it_lies(generated, region, layout):
     assert_one_kernel_reads_in_place(generated[f"{region}, {layout}"])
@@ -55,6 +47,9 @@ def test_a_generated_kernel_reads_only_the_tangents_that_arrive(generated, case,
         "sliced and misaligned",
         "transposed, second unused",
         "expanded, second unused",
+        "triton_op",
+        "constexpr",
+        "autotuned",
     ],
 )
 def test_a_user_written_kernel_gets_the_strides_it_was_traced_with(user_written, case):

@@ -53,3 +53,11 @@ def test_a_tangent_in_aligned_runs_is_loaded_four_at_a_time(lowered, case):
 )
 def test_any_other_tangent_has_no_vector_load(lowered, case):
     assert {is_vector(load) for load in lowered[case]["tangent_loads"]} == {False}
+
+
+def test_the_backward_of_flex_attention_lowers_to_inductors_template(lowered):
+    result = lowered["flex attention"]
+    assert result["difference"] is None
+    assert sum(name.startswith("triton_tem_") for name in result["kernels"]) == 1
+    assert set(result["targets"]) == {"sm_90a"}
+    assert (result["variants"], result["fallbacks"]) == (1, 0)

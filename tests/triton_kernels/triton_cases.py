@@ -4,6 +4,7 @@ import functools
 
 import torch
 from support import assert_same, eager, leaf
+from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
 
@@ -21,8 +22,6 @@ TANGENTS = {
     "expanded scalar": lambda rows: torch.randn(()).expand(rows, COLUMNS),
 }
 
-compiled = functools.partial(torch.compile, backend="lazybwd", fullgraph=True, dynamic=False)
-
 
 def pointwise(x, y):
     return (x.sin() * y,)
@@ -37,7 +36,15 @@ def two_heads(x, y):
     return x.sin(), (x * y).cos()
 
 
-def against_eager(region, tangents, watching):
+def flexible(x, y):
+    def heads(value):
+        return value.view(1, 2, -1, COLUMNS)
+
+    attended = flex_attention(heads(x), heads(y), heads(y), lambda score, batch, head, row, column: score * 0.5)
+    return attended.view(x.shape), y.sin()
+
+
+def against_eager(region, tangents, watching, backend="lazybwd"):
     """Runs the region eagerly and compiled. A tangent of None leaves its output unused.
 
     The compiled backward runs within the context manager `watching`. Returns what that gave, and a report.
@@ -57,7 +64,7 @@ def against_eager(region, tangents, watching):
 
     expected = start(eager)()
     before = lazybwd.stats()
-    finish = start(compiled)
+    finish = start(functools.partial(torch.compile, backend=backend, fullgraph=True, dynamic=False))
     with watching as watched:
         actual = finish()
     after = lazybwd.stats()

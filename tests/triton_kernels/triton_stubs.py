@@ -19,6 +19,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
+from torch.nn.attention import flex_attention
 from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -87,7 +88,16 @@ def launches():
 
 def traceable(kernel):
     """Dynamo cannot trace an interpreted kernel, but can trace this twin. Inductor's copy of it is interpreted."""
-    return triton.JITFunction(kernel.fn)
+    twin = triton.JITFunction(kernel.fn)
+    twin.run = lambda *args, **kwargs: kernel.run(*args, **kwargs)  # The debug backend launches the twin itself.
+    return twin
+
+
+def autotuned(kernel, configs):
+    """There is no device to time on, so every configuration takes as long."""
+    tuner = triton.autotune(configs, key=[])(kernel)
+    tuner._bench = lambda *args, **kwargs: [1.0]
+    return tuner
 
 
 class Kernel(NamedTuple):
@@ -110,6 +120,7 @@ def pretend_to_have_an_h100():
     torch.cuda.get_device_properties = lambda device=None: _H100
     CudaInterface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
     CudaInterface.Worker.get_device_properties = staticmethod(torch.cuda.get_device_properties)
+    flex_attention._validate_device = lambda *_: None
     make_spec = TensorSpec.__init__
 
     def make_cuda_spec(spec, *args, **kwargs):
