@@ -9,7 +9,7 @@ from pathlib import Path
 from models import runner, suites
 from models.report import publish
 from models.rows import Row, write_csv
-from models.settings import Settings, add_model_flags, add_process_flags, base_parser
+from models.settings import Settings, add_model_flags, add_process_flags, base_parser, positive
 from models.table import markdown
 
 
@@ -33,6 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="list the workloads, marking those that would run, and stop")
     add("--output", type=Path, help="the CSV (results/performance.csv or accuracy.csv); table and plot go beside it")
     add_process_flags(parser)
+    add("--compile-rounds", type=positive, default=Settings.compile_rounds, help="cold compiles to time (%(default)s)")
     add_model_flags(parser)
     return parser
 

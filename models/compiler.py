@@ -8,6 +8,7 @@ import torch
 import torch._dynamo.config
 import torch._dynamo.pgo
 import torch._dynamo.utils
+import torch._inductor.codecache
 import torch._inductor.config
 import torch._inductor.utils
 from torch import nn
@@ -48,6 +49,7 @@ def pay_one_off_costs(task: Task, settings: Settings) -> None:
             torch.compile(vectorised.to(settings.device), **arguments)(images).sum().backward()
             # Kernels without vector code have a precompiled header of their own.
             torch.compile(lambda x: x.sin(), **arguments)(scalar).backward()
+    torch._inductor.codecache.torch_key()  # The cache's hash of PyTorch's own source.
     # Dynamo reads the source of a library, and imports its support for it, when it first meets it.
     Contender(TESTED, task, Settings(backend="eager", device=settings.device, amp=settings.amp)).step()
     torch.compiler.reset()

@@ -7,8 +7,10 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from models import compiler, meters
-from models.contenders import EAGER, LIMIT, STOCK, Contender, backend_of, contender, roles
+from models.contenders import EAGER, LIMIT, STOCK, TESTED, Contender, backend_of, contender, roles
 from models.rows import Row
 from models.settings import Settings
 from models.task import Task
@@ -43,6 +45,19 @@ def _warm_up(runner: Contender) -> dict[str, Any]:
         blocks = _python_blocks() - blocks
     columns = {"compilation_latency": first, "warmup_latency": seconds, "python_blocks": blocks}
     return columns | compiler.counts_since(before)
+
+
+def _cold_compiles(task: Task, settings: Settings, first: dict[str, float]) -> dict[str, list[float]]:
+    """`first` is the round of the warm-up, which lazybwd leads. Whoever leads pays for imports, so they take turns."""
+    seconds = {role: [first[role]] for role in (TESTED, STOCK)}
+    for lap in range(1, settings.compile_rounds):
+        for role in (STOCK, TESTED) if lap % 2 else (TESTED, STOCK):
+            torch.compiler.reset()
+            runner = contender(role, task, settings)
+            gc.collect()
+            with compiler.cold_caches(), compiler.own_dynamo_state():
+                seconds[role].append(meters.time_steps(runner, 1).step)
+    return seconds
 
 
 def _ratio(a: float | None, b: float | None) -> float | None:
@@ -80,7 +95,6 @@ def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
         row.eager_peak_mem, row.dynamo_peak_mem = memory[EAGER].peak / GB, memory[role].peak / GB
         row.compression_ratio = _ratio(memory[EAGER].peak, memory[role].peak)
         row.peak_ratio = _ratio(memory[role].peak, memory[baseline].peak)
-        row.compile_ratio = _ratio(row.compilation_latency, rows[baseline].compilation_latency)
         if role == LIMIT:  # one graph, with no backward of its own
             continue
         row.backward_latency = 1e3 * statistics.median(backwards[role])
@@ -88,4 +102,13 @@ def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
             backwards[baseline], backwards[role]
         )
         row.held_mem, row.held_ratio = memory[role].held / GB, _ratio(memory[role].held, memory[baseline].held)
+    if baseline == STOCK:
+        del runners
+        seconds = _cold_compiles(task, settings, {role: row.compilation_latency or 0 for role, row in rows.items()})
+        for role, times in seconds.items():
+            row = rows[role]
+            row.compilation_latency = statistics.median(times)
+            row.compile_ratio_low, row.compile_ratio, row.compile_ratio_high = meters.paired_ratio(
+                times, seconds[STOCK]
+            )
     return list(rows.values())

@@ -57,6 +57,8 @@ class Row:
     peak_ratio: float | None = None
     held_ratio: float | None = None
     compile_ratio: float | None = None
+    compile_ratio_low: float | None = None
+    compile_ratio_high: float | None = None
 
     unique_graphs: int | None = None
     graph_breaks: int | None = None

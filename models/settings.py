@@ -21,6 +21,7 @@ class Settings:
     dynamic_shapes: bool = False
     pretrained: bool = False
     repeat: int = 10
+    compile_rounds: int = 2
     warmup: int = 12
     timeout: float = 1200
 

@@ -10,8 +10,8 @@ Result = dict[str, Row]
 """One workload's rows, by contender."""
 
 LEGEND = (
-    "Step and backward are speedups (higher is better): the median over rounds, then the quartiles. "
-    "Memory and compile time are shares of the baseline's (lower is better)."
+    "Step and backward are speedups (higher is better). Memory and compile time are shares of the baseline's (lower is "
+    "better). A time is the median over rounds, then the quartiles."
 )
 
 
@@ -56,6 +56,13 @@ def _share(ratio: float | None, amount: float | None, unit: str, scale: float = 
     return f"{amount * scale:.1f} {unit}" if ratio is None else f"{ratio:.2f} ({amount * scale:.1f} {unit})"
 
 
+def _compile_time(row: Row) -> str:
+    seconds = _share(None, row.compilation_latency, "s")
+    if row.compile_ratio is None:
+        return seconds
+    return f"{row.compile_ratio:.2f} ({row.compile_ratio_low:.2f}-{row.compile_ratio_high:.2f}), {seconds}"
+
+
 def _other(row: Row | None) -> str:
     if row is None:
         return ""
@@ -71,7 +78,7 @@ def _performance_line(result: Result) -> list[str]:
         _spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
         _share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
         _share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
-        _share(row.compile_ratio, row.compilation_latency, "s"),
+        _compile_time(row),
         _other(result.get("eager") if row.baseline != "eager" else None),
         _other(result.get("by hand") or result.get("limit")),
         _notes(row),
