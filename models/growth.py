@@ -25,6 +25,7 @@ COLUMNS = {
     "compilation_latency": ("first step, s", 1),
     "warmup_latency": ("to the steady plan, s", 1),
     "abs_latency": ("step, us", 1e3),
+    "python_calls": ("Python calls a step", 1),
     "dynamo_peak_mem": ("peak tensors, KiB", 1e9 / 2**10),
     "python_blocks": ("Python blocks kept, thousands", 1e-3),
 }

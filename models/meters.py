@@ -1,5 +1,6 @@
 """The time and the memory of a step."""
 
+import cProfile
 import itertools
 import math
 import statistics
@@ -63,6 +64,13 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     ratios = [a / b for a, b in zip(numerators, denominators)]
     low, median, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
     return low, median, high
+
+
+def python_calls(contender: Contender) -> int:
+    """The functions that Python calls in the next step: a measure of overhead that the machine's noise cannot move."""
+    with cProfile.Profile() as profiler:
+        contender.step()
+    return sum(entry.callcount for entry in profiler.getstats())
 
 
 @dataclass(frozen=True)

@@ -83,10 +83,11 @@ def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
     steps = {role: [sample.step for sample in times] for role, times in samples.items()}
     backwards = {role: [sample.backward for sample in times] for role, times in samples.items()}
     memory = {runner.role: meters.memory(runner) for runner in runners}
+    calls = {runner.role: meters.python_calls(runner) for runner in runners}
 
     baseline = STOCK if STOCK in rows else EAGER
     for role, row in rows.items():
-        row.baseline = baseline
+        row.baseline, row.python_calls = baseline, calls[role]
         row.abs_latency = 1e3 * statistics.median(steps[role])
         row.speedup = meters.paired_ratio(steps[EAGER], steps[role])[1]
         row.step_speedup_low, row.step_speedup, row.step_speedup_high = meters.paired_ratio(

@@ -43,6 +43,8 @@ class Row:
     """GB, as are the next two."""
     dynamo_peak_mem: float | None = None
     held_mem: float | None = None
+    python_calls: int | None = None
+    """In one step."""
     python_blocks: int | None = None
     """Blocks of Python's allocator that the warm-up left in use."""
 

@@ -2,9 +2,12 @@
 
 import pytest
 import runner_workloads
+import torch
+from support import SETTLING_STEPS
 
 from models import __main__ as command
-from models import demo, growth, pretrained, report, suites, warm_start
+from models import demo, growth, meters, pretrained, report, suites, warm_start
+from models.contenders import TESTED, Contender
 from models.rows import read_csv
 from models.settings import Settings
 from models.task import Workload
@@ -73,9 +76,16 @@ def test_the_demo_shows_what_was_avoided():
 
 
 @pytest.mark.parametrize("axis", growth.AXES)
-def test_the_growth_workloads_grow_along_their_axis(axis):
-    sizes = [sum(1 for _ in growth.AXES[axis](count).model.parameters()) for count in (2, 20)]
-    assert sizes[1] > 5 * sizes[0]
+def test_the_calls_of_a_step_grow_no_faster_than_the_graph(axis):
+    def calls(count):
+        torch.compiler.reset()
+        runner = Contender(TESTED, growth.AXES[axis](count), Settings(backend="lazybwd_eager"))
+        for _ in range(SETTLING_STEPS):
+            runner.step()
+        return meters.python_calls(runner)
+
+    small, medium, large = map(calls, (2, 6, 10))
+    assert 0 < large - medium <= medium - small
 
 
 @pytest.mark.slow
