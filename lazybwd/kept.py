@@ -37,7 +37,9 @@ class Inputs:
         self.static = traced.parameters | traced.leaves
         self.unchanged = [index for index in tensors if index not in self.mutated]
         self.transient = [index for index in self.unchanged if index not in self.static]
-        self.viewed = {i for p, i in first.saved_inputs.items() if first.specs[p] != traced.forward.inputs[i]}
+        saved = range(traced.num_scalars, first.num_saved) if traced.flat else ()
+        views = ((first.input_aliased_by(position), first.specs[position]) for position in saved)
+        self.viewed = {index for index, spec in views if index is not None and spec != traced.forward.inputs[index]}
         """The plan saves views of these, so keeping them costs no memory."""
         self.computed = [index for index in traced.requires_grad - traced.leaves if index not in self.mutated]
         self.read = first.inputs_behind(range(first.num_saved)) if first.has_backward else ALL

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lazybwd import overwritten
 from lazybwd._torch import subclasses
 from lazybwd._torch.graphs import spec
 from lazybwd._torch.settings import Settings
@@ -15,7 +16,6 @@ from lazybwd._torch.shapes import Expr, SymbolTable, TensorSpec
 from lazybwd._torch.traced import Traced
 from lazybwd.passes.prune import Pruned, prune
 from lazybwd.records import PlanRecord
-from lazybwd.restride import copied, same_view_of
 from lazybwd.signature import ALL, Scope, bits
 
 if TYPE_CHECKING:
@@ -69,15 +69,7 @@ class Plan:
             if traced.gradients
             else [range(index, index + 1) for index in range(traced.num_inputs)]
         )
-        saved = range(traced.num_scalars, self.num_saved) if traced.flat else ()
-        self.saved_inputs = {p: index for p in saved if (index := self.input_aliased_by(p)) is not None}
-        """By position, the input that a saved tensor is, or is a view of."""
-        written = traced.backward.mutated_inputs
-        self._overwritten = {
-            p - traced.num_scalars: i for p, i in self.saved_inputs.items() if i in traced.mutated and p not in written
-        }
-        """The saved tensors that view an input which the forward then overwrites, as MoCo's queue is. Inductor drops
-        the user's `clone`, so stock raises or, worse, reads the new values."""
+        self._run = overwritten.forward_saving_old_values(traced, self.num_saved)
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
     def _sized(self, positions: range) -> list[int]:
@@ -99,16 +91,8 @@ class Plan:
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, Saved]:
         """The outputs, and what the backward needs besides `ctx.to_save`."""
-        overwritten = self._overwritten
-        old = {i: copied(inputs[i], inputs[i].stride()) for i in set(overwritten.values())} if overwritten else {}
         saved = Saved()
-        outputs, saved.scalars, saved.unchecked = self.traced.run_forward(ctx, inputs)
-        if old:
-            values, count = [*ctx.to_save, *saved.unchecked], len(ctx.to_save)
-            for place, index in overwritten.items():
-                values[place] = same_view_of(old[index], values[place], inputs[index])
-            ctx.save_for_backward(*values[:count])
-            saved.unchecked = values[count:]
+        outputs, saved.scalars, saved.unchecked = self._run(ctx, inputs)
         saved.symbols, saved.strides, saved.output_parts = (), (), {}
         if self.symbols.symbols or not self.plain:
             values = [*saved.scalars, *ctx.to_save, *saved.unchecked, *self._stand_ins(outputs)]

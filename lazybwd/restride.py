@@ -22,10 +22,3 @@ def copied(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
         distinct = distinct.narrow(dim, 0, 1)
     copy = torch.empty_strided(distinct.shape, stride, dtype=tensor.dtype, device=tensor.device).copy_(distinct)
     return copy.expand(tensor.shape) if expanded else copy
-
-
-def same_view_of(copy: torch.Tensor, view: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
-    """What `view` is to `original`, of a copy with the same strides. A `view` with its own memory stays."""
-    if view.untyped_storage().data_ptr() != original.untyped_storage().data_ptr():
-        return view
-    return copy.as_strided(view.shape, view.stride(), int(view.storage_offset() - original.storage_offset()))

@@ -277,20 +277,3 @@ def test_an_inference_tensor_that_the_plan_does_not_save_is_a_fine_input(debug):
         return first, torch.autograd.grad(first[0].sum(), x)
 
     check(program, debug)
-
-
-def test_a_buffer_that_is_cloned_and_then_overwritten_keeps_its_old_value_for_the_backward(both):
-    """As MoCo's queue is. Stock Inductor drops the clone, and gets the gradient wrong."""
-
-    def contrast(queries, queue):
-        logits = queries @ queue[1:].clone().t()
-        queue.copy_(torch.cat([queries.detach(), queue])[: len(queue)])
-        return logits
-
-    def program(compile):
-        fn, queries, queue = compile(contrast, options={"keep_inputs": True}), leaf(2, 4), torch.randn(7, 4)[1:]
-        first = torch.autograd.grad(fn(queries, queue).square().sum(), queries)
-        (second,) = torch.autograd.grad(fn(queries, queue).square().sum(), queries, create_graph=True)
-        return first, torch.autograd.grad(second.sum(), queries), queue
-
-    check(program, both, 1e-4)

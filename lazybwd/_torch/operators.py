@@ -46,6 +46,12 @@ def base_of(node: Any) -> Node:
     return node
 
 
+def shares_memory(node: Node) -> bool:
+    """Any view of its first argument: also `as_strided`, another dtype, and one part of a split."""
+    is_aten_view = isinstance(node.target, OpOverload) and node.target.is_view and isinstance(node.args[0], Node)
+    return is_aten_view or is_view(node) or node.target is operator.getitem
+
+
 def may_alias(node: Node) -> bool:
     return not isinstance(node.target, OpOverload) or node.target.is_view
 

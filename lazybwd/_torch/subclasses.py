@@ -3,8 +3,8 @@
 Private APIs:
 - `_dispatch_keys`: one cheap call that tells an ordinary tensor from a negative view, a sparse or a vmapped one.
 - `torch._C._functorch`: whether a transform has wrapped a tensor.
-- `__tensor_flatten__`, `__coerce_same_metadata_as_tangent__`, `SubclassCreationMeta`: the wrapper subclass protocol,
-  and AOTAutograd's record of what it traced.
+- `__tensor_flatten__`, `__coerce_same_metadata_as_tangent__`, `SubclassCreationMeta`,
+  `runtime_unwrap_tensor_subclasses`: the wrapper subclass protocol, and AOTAutograd's record of what it traced.
 """
 
 import sys
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, _functorch
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+from torch._functorch._aot_autograd.subclass_utils import runtime_unwrap_tensor_subclasses
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
@@ -152,10 +153,15 @@ def coerce(tensor: Any, traced: Any) -> torch.Tensor | None:
 
 
 def flat_range(traced: Any) -> range:
-    """Which of the backward graph's outputs make up the gradient that `traced` describes."""
+    """Which of a flat graph's inputs or outputs make up the tensor that `traced` describes."""
     if isinstance(traced, SubclassCreationMeta):
         return range(traced.flat_tensor_start_idx, traced.flat_tensor_start_idx + traced.arg_count)
     return range(traced.unwrapped_idx, traced.unwrapped_idx + 1)
+
+
+def flat_inputs(inputs: Sequence[Any], traced: list[Any]) -> list[Any]:
+    """What the flat forward takes for them."""
+    return runtime_unwrap_tensor_subclasses(list(inputs), subclass_metas=traced, append_symints=True)
 
 
 def unflatten(flat: Sequence[Any], traced: Any) -> Any:

@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from lazybwd._torch import operators
+from lazybwd._torch import operators, subclasses
 from lazybwd._torch.forward import runner
 from lazybwd._torch.graphs import SpecGraph
 from lazybwd._torch.shapes import spec_of
@@ -52,7 +52,7 @@ class ForwardFacts:
             if not isinstance(node.meta.get("val"), torch.SymInt) or "unbacked_bindings" in node.meta:
                 for source in node.all_input_nodes:
                     depends_on[node] |= depends_on[source]
-            if operators.is_view(node) and node.args[0] in aliases:
+            if operators.shares_memory(node) and node.args[0] in aliases:
                 aliases[node] = aliases[node.args[0]]
         outputs: Any = module.graph.output_node().args[0]
         draws = [draw for node in calls for draw in operators.draws(node, children)]
@@ -148,6 +148,8 @@ class Traced:
         inputs = metadata.input_info
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
+        self._input_kinds = kinds = subclass_metadata and list(metadata.subclass_inp_meta)
+        self.flat_mutated = {p for i in self.mutated for p in (subclasses.flat_range(kinds[i]) if kinds else [i])}
         self.mutates_metadata = any(info.mutates_metadata or info.mutates_storage_metadata for info in inputs)
         self.leaves = {i for i, info in enumerate(inputs) if info.is_leaf and info.requires_grad}
         self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
@@ -158,6 +160,9 @@ class Traced:
         )
         """It changes no input, and no output shares memory with an input or with another output."""
         self.parameters = frozenset(metadata.static_input_indices)
+
+    def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return subclasses.flat_inputs(inputs, self._input_kinds) if self._input_kinds else inputs
 
     def saved_as_output(self, saved: int, num_saved: int) -> int:
         """The forward's output that is the backward's input `saved`. The scalars come last there, and first here."""
