@@ -37,10 +37,6 @@ class Inputs:
         self.static = traced.parameters | traced.leaves
         self.unchanged = [index for index in tensors if index not in self.mutated]
         self.transient = [index for index in self.unchanged if index not in self.static]
-        saved = range(traced.num_scalars, first.num_saved) if traced.flat else ()
-        views = ((first.input_aliased_by(position), first.specs[position]) for position in saved)
-        self.viewed = {index for index, spec in views if index is not None and spec != traced.forward.inputs[index]}
-        """The plan saves views of these, so keeping them costs no memory."""
         self.computed = [index for index in traced.requires_grad - traced.leaves if index not in self.mutated]
         self.read = first.inputs_behind(range(first.num_saved)) if first.has_backward else ALL
         """A bit for each input whose value some gradient depends on."""
@@ -63,7 +59,7 @@ class Kept:
         self._saved: list[int] = []
         for index in inputs.transient:
             tensor = values[index]
-            if keep or (index in inputs.viewed and not engine.saved_tensor_hooks()):
+            if keep:
                 if tensor.is_inference():  # Autograd refuses to save it.
                     continue
                 to_save.append(tensor)

@@ -24,10 +24,10 @@ def first_plan(
 ) -> tuple[Callable[..., Any], Plan | None]:
     """The compiled forward, and its plan unless the region needs no backward."""
     try:
-        return _compile(module, examples, settings, Scope(), adopt, {})
+        return _compile(source, module, examples, settings, Scope(), adopt, {})
     except UntraceableBackward:
         # Some output has no derivative. Which ones are needed, the first backward will say.
-        return _compile(source.copy_to_compile(), examples, settings, NOTHING, adopt, {})
+        return _compile(source, source.copy_to_compile(), examples, settings, NOTHING, adopt, {})
 
 
 def later_plan(
@@ -38,7 +38,7 @@ def later_plan(
     unusual = [slot for slot, kind in scope.kinds if not isinstance(kind, subclasses.Batched)]
     with settings.compiling(shapes, "plan"), settings.as_in_the_forward():
         fakes = {slot: shapes.example_like(tangents[slot]) for slot in unusual}
-        _, plan = _compile(source.copy_to_compile(), examples, settings, scope, adopt, fakes)
+        _, plan = _compile(source, source.copy_to_compile(), examples, settings, scope, adopt, fakes)
     if plan is None:
         raise CannotTrace("traced again, it needs no backward")
     plan.accepts = source.check(shapes)
@@ -46,6 +46,7 @@ def later_plan(
 
 
 def _compile(
+    source: Source,
     module: GraphModule,
     examples: Sequence[Any],
     settings: Settings,
@@ -56,7 +57,7 @@ def _compile(
     start, plans = time.perf_counter(), []
 
     def make_plan(traced: Traced) -> Callable[[list[Any]], Any]:
-        plans.append(Plan(scope, traced, settings))
+        plans.append(Plan(scope, traced, settings, source.cloned if traced.num_inputs == len(source) else ()))
         return adopt(plans[-1])
 
     forward = dynamo.unwrap_disabled(aot.compile_forward(module, examples, settings, scope, make_plan, tangents))

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 
 class Pending:
-    """Autograd holds the plan's `count` saved tensors, and after them the kept inputs."""
+    """Autograd holds the plan's `count` saved tensors, then their witnesses, and from `end` on the kept inputs."""
 
     __slots__ = (
         "count",
         "early",
+        "end",
         "kept",
         "plan",
         "region",
@@ -32,11 +33,15 @@ class Pending:
         "strides",
         "to_save",
         "versions",
+        "witnessed",
     )
 
     saved: Saved
     streams: streams.Streams
     count: int
+    end: int
+    witnessed: Sequence[int]
+    """For each witness, which saved tensor it speaks for."""
     versions: list[int] | None
     strides: list[Any] | None
 
@@ -53,11 +58,14 @@ class Pending:
         plan = self.plan
         outputs, self.saved = plan.run_forward(ctx, arguments)
         self.streams, tensors = streams.current(), ctx.to_save
-        self.count = len(tensors)
-        if self.to_save:
-            ctx.save_for_backward(*tensors, *self.to_save)
-            self.to_save.clear()
-        if engine.saved_tensor_hooks():
+        self.count, self.witnessed = len(tensors), ()
+        hooked = engine.saved_tensor_hooks()  # As in eager, what a hook packs is not checked.
+        if not hooked and (pairs := plan.views.witnesses(tensors, arguments, outputs)):
+            self.witnessed, witnesses = zip(*pairs)
+            tensors += witnesses
+        self.end, ctx.to_save = len(tensors), (*tensors, *self.to_save)
+        self.to_save.clear()
+        if hooked:
             self.versions, self.strides = None, [None if t.is_nested else t.stride() for t in ctx.to_save]
         else:
             self.versions, self.strides = engine.versions(tensors), None
@@ -93,9 +101,10 @@ class Pending:
                 if self.strides is None:
                     return tensors
                 return [t if stride is None else restrided(t, stride) for t, stride in zip(tensors, self.strides)]
-        for index in read if self.versions else ():
-            if index < self.count:
-                engine.check_version(tensors[index], self.versions[index], "a tensor saved for the backward")  # type: ignore[index]
+        places = set(read)
+        for tensor, version, place in zip(tensors, self.versions or (), [*range(self.count), *self.witnessed]):
+            if place in places:
+                engine.check_version(tensor, version, "a tensor that the backward reads")
         return tensors
 
     def repeats(self, scope: Scope) -> bool:
@@ -113,11 +122,11 @@ class Pending:
         region = self.region
         if scope is not region.whole and self.leaves_work(scope):
             if region.expects_separate_backwards(self.early):
-                self.kept.hold(tensors[self.count :])
+                self.kept.hold(tensors[self.end :])
             elif region.has_independent_outputs(scope):
                 region.lingering = self.kept.transients()
         # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
-        self.stash = [tensor.detach() for tensor in tensors[: self.count]] if stash else None
+        self.stash = [tensor.detach() for tensor in tensors[: self.end]] if stash else None
         if self.saved.unchecked and not stash:
             self.saved.unchecked = [None] * len(self.saved.unchecked)
         self.spent += (scope,)

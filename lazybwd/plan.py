@@ -3,12 +3,11 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazybwd import overwritten
 from lazybwd._torch import subclasses
 from lazybwd._torch.graphs import spec
 from lazybwd._torch.settings import Settings
@@ -16,6 +15,7 @@ from lazybwd._torch.shapes import Expr, SymbolTable, TensorSpec
 from lazybwd._torch.traced import Traced
 from lazybwd.passes.prune import Pruned, prune
 from lazybwd.records import PlanRecord
+from lazybwd.saved_views import SavedViews
 from lazybwd.signature import ALL, Scope, bits
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Plan:
     router: "Router"
     first_symbols: Sequence[int] = ()
 
-    def __init__(self, scope: Scope, traced: Traced, settings: Settings) -> None:
+    def __init__(self, scope: Scope, traced: Traced, settings: Settings, cloned: Collection[int]) -> None:
         self.scope, self.traced, self.settings = scope, traced, settings
         self.record = PlanRecord()
         self.has_backward = bool(scope.used)
@@ -69,7 +69,7 @@ class Plan:
             if traced.gradients
             else [range(index, index + 1) for index in range(traced.num_inputs)]
         )
-        self._run = overwritten.forward_saving_old_values(traced, self.num_saved)
+        self.views = SavedViews(traced, self.num_saved, cloned)
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
     def _sized(self, positions: range) -> list[int]:
@@ -92,7 +92,7 @@ class Plan:
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> tuple[Any, Saved]:
         """The outputs, and what the backward needs besides `ctx.to_save`."""
         saved = Saved()
-        outputs, saved.scalars, saved.unchecked = self._run(ctx, inputs)
+        outputs, saved.scalars, saved.unchecked = self.views.run_forward(ctx, inputs)
         saved.symbols, saved.strides, saved.output_parts = (), (), {}
         if self.symbols.symbols or not self.plain:
             values = [*saved.scalars, *ctx.to_save, *saved.unchecked, *self._stand_ins(outputs)]
@@ -138,7 +138,8 @@ class Plan:
         return [subclasses.unflatten(outputs, gradient) for gradient in self.traced.gradients]
 
     def input_aliased_by(self, position: int) -> int | None:
-        return self.traced.forward.aliases[self.traced.saved_as_output(position, self.num_saved)]
+        base = self.traced.forward.bases[self.traced.saved_as_output(position, self.num_saved)]
+        return self.traced.input_owners.get(base)
 
     def inputs_behind(self, positions: Sequence[int]) -> int:
         """A bit for each input that these saved values may have been computed from."""

@@ -80,7 +80,7 @@ def _inputs(ctx: Any, pending: Pending, scope: Scope) -> list[Any]:
     if not pending.kept.can_draw_again:
         raise _CannotReplay("it may draw random numbers, and its forward was captured in a CUDA graph")
     region.replayed = True
-    saved = () if pending.spent or not pending.kept.saves else pending.unpack(ctx, ())[pending.count :]
+    saved = () if pending.spent or not pending.kept.saves else pending.unpack(ctx, ())[pending.end :]
     streams.restore(pending.streams)
     return pending.kept.restore(saved, region.inputs_read_for(scope))
 

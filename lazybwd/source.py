@@ -22,6 +22,7 @@ class Source:
         self._specs = [None if index in special else spec_of(value) for index, value in enumerate(examples)]
         self._requires_grad = {index for index in self.tensors if examples[index].requires_grad}
         self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
+        self.cloned = dynamo.cloned_inputs(module)
         self.symbols = SymbolTable(self._specs)
         self.traceable = not any(isinstance(n, torch.SymInt) for index in special for n in examples[index].shape)
 

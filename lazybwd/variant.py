@@ -48,7 +48,9 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
         logs.log_artifact("variant", lambda: f"# {signature}\n{backward.graph.python_code('self').src}")
         if settings.inductor and backward.computes:
             bindings = dict(zip(symbols, shapes.symints))
-            run = inductor.compile_backward(backward, shapes, bindings, plan.traced, donates=signature.donates)
+            run = inductor.compile_backward(
+                backward, shapes, bindings, plan.traced, fixed=plan.views.static, donates=signature.donates
+            )
             accepts = shapes.guard()
         else:
             run, accepts = inductor.uncompiled(backward.module()), _any_sizes

@@ -10,8 +10,8 @@ from torch._functorch._aot_autograd import graph_capture
 from torch.utils.checkpoint import checkpoint
 
 import lazybwd
-from lazybwd import backend, plan
-from lazybwd._torch import aot, engine, stock
+from lazybwd import backend
+from lazybwd._torch import aot, engine, stock, traced
 from lazybwd.selfcheck import SelfCheck
 
 
@@ -60,14 +60,18 @@ def change_an_answer(monkeypatch):
 
 def reorder_saved_tensors(monkeypatch):
     """Nothing raises, and every gradient would be wrong."""
-    take = plan.take_unchecked
+    runner = traced.runner
 
-    def reversing(ctx):
-        ctx.save_for_backward(*reversed(ctx.to_save))
-        return take(ctx)
+    def reversing(function):
+        def run(ctx, inputs):
+            result = runner(function)(ctx, inputs)
+            ctx.save_for_backward(*reversed(ctx.to_save))
+            return result
+
+        return run
 
     monkeypatch.setattr(stock, "TESTED", ("0.0",))
-    monkeypatch.setattr(plan, "take_unchecked", reversing)
+    monkeypatch.setattr(traced, "runner", reversing)
 
 
 @pytest.mark.parametrize("move", [move_the_wrapper, move_the_joint, change_an_answer, reorder_saved_tensors])

@@ -2,7 +2,7 @@
 
 Private APIs:
 - `InstructionTranslator.current_tx()`: the frame being compiled, and the strides that will be guarded.
-- a placeholder's `_dynamo_source` and `example_value`.
+- a placeholder's `_dynamo_source` and `example_value`; `_has_storage`, `_is_alias_of`: which input a value views.
 - `torch._dynamo.disable`, `compiled_autograd`, `BackwardState`, `torch._dynamo.exc`.
 """
 
@@ -16,7 +16,7 @@ from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fal
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
@@ -73,10 +73,26 @@ def traced_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
+def cloned_inputs(module: GraphModule) -> list[int]:
+    """The inputs that the user's code clones, whole or through a view."""
+
+    def tensors(nodes: Sequence[Node]) -> list[tuple[int, torch.Tensor]]:
+        values = enumerate(node.meta.get("example_value") for node in nodes)
+        return [(i, value) for i, value in values if isinstance(value, torch.Tensor) and torch._C._has_storage(value)]
+
+    graph = module.graph
+    calls = [
+        node for node in graph.nodes if node.target is torch.clone or (node.op, node.target) == ("call_method", "clone")
+    ]
+    sources = tensors([source for call in calls for source in call.all_input_nodes])
+    inputs = tensors(graph.find_nodes(op="placeholder"))
+    return [index for index, value in inputs if any(torch._C._is_alias_of(value, source) for _, source in sources)]  # type: ignore[attr-defined]
+
+
 def copy_for_later(module: GraphModule) -> GraphModule:
     """A copy that holds no real input and no symbol of Dynamo's ShapeEnv. Compiling a graph consumes it."""
     graph = torch.fx.Graph()
-    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    copies: dict[Node, Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))
     for node, twin in copies.items():
         twin.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "unbacked_bindings")}

@@ -8,7 +8,7 @@ Private APIs:
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -42,13 +42,14 @@ def compile_backward(
     bindings: Bindings,
     traced: Traced,
     *,
+    fixed: Collection[int],
     donates: bool,
 ) -> Boxed:
     """Call this within `Settings.compiling`."""
     # Inductor finds static and donated inputs by position, and the passes have moved them.
     sources = [node.meta["source"] for node in graph.inputs]
     donated = [i for i, source in enumerate(sources) if donates and source in traced.donated]
-    static = [i for i, source in enumerate(sources) if source is None or source in traced.handover.static_inputs]
+    static = [i for i, source in enumerate(sources) if source is None or source in fixed]
     # These are in Inductor's cache key, so they are only what a plan has both when traced and when loaded.
     given = traced.handover.inductor_arguments
     arguments: dict[str, Any] = {

@@ -48,8 +48,12 @@ def base_of(node: Any) -> Node:
 
 def shares_memory(node: Node) -> bool:
     """Any view of its first argument: also `as_strided`, another dtype, and one part of a split."""
-    is_aten_view = isinstance(node.target, OpOverload) and node.target.is_view and isinstance(node.args[0], Node)
-    return is_aten_view or is_view(node) or node.target is operator.getitem
+    source = node.args[0] if node.args else None
+    if not isinstance(source, Node):
+        return False
+    if node.target is operator.getitem:
+        return shares_memory(source)
+    return is_view(node) or (isinstance(node.target, OpOverload) and node.target.is_view)
 
 
 def may_alias(node: Node) -> bool:

@@ -32,8 +32,8 @@ class ForwardFacts:
     inputs: list[Any]
     depends_on: list[int]
     """For each output, a bit for each input that it was computed from."""
-    aliases: list[int | None]
-    """For each output, the input that it is a view of."""
+    bases: list[int]
+    """For each output, a number for its memory: the position of the input that it views, or else a higher one."""
     draws: list[tuple[str, tuple[int | None, ...]]]
     """Each random operator, with its static sizes. Two forwards that agree on these draw the same numbers."""
     draws_like_eager: bool
@@ -45,22 +45,21 @@ class ForwardFacts:
     def of(module: GraphModule) -> "ForwardFacts":
         inputs, children = module.graph.find_nodes(op="placeholder"), dict(module.named_children())
         depends_on = {node: 1 << index for index, node in enumerate(inputs)}
-        aliases = {node: index for index, node in enumerate(inputs)}
+        bases = {node: index for index, node in enumerate(inputs)}
         calls = module.graph.find_nodes(op="get_attr") + [n for n in module.graph.nodes if n.op == "call_function"]
         for node in calls:
             depends_on[node] = 0
             if not isinstance(node.meta.get("val"), torch.SymInt) or "unbacked_bindings" in node.meta:
                 for source in node.all_input_nodes:
                     depends_on[node] |= depends_on[source]
-            if operators.shares_memory(node) and node.args[0] in aliases:
-                aliases[node] = aliases[node.args[0]]
+            bases[node] = bases[node.args[0]] if operators.shares_memory(node) else len(bases)
         outputs: Any = module.graph.output_node().args[0]
         draws = [draw for node in calls for draw in operators.draws(node, children)]
         suspects = [*draws, *filter(operators.is_opaque, calls)]
         return ForwardFacts(
             inputs=[spec_of(node.meta.get("val")) for node in inputs],
             depends_on=[depends_on.get(node, 0) for node in outputs],
-            aliases=[aliases.get(node) for node in outputs],
+            bases=[bases.get(node, len(bases) + index) for index, node in enumerate(outputs)],
             draws=[(str(node.target), _static_sizes(node)) for node in draws],
             draws_like_eager=not any(map(operators.draws_from_seed, draws)),
             generators=sorted({tensor.device for node in suspects for tensor in _results(node)} - {_META}, key=str),
@@ -148,8 +147,11 @@ class Traced:
         inputs = metadata.input_info
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
-        self._input_kinds = kinds = subclass_metadata and list(metadata.subclass_inp_meta)
-        self.flat_mutated = {p for i in self.mutated for p in (subclasses.flat_range(kinds[i]) if kinds else [i])}
+        self._input_kinds = subclass_metadata and list(metadata.subclass_inp_meta)
+        self.input_owners = _owners(self._input_kinds, len(inputs))
+        self.output_owners = _owners(
+            subclass_metadata and metadata.subclass_fw_graph_out_meta, metadata.num_forward_returns
+        )
         self.mutates_metadata = any(info.mutates_metadata or info.mutates_storage_metadata for info in inputs)
         self.leaves = {i for i, info in enumerate(inputs) if info.is_leaf and info.requires_grad}
         self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
@@ -167,6 +169,11 @@ class Traced:
     def saved_as_output(self, saved: int, num_saved: int) -> int:
         """The forward's output that is the backward's input `saved`. The scalars come last there, and first here."""
         return (saved - self.num_scalars) % num_saved - num_saved
+
+
+def _owners(kinds: Sequence[Any] | None, count: int) -> dict[int, int]:
+    """For each of the flat graph's inputs or outputs, which of the autograd function's it is a part of."""
+    return {flat: i for i in range(count) for flat in (subclasses.flat_range(kinds[i]) if kinds else [i])}
 
 
 def _slots(metadata: Any) -> list[Slot]:
