@@ -96,6 +96,17 @@ def test_a_gradient_leaves_in_the_layout_of_its_leaf(inductor):
     assert x.grad.stride() == x.stride()
 
 
+@pytest.mark.parametrize("make", [torch.randn, transposed])
+def test_a_gradient_that_accumulates_is_not_a_view_of_the_tangent(both, make):
+    def program(compile):
+        fn, a, b, tangent = compile(lambda a, b: (a.view(6, 4) + b.t()) * 1.0), leaf(24), leaf(4, 6), make(6, 4)
+        for _ in range(3):
+            fn(a, b).backward(tangent)
+        return a.grad, b.grad, tangent
+
+    check(program, both)
+
+
 def test_two_gradients_never_share_memory(both):
     def program(compile):
         a, b = leaf(4, 6), leaf(24)

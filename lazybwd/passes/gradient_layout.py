@@ -25,7 +25,9 @@ def match_leaves(backward: SpecGraph, leaves: Mapping[int, TensorSpec]) -> None:
             misplaced = order and traced_order and order != traced_order and operators.fuses(base)
             # Two `.grad`s must not share memory, and the engine cannot tell that Inductor's views do.
             shared = _is_all_of(base, gradient) and owners.setdefault(base, gradient) is not gradient
-            if misplaced or shared:
+            # Nor may one keep a view of a tangent, which is all that is left once Inductor has dropped a `* 1`.
+            borrowed = order and base.op == "placeholder" and base is not gradient
+            if misplaced or shared or borrowed:
                 outputs[position] = build.laid_out_as(backward.graph, gradient, leaf or spec(gradient))
     output.args = (tuple(outputs),)
 
