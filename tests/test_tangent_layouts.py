@@ -107,6 +107,33 @@ def test_a_gradient_that_accumulates_is_not_a_view_of_the_tangent(both, make):
     check(program, both)
 
 
+HALVES = {
+    "chunk": lambda tangent: tangent.chunk(2),
+    "unbind": lambda tangent: tangent.view(2, 3, 4).unbind(),
+    "as_strided": lambda tangent: tuple(tangent.as_strided((3, 4), (4, 1), offset) for offset in (0, 12)),
+}
+
+
+@pytest.mark.parametrize("halves", HALVES)
+def test_a_gradient_that_accumulates_is_not_a_part_of_the_tangent(both, halves):
+    class Join(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return torch.cat([a, b])
+
+        @staticmethod
+        def backward(ctx, tangent):
+            return HALVES[halves](tangent)
+
+    def program(compile):
+        fn, a, b, tangent = compile(lambda a, b: Join.apply(a, b) * 1.0), leaf(3, 4), leaf(3, 4), torch.randn(6, 4)
+        for _ in range(3):
+            fn(a, b).backward(tangent)
+        return a.grad, b.grad, tangent
+
+    check(program, both)
+
+
 def test_two_gradients_never_share_memory(both):
     def program(compile):
         a, b = leaf(4, 6), leaf(24)

@@ -41,7 +41,7 @@ def is_view(node: Node) -> bool:
 
 
 def base_of(node: Any) -> Node:
-    while is_view(node):
+    while shares_memory(node):
         node = node.args[0]
     return node
 
