@@ -1,6 +1,7 @@
 """Times reading tangents in place against copying them, for `mode="max-autotune"`."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -25,13 +26,20 @@ def copying_wins(plan: Plan, signature: Signature, call: Call) -> bool:
     settings = plan.settings.without_cudagraphs()
     contenders = [variant.build(plan, each, call, settings) for each in (in_place, replace(in_place, layouts=()))]
     sizes = plan.symbols.bind(call.symbols)
-    traced = {position: evaluate_all(plan.specs[position].stride, sizes) for position in call.pruned.reads}
-    arrived = {**traced, **{position: call.shapes[position][1] for position, _ in signature.layouts}}
-    inputs = {p: _made_up(plan.specs[p], evaluate_all(plan.specs[p].size, sizes), arrived[p]) for p in traced}
+    specs = {position: plan.specs[position] for position in call.pruned.reads}
+    traced = {
+        position: replace(spec, size=evaluate_all(spec.size, sizes), stride=evaluate_all(spec.stride, sizes), offset=0)
+        for position, spec in specs.items()
+    }
+    # This is the step's peak, with every activation alive. So only the inputs on trial get memory of their own.
+    inputs = _made_up(traced)
+    for position, layout in signature.layouts:
+        arrived = replace(traced[position], stride=call.shapes[position][1], offset=int(not layout.aligned))
+        inputs |= _made_up({position: arrived})
 
     def run(contender: Variant) -> None:
         to_copy = dict(signature.layouts).keys() - dict(contender.signature.layouts).keys()
-        tensors = [copied(tensor, traced[p]) if p in to_copy else tensor for p, tensor in inputs.items()]
+        tensors = [copied(tensor, traced[p].stride) if p in to_copy else tensor for p, tensor in inputs.items()]
         contender.run([*call.symbols_for(contender.signature), *tensors])
 
     device = plan.specs[signature.layouts[0][0]].device
@@ -40,8 +48,18 @@ def copying_wins(plan: Plan, signature: Signature, call: Call) -> bool:
     return copying < reading
 
 
-def _made_up(spec: TensorSpec, size: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
-    """Zero is a valid index, and one half gives no NaN or denormal that would slow a kernel down."""
-    extent = 1 + sum((n - 1) * step for n, step in zip(size, stride)) if all(size) else 0
-    fill = 0.5 if spec.differentiable else 0
-    return torch.full((extent,), fill, dtype=spec.dtype, device=spec.device).as_strided(size, stride)
+def _made_up(specs: Mapping[int, TensorSpec]) -> dict[int, torch.Tensor]:
+    """Views of one buffer for each dtype and device.
+
+    Zero is a valid index, and one half gives no NaN or denormal that would slow a kernel down.
+    """
+    buffers: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+    for spec in sorted(specs.values(), key=_extent, reverse=True):
+        if (spec.dtype, spec.device) not in buffers:
+            fill = 0.5 if spec.differentiable else 0
+            buffers[spec.dtype, spec.device] = torch.full((_extent(spec),), fill, dtype=spec.dtype, device=spec.device)
+    return {p: buffers[s.dtype, s.device].as_strided(s.size, s.stride, s.offset) for p, s in specs.items()}
+
+
+def _extent(spec: TensorSpec) -> int:
+    return spec.offset + 1 + sum((n - 1) * step for n, step in zip(spec.size, spec.stride)) if all(spec.size) else 1

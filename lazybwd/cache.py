@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lazybwd import misses, variant
-from lazybwd._torch import inductor, logs
+from lazybwd._torch import cudagraphs, inductor, logs
 from lazybwd._torch.settings import COMPILE_LOCK
 from lazybwd.plan import Plan
 from lazybwd.records import RegionRecord, summary
@@ -40,6 +40,8 @@ class VariantCache:
             if variant.needs_inductor(call.pruned.graph):
                 return self._build(reserve, call), None
             reason = f"it did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
+            if self._must_wait():
+                reason = "it first came while a CUDA graph was being captured. Warm up with the step that you capture"
             return self._without_compiling(reserve, call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:
@@ -49,6 +51,10 @@ class VariantCache:
         reserved = signature == reserve or any(each.signature == reserve for each in self._variants)
         return len(self._variants) < self._limit - (not reserved)
 
+    def _must_wait(self) -> bool:
+        """Stock compiles its one backward wherever it is first called. It never compiles a second inside a capture."""
+        return bool(self._variants) and cudagraphs.is_capturing()
+
     def _find(self, signature: Signature, call: Call) -> Variant | None:
         for each in self._variants:
             if each.signature == signature and each.accepts(call.symbols_for(signature)):
@@ -57,7 +63,7 @@ class VariantCache:
         return None
 
     def _try(self, signature: Signature, call: Call) -> Variant | None:
-        if not self.has_room_for(signature):
+        if not self.has_room_for(signature) or self._must_wait():
             return None
         if self._variants:
             message = misses.against_closest(self._plan, self._record, signature, call, self._variants)
@@ -73,9 +79,7 @@ class VariantCache:
             return None
 
     def _build(self, signature: Signature, call: Call) -> Variant:
-        # A CUDA graph that was recorded while its inputs died refuses a call in which they live on.
-        settings = self._plan.settings if signature.donates else self._plan.settings.without_cudagraphs()
-        built = variant.build(self._plan, signature, call, settings)
+        built = variant.build(self._plan, signature, call, self._plan.settings)
         misses.describe(self._plan, self._record, built, call)
         self._plan.record.variants.append(built.record)
         self._record.misses += 1

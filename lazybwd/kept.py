@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch import engine, inductor, subclasses, thread_state
+from lazybwd._torch import cudagraphs, engine, subclasses, thread_state
 from lazybwd.plan import Plan
 from lazybwd.restride import copied
 from lazybwd.signature import ALL, mask_of
@@ -90,7 +90,7 @@ class Kept:
         if type(value) is not weakref.ref:
             return value
         tensor = value()
-        return None if tensor is None or inductor.outlives_its_memory(tensor) else tensor
+        return None if tensor is None or cudagraphs.outlives_its_memory(tensor) else tensor
 
     def hold(self, saved: Sequence[torch.Tensor]) -> None:
         """Holds every input that is still there, for a backward that may come after autograd has freed `saved`."""

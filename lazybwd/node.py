@@ -73,6 +73,7 @@ def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Seq
         engine.raise_second_time(ctx)
     if not scope.used and not region.has_effects:
         region.planner.policy.observe(NOTHING)
+        pending.before_reading(())
         if not engine.graph_is_retained():
             pending.spend(ctx, NOTHING, pending.stash or (), pending.stash is not None)
         return [None] * plan.traced.num_inputs
@@ -110,6 +111,8 @@ def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any])
         return _run_own_plan(ctx, pending, scope, tangents)  # Its own variant may not read what is changed or freed.
     unread: list[Any] = [] if tensors else [None] * pending.count
     values = [*saved.scalars, *tensors[: pending.count], *unread, *saved.unchecked, *parts]
+    if pending.graphed:
+        pending.before_reading([values[position] for position in route.reads if position < plan.num_saved])
     if not retained:
         pending.spend(ctx, scope, tensors, stash)
     tangents.clear()

@@ -1,11 +1,11 @@
 """One forward, from its call until its last backward: what it saved, and which backwards have used it up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazybwd._torch import engine, inductor, streams
+from lazybwd._torch import cudagraphs, engine, streams
 from lazybwd.kept import Kept
 from lazybwd.plan import Plan, Saved
 from lazybwd.restride import restrided
@@ -22,6 +22,7 @@ class Pending:
         "count",
         "early",
         "end",
+        "graphed",
         "kept",
         "plan",
         "region",
@@ -53,10 +54,16 @@ class Pending:
         self.spent: tuple[Scope, ...] = ()
         """The backwards that ran without `retain_graph`."""
         self.stash: list[torch.Tensor] | None = None
+        self.graphed: cudagraphs.GraphedForward | None = None
 
     def run_forward(self, ctx: Any, arguments: Sequence[Any]) -> Any:
         plan = self.plan
-        outputs, self.saved = plan.run_forward(ctx, arguments)
+        if self.region.cudagraphs and (device := plan.traced.cudagraph_device) is not None:
+            before = cudagraphs.position(device)
+            outputs, self.saved = plan.run_forward(ctx, arguments)
+            self.graphed = cudagraphs.GraphedForward(device, before)
+        else:
+            outputs, self.saved = plan.run_forward(ctx, arguments)
         self.streams, tensors = streams.current(), ctx.to_save
         self.count, self.witnessed = len(tensors), ()
         hooked = engine.saved_tensor_hooks()  # As in eager, what a hook packs is not checked.
@@ -107,6 +114,15 @@ class Pending:
                 engine.check_version(tensor, version, "a tensor that the backward reads")
         return tensors
 
+    def before_reading(self, values: Iterable[Any]) -> None:
+        """Under CUDA graphs, call this with what a backward is about to read of its forward."""
+        if self.graphed is None:
+            return
+        if self.versions is not None:  # What a hook has packed is no longer the forward's memory.
+            self.graphed.check_memory(values)
+        if not torch.is_grad_enabled():  # After `create_graph`, the step goes on to its real backward.
+            self.graphed.begin_backward()
+
     def repeats(self, scope: Scope) -> bool:
         return any(scope.used & earlier.used and scope.wanted & earlier.wanted for earlier in self.spent)
 
@@ -131,5 +147,3 @@ class Pending:
             self.saved.unchecked = [None] * len(self.saved.unchecked)
         self.spent += (scope,)
         ctx.maybe_clear_saved_tensors()
-        if region.cudagraphs:
-            inductor.end_cudagraph_step()

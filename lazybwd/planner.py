@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lazybwd import partition, savings
-from lazybwd._torch import engine, logs
+from lazybwd._torch import cudagraphs, engine, logs
 from lazybwd._torch.settings import Settings
 from lazybwd.compiles import Compiles
 from lazybwd.plan import Plan
@@ -37,7 +37,8 @@ class Planner:
 
     def plan_for_forward(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> Plan:
         """`to_keep` are the inputs that only a later plan would have to keep."""
-        if self.policy.step() and not engine.is_recomputing():
+        # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
+        if self.policy.step() and not engine.is_recomputing() and not cudagraphs.is_capturing():
             self._reconsider(inputs, to_keep)
         plan = self._active
         if plan is self._first or engine.is_checkpointing():

@@ -82,7 +82,9 @@ def _inputs(ctx: Any, pending: Pending, scope: Scope) -> list[Any]:
     region.replayed = True
     saved = () if pending.spent or not pending.kept.saves else pending.unpack(ctx, ())[pending.end :]
     streams.restore(pending.streams)
-    return pending.kept.restore(saved, region.inputs_read_for(scope))
+    inputs = pending.kept.restore(saved, region.inputs_read_for(scope))
+    pending.before_reading(inputs)
+    return inputs
 
 
 def _finish(ctx: Any, pending: Pending, scope: Scope) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lazybwd import arrival, autotune
-from lazybwd._torch import logs
+from lazybwd._torch import cudagraphs, logs
 from lazybwd.arrival import Arrival
 from lazybwd.cache import VariantCache
 from lazybwd.plan import Plan, Saved
@@ -52,7 +52,9 @@ class Router:
         key = (scope.used, scope.wanted, donates, saved.symbols, saved.strides, *lying)
         route = self._recent.get(key)
         if route is None and (route := self._borrow(key)) is None:
-            route = _remember(self._recent, key, self._find(scope, donates, saved, parts))
+            route = self._find(scope, donates, saved, parts)
+            if not cudagraphs.is_capturing():  # There it makes do with the variants that exist.
+                _remember(self._recent, key, route)
         elif not route.fallback:
             self._record.hits += 1
         if route.fallback:
@@ -62,7 +64,7 @@ class Router:
     def _borrow(self, key: tuple[Any, ...]) -> Route | None:
         """The first call that wants fewer gradients may be the only one, so it borrows a route that gives more."""
         used, wanted = key[:2]
-        if (used, wanted) not in self._asked:
+        if (used, wanted) not in self._asked or cudagraphs.is_capturing():
             _remember(self._asked, (used, wanted), None)
             for other, route in list(self._recent.items()):
                 if other[0] == used and not wanted & ~other[1] and other[2:] == key[2:] and not route.fallback:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch import dynamo, subclasses
-from lazybwd._torch.shapes import Bindings, FreshShapes, SymbolTable, spec_of
+from lazybwd._torch.shapes import Bindings, FreshShapes, SymbolTable, known_facts, spec_of
 
 
 class CannotTrace(Exception):
@@ -24,6 +24,7 @@ class Source:
         self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
         self.cloned = dynamo.cloned_inputs(module)
         self.symbols = SymbolTable(self._specs)
+        self._facts = known_facts(examples)
         self.traceable = not any(isinstance(n, torch.SymInt) for index in special for n in examples[index].shape)
 
     def __len__(self) -> int:
@@ -38,6 +39,7 @@ class Source:
             raise CannotTrace("one of its inputs is a tensor subclass of dynamic size")
         shapes = FreshShapes(self.symbols.read(inputs))
         bindings = self.symbols.bind(shapes.symints)
+        shapes.assume(self._facts, bindings)
         examples = []
         for index, (spec, value) in enumerate(zip(self._specs, inputs)):
             if spec is not None:

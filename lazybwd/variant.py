@@ -8,7 +8,7 @@ from lazybwd._torch import inductor, logs, operators
 from lazybwd._torch.graphs import SpecGraph
 from lazybwd._torch.settings import Settings
 from lazybwd._torch.shapes import Expr, FreshShapes, Guard, TensorSpec
-from lazybwd.passes import accumulate, column_sums, gradient_layout, tangent_layout
+from lazybwd.passes import accumulate, column_sums, eager_strides, gradient_layout, tangent_layout
 from lazybwd.passes.prune import Pruned
 from lazybwd.plan import Plan
 from lazybwd.records import VariantRecord
@@ -59,6 +59,8 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
 
 def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
     backward, _ = specialised(plan, signature, call)
+    eager_strides.restore_saved(backward)
+    eager_strides.restore_arguments(backward)
     return Variant(inductor.uncompiled(backward.module()), _any_sizes, signature, call.shapes, VariantRecord())
 
 
@@ -72,6 +74,8 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     """The variant's graph, and the symbols that it takes."""
     backward = call.pruned.graph.copy()
     symbols, sizes = list(plan.symbols.symbols), plan.symbols.bind(call.symbols)
+    if backward.reads_storage:
+        eager_strides.restore_saved(backward)
     accumulate.scatter_into_addends(backward)
     gradient_layout.match_leaves(backward, _leaves(plan))
     for position, layout in signature.layouts:

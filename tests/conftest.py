@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import torch._inductor.config
 
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,8 +26,9 @@ def debug():
 
 @pytest.fixture
 def inductor():
-    """torch.compile through Inductor, for depth."""
-    return functools.partial(torch.compile, backend="lazybwd", fullgraph=True)
+    """torch.compile through Inductor, for depth. It pads strides as on a GPU, and those of small tensors too."""
+    with torch._inductor.config.patch(disable_padding_cpu=False, padding_stride_threshold=1):
+        yield functools.partial(torch.compile, backend="lazybwd", fullgraph=True)
 
 
 @pytest.fixture(params=["debug", "inductor"])

@@ -5,10 +5,12 @@ Module               Relies on                              Because PyTorch has 
 `aot`, `traced`      AOTAutograd's runtime and cache        compile a forward and keep its backward as a graph
 `forward`, `streams` AOTAutograd's autograd Function        run that forward inside another autograd node
 `joint`              AOTAutograd's tracing                  trace a joint graph for some outputs and gradients
-`inductor`           `compile_fx_inner`, CUDA graph trees   compile one backward graph, with donated inputs
+`inductor`           `compile_fx_inner`                     compile one backward graph, with donated inputs
+`cudagraphs`         the manager of CUDA graph trees        end a step, or learn that its memory has been reused
 `engine`             the autograd engine's state            learn what a running backward wants, keeps and reads
 `thread_state`       autocast, modes, thread-local storage  read all of that state cheaply, or put it aside
 `shapes`, `graphs`   ShapeEnv, fake tensors, node metadata  compile a graph after Dynamo's guards are fixed
+`retrace`            `make_fx`, node metadata               move a graph with subgraphs into a new ShapeEnv
 `operators`          schemas, Inductor's lowerings          tell what an operator aliases, draws and fuses with
 `subclasses`, `vmap` wrapper subclasses, functorch          take a vmapped or wrapped tangent apart
 `residuals`          autograd nodes' saved tensors          cut a function where eager's autograd does

@@ -7,6 +7,7 @@ Private APIs:
 - `RuntimeWrapper.post_compile`: receives stock's `CompiledFunction.apply`, cold or warm, and is given ours instead.
 - `CompiledFunction.compiled_bw`: where the `Handover` is found again.
 - `AOTAutogradCache.make_entry`: the entry's backward is replaced with the `Handover`.
+- `has_recomputable_rng_ops`, `must_recompute`: whether a checkpoint must save a generator's state.
 - `compile_fx(inner_compile=...)`, `aot_autograd`, `min_cut_rematerialization_partition`, `torch._functorch.config`.
 """
 
@@ -22,16 +23,17 @@ import torch._dynamo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
-from lazybwd._torch import joint
+from lazybwd._torch import joint, operators
 from lazybwd._torch.graphs import SpecGraph, spec
 from lazybwd._torch.settings import Settings, cached_apart, code_version
-from lazybwd._torch.shapes import TensorSpec, spec_of
+from lazybwd._torch.shapes import TensorSpec, known_facts, spec_of
 from lazybwd._torch.traced import ForwardFacts, Handover, Traced
 from lazybwd.signature import Scope
 
@@ -87,6 +89,7 @@ def compile_forward(
         cached_apart(f"{code_version()} {scope!r}"),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
         joint.traced_for(scope, tangents) as joint_is_ours,
+        mock.patch.object(partitioners, "has_recomputable_rng_ops", _recomputes_random_numbers),
         _adopting(adopt),
         _storing_handovers(),
     ):
@@ -97,6 +100,11 @@ def compile_forward(
         )
 
 
+def _recomputes_random_numbers(graph: GraphModule) -> bool:
+    """Torch 2.11 saves a generator for any checkpointed attention. Without dropout it needs none."""
+    return any(partitioners.must_recompute(node) and operators.uses_generator(node) for node in graph.graph.nodes)
+
+
 def _hand_over(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any], arguments: Any) -> Handover:
     backward = SpecGraph.of(graph)
     for node, example in zip(backward.inputs, examples):
@@ -105,9 +113,12 @@ def _hand_over(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any
         if isinstance(spec(node), TensorSpec):
             # The examples have the strides that Inductor gave the saved tensors, but frozen to this call's sizes.
             actual: Any = spec(node) if spec(node).dynamic else spec_of(example)
+            if actual.stride != spec(node).stride:
+                node.meta["eager_spec"] = spec(node)
             node.meta["spec"] = actual if isinstance(actual.offset, int) else replace(actual, offset=1)
     static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
-    return Handover(forward, backward, static_inputs, arguments)
+    facts = known_facts(node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+    return Handover(forward, backward, static_inputs, facts, arguments)
 
 
 def _handover_behind(compiled: Any) -> Handover | None:

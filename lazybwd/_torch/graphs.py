@@ -3,7 +3,6 @@
 Private APIs:
 - the `val`, `eager_input_vals` and `unbacked_bindings` entries of `Node.meta`, which belong to one ShapeEnv.
 - `OpOverload`, `HigherOrderOperator`: operators are pickled by name.
-- `torch.utils._pytree`.
 """
 
 import io
@@ -16,11 +15,9 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_map_only
 
-from lazybwd._torch import operators
-from lazybwd._torch.shapes import SYMBOLIC, Bindings, FreshShapes, ScalarSpec, TensorSpec, spec_of
+from lazybwd._torch import operators, retrace
+from lazybwd._torch.shapes import spec_of
 
 _KEPT_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
 
@@ -48,9 +45,7 @@ class SpecGraph:
             if node.op == "placeholder" and spec(node) is None:
                 node.meta["opaque"] = traced.get("val")
             if "eager_input_vals" in traced:
-                node.meta["traced_inputs"] = tree_map_only(
-                    (torch.Tensor, *SYMBOLIC), spec_of, traced["eager_input_vals"]
-                )
+                node.meta["traced_inputs"] = retrace.eager_inputs(traced)
         return result
 
     @property
@@ -92,26 +87,6 @@ class SpecGraph:
 
     def module(self) -> GraphModule:
         return GraphModule(self.attributes, self.graph)
-
-    def module_in(self, shapes: FreshShapes, bindings: Bindings, examples: list[Any]) -> GraphModule:
-        """The graph as Inductor takes it. Inductor propagates the examples through it, if its cache misses."""
-
-        def example(traced: TensorSpec | ScalarSpec) -> Any:
-            return shapes.example(traced, bindings)
-
-        module = self.module()
-        if any(isinstance(child, GraphModule) for child in module.children()):
-            # Propagation does not enter subgraphs, whose fake tensors belong to the old ShapeEnv.
-            with shapes.fake_mode:
-                return make_fx(lambda *args: torch.fx.Interpreter(module).run(*args))(*examples)
-        for node, value in zip(self.inputs, examples):
-            node.meta["val"] = value
-        for node in self.graph.nodes:
-            if "traced_inputs" in node.meta:
-                node.meta["eager_input_vals"] = tree_map_only(
-                    (TensorSpec, ScalarSpec), example, node.meta["traced_inputs"]
-                )
-        return module
 
     @property
     def portable(self) -> bool:

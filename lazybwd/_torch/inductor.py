@@ -3,11 +3,10 @@
 Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
-- `benchmarker`, `InductorError.inner_exception`, `cudagraph_trees`, `_is_cached_tensor`.
+- `benchmarker`, `InductorError.inner_exception`.
 """
 
 import copy
-import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch import thread_state
+from lazybwd._torch import retrace, thread_state
 from lazybwd._torch.graphs import SpecGraph, spec
 from lazybwd._torch.settings import cached_apart
 from lazybwd._torch.shapes import Bindings, FreshShapes
@@ -58,10 +57,11 @@ def compile_backward(
         "cudagraphs": BoxedBool(bool(given.get("cudagraphs")) and config.triton.cudagraphs),
         "boxed_forward_device_index": given.get("boxed_forward_device_index"),
     }
+    shapes.assume(traced.handover.size_facts, bindings)
     examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
     context = TracingContext.get()
     with torch.no_grad(), thread_state.autocast_off():
-        module = graph.module_in(shapes, bindings, examples)
+        module = retrace.with_examples(graph.module(), examples, shapes, bindings)
         output = module.graph.output_node()
         visible = [i for i, value in enumerate(output.args[0]) if isinstance(value, Node)]  # type: ignore[arg-type]
         output.meta["user_visible_output_idxs"] = visible
@@ -75,7 +75,19 @@ def compile_backward(
             config.patch(get_cpp_wrapper_config() if config.cpp_wrapper else {}),
             V.set_fake_mode(shapes.fake_mode),
         ):
-            return compile_fx_inner(module, examples, **arguments)
+            run = compile_fx_inner(module, examples, **arguments)
+    return _holding_inputs(run) if arguments["cudagraphs"] and not donates else run
+
+
+def _holding_inputs(run: Boxed) -> Boxed:
+    """A CUDA graph that was recorded while its inputs died refuses a call in which they live on."""
+
+    def run_and_then_free(inputs: list[Any]) -> Sequence[Any]:
+        outputs = run(list(inputs))
+        inputs.clear()
+        return outputs
+
+    return run_and_then_free
 
 
 def milliseconds(run: Callable[[], Any], device: torch.device) -> float:
@@ -88,17 +100,3 @@ def is_transient(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         error = getattr(error, "inner_exception", None) or error.__cause__
     return error is not None
-
-
-def end_cudagraph_step() -> None:
-    """CUDA graphs reuse a forward's memory only after its backward, and notice only a backward that is one of them."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if trees and torch.cuda.is_initialized():
-        manager = trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False)
-        if manager is not None:
-            manager.running_forwards_with_pending_backwards = False
-
-
-def outlives_its_memory(tensor: torch.Tensor) -> bool:
-    """A CUDA graph keeps its outputs' objects for ever, and gives their memory away once nobody else holds them."""
-    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)  # type: ignore[attr-defined]

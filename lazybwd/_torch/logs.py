@@ -11,13 +11,16 @@ from collections.abc import Callable
 from torch._dynamo import eval_frame
 from torch._logging import getArtifactLogger, trace_structured
 
+from lazybwd._torch import cudagraphs
+
 _log = logging.getLogger("lazybwd")
 _recompiles = getArtifactLogger("torch._dynamo.lazybwd", "recompiles")
 _graphs = getArtifactLogger("torch._functorch.aot_autograd", "aot_graphs")
 
 
 def optional_compiles_allowed() -> bool:
-    return eval_frame._stance.stance not in ("fail_on_recompile", "eager_on_recompile")
+    forbidden = eval_frame._stance.stance in ("fail_on_recompile", "eager_on_recompile")
+    return not forbidden and not cudagraphs.is_capturing()
 
 
 def report_recompile(message: str) -> None:

@@ -155,7 +155,11 @@ def draws(node: Node, attributes: Any) -> list[Node]:
 def _draws(node: Node) -> bool:
     if draws_from_seed(node) or getattr(node.target, "__name__", "").endswith("rng_state"):
         return True
-    return _is_seeded(node) and not _name(node).startswith("inductor_") and _argument(node, "dropout_p") != 0
+    return uses_generator(node) and not _name(node).startswith("inductor_")
+
+
+def uses_generator(node: Node) -> bool:
+    return _is_seeded(node) and _argument(node, "dropout_p") != 0
 
 
 def draws_from_seed(node: Node) -> bool:

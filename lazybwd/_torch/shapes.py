@@ -6,6 +6,7 @@ compiled later gets a fresh ShapeEnv, filled from these specs, and checks that S
 Private APIs:
 - `SymInt.node.expr`, `torch.utils._sympy.interp`: read an expression, and evaluate it on ints, SymInts or FX proxies.
 - `ShapeEnv`, `FakeTensorMode`, `LocalSource`, `SYMPY_INTERP`: make fresh symbols and fake tensors, and collect guards.
+- `ShapeEnv.var_to_range`, `.divisible`: what `mark_dynamic` and `torch._check` have said of a symbol.
 """
 
 import math
@@ -129,6 +130,23 @@ def spec_of(value: Any) -> TensorSpec | ScalarSpec | None:
     return None
 
 
+def known_facts(values: Iterable[Any]) -> list[Expr]:
+    """The bounds and divisors that their ShapeEnv knows for the symbols in these fake tensors and scalars."""
+    sizes = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
+    facts: dict[Expr, None] = {}
+    for size in sizes:
+        env = size.node.shape_env if isinstance(size, torch.SymInt) else None
+        for symbol in sorted(size.node.expr.free_symbols, key=str) if env else ():
+            bounds = env.var_to_range[symbol]
+            if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 2:
+                facts[symbol >= bounds.lower] = None
+            if isinstance(bounds.upper, sympy.Integer):
+                facts[symbol <= bounds.upper] = None
+            remainders = sorted((each for each in env.divisible if symbol in each.free_symbols), key=str)
+            facts.update((sympy.Eq(remainder, 0), None) for remainder in remainders)
+    return list(facts)
+
+
 class SymbolTable:
     """Where in a list of values each symbol of their specs can be read."""
 
@@ -189,6 +207,12 @@ class FreshShapes:
         source = LocalSource(f"symbol{index}")
         create = self._env.create_symbol if value >= 0 else self._env.create_unspecified_symbol
         return self._env.create_symintnode(create(value, source, DimDynamic.DYNAMIC), hint=value, source=source)
+
+    def assume(self, facts: Iterable[Expr], bindings: Bindings) -> None:
+        """Inductor picks its kernels by these. Each becomes a guard, so a wrong one would only cost a compile."""
+        for fact in facts:
+            if symbols_in([fact]) <= bindings.keys():
+                bool(evaluate(fact, bindings))
 
     def example(self, spec: TensorSpec | ScalarSpec, bindings: Bindings) -> Any:
         if isinstance(spec, ScalarSpec):

@@ -15,6 +15,7 @@ from torch._dynamo import compiled_autograd
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lazybwd._torch import cudagraphs
 from lazybwd.signature import Autocast
 
 autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -41,7 +42,7 @@ def generator_state(device: torch.device) -> torch.Tensor | None:
     """None while a CUDA graph is being captured, when the state cannot be read."""
     if device.type == "cpu":
         return torch.default_generator.get_state()
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type == "cuda" and cudagraphs.is_capturing():
         return None
     return torch.get_device_module(device).get_rng_state(device)
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from lazybwd._torch import operators, subclasses
 from lazybwd._torch.forward import runner
 from lazybwd._torch.graphs import SpecGraph
-from lazybwd._torch.shapes import spec_of
+from lazybwd._torch.shapes import Expr, spec_of
 
 _META = torch.device("meta")
 
@@ -88,6 +88,8 @@ class Handover:
     backward: SpecGraph
     static_inputs: frozenset[int]
     """The backward's inputs whose address CUDA graphs may take as fixed."""
+    size_facts: list[Expr]
+    """What was known of the backward's symbols, such as their bounds."""
     inductor_arguments: dict[str, Any] = field(default_factory=dict)
     backward_state_indices: Sequence[int] = ()
     num_symints_saved_for_bw_: int = 0
@@ -162,6 +164,12 @@ class Traced:
         )
         """It changes no input, and no output shares memory with an input or with another output."""
         self.parameters = frozenset(metadata.static_input_indices)
+
+    @property
+    def cudagraph_device(self) -> int | None:
+        """The device's index, if Inductor has made CUDA graphs of the forward."""
+        boxed = self.handover.inductor_arguments.get("boxed_forward_device_index")
+        return boxed and boxed.value
 
     def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return subclasses.flat_inputs(inputs, self._input_kinds) if self._input_kinds else inputs

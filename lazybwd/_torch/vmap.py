@@ -1,18 +1,21 @@
 """Takes the tangents of a vmapped backward out of their vmap, and puts its gradients back in.
 
 Private APIs:
-- `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`, `_vmapmode_*`: unwrap and rewrap both kinds of vmap.
-- `temporarily_clear_interpreter_stack`: run outside every transform.
+- `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`: unwrap and rewrap both kinds of vmap.
+- `temporarily_clear_interpreter_stack`, the dispatch key `VmapMode`: run outside every transform.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 outside_transforms = temporarily_clear_interpreter_stack
+_LEGACY_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))
+"""While it is on, random operators raise. Unlike the level, it follows a backward to the device's thread."""
 
 
 class Batch:
@@ -26,12 +29,11 @@ class Batch:
         for tangent in tangents:
             if tangent is None:
                 continue
-            if _functorch.is_legacy_batchedtensor(tangent):
-                level = torch._C._vmapmode_increment_nesting() - 1
-                torch._C._vmapmode_decrement_nesting()
-                if level == 1:
-                    return Batch(True, level, torch._remove_batch_dim(tangent, level, 1, 0).shape[0])
-            elif _functorch.is_batchedtensor(tangent) and len(_functorch.get_interpreter_stack() or ()) == 1:
+            if _is_legacy(tangent):
+                # Its level is counted per thread, and a device's backward runs on another. So ask the tangents.
+                rows = [torch._remove_batch_dim(each, 1, 1, 0) for each in tangents if _is_legacy(each)]
+                return None if any(map(_is_legacy, rows)) else Batch(True, 1, rows[0].shape[0])
+            if _functorch.is_batchedtensor(tangent) and len(_functorch.get_interpreter_stack() or ()) == 1:
                 size = _functorch.get_unwrapped(tangent).shape[_functorch.maybe_get_bdim(tangent)]
                 return Batch(False, _functorch.maybe_get_level(tangent), size)
         return None
@@ -43,14 +45,9 @@ class Batch:
     def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
         return (torch._add_batch_dim if self._legacy else _functorch._add_batch_dim)(tensor, 0, self._level)
 
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        if not self._legacy:
-            with outside_transforms():
-                yield
-            return
-        torch._C._vmapmode_decrement_nesting()
-        try:
-            yield
-        finally:
-            torch._C._vmapmode_increment_nesting()
+    def suspended(self) -> contextlib.AbstractContextManager[Any]:
+        return torch._C._ExcludeDispatchKeyGuard(_LEGACY_MODE) if self._legacy else outside_transforms()
+
+
+def _is_legacy(tensor: Any) -> bool:
+    return tensor is not None and _functorch.is_legacy_batchedtensor(tensor)

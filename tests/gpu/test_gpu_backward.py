@@ -1,6 +1,7 @@
 """Variants, plans and replay on a CUDA device, where the backward runs on the autograd engine's own thread."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from support import SETTLING_STEPS, Heads, assert_same, check, eager
 from torch import nn
 
 import lazybwd
+from lazybwd import autotune
 
 pytestmark = MARKS
 
@@ -208,3 +210,41 @@ def test_a_variant_is_compiled_under_the_configuration_of_the_thread_that_called
         tags.clear()
         output.backward(TANGENTS["transposed"]())
     assert ["the caller's" in tag for tag in tags] == [True]
+
+
+def test_a_vectorised_jacobian_with_dropout_is_compiled(inductor):
+    forward, outputs = inductor(lambda x: nn.functional.dropout(x * 1, 0.5)), []
+    jacobian = torch.autograd.functional.jacobian(
+        lambda x: outputs.append(forward(x)) or outputs[-1], torch.ones(64, device=DEVICE), vectorize=True
+    )
+    assert_same(jacobian, outputs[-1].detach().diag())
+    assert lazybwd.stats()["replays"] == 1
+
+
+@cuda_only
+def test_timing_a_tangent_does_not_hold_the_activations_twice(inductor):
+    def deep(x, *scales):
+        for scale in scales:
+            x = (x * scale).cumsum(0).sin()
+        return x
+
+    x, scales = leaf(1024, 1024), [leaf(1024) for _ in range(16)]
+    tangent = randn(1024, 1024).t()
+    before = torch.cuda.memory_allocated(DEVICE)
+    output = inductor(deep, options={"max_autotune": True})(x, *scales)
+    saved = torch.cuda.memory_allocated(DEVICE) - before
+    peaks = []
+
+    def peak_in_place_of_a_time(run, device):
+        """Inductor's timer allocates a buffer to flush the cache with, and so does its first run of a kernel."""
+        run()
+        torch.cuda.reset_peak_memory_stats(device)
+        run()
+        peaks.append(torch.cuda.max_memory_allocated(device) - before)
+        return 1.0
+
+    with mock.patch.object(autotune.inductor, "milliseconds", peak_in_place_of_a_time):
+        output.backward(tangent)
+    assert saved >= 15 * x.nbytes
+    assert len(peaks) == 2
+    assert max(peaks) < 1.75 * saved

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from gpu_support import (
     COLUMNS,
     DEVICE,
@@ -183,3 +184,126 @@ def test_a_step_with_dropout_can_be_captured_by_hand(inductor):
         graph.replay()
         assert 0 < output.count_nonzero() < output.numel()
         assert_same(gradient, x.detach().exp() * (output != 0) * 2)
+
+
+def test_a_loss_compiled_without_cuda_graphs_comes_between_forward_and_backward(graphed, inductor):
+    def program(compile):
+        model, gradients = Heads().to(DEVICE), []
+        forward = compile(model)
+        loss = (eager if compile is eager else inductor)(lambda y: y.square().mean())
+        for _ in range(ROUNDS):
+            loss(forward(randn(256, 32))[1]).backward()
+            gradients.append(take_gradients(model.parameters()))
+        return gradients
+
+    check(program, graphed)
+    assert_backwards_were_recorded(1)
+
+
+def test_retain_graph_at_every_step_replays_both_graphs(graphed):
+    def program(compile):
+        model, gradients = Heads().to(DEVICE), []
+        forward = compile(model)
+        for _ in range(2 * ROUNDS):
+            loss = forward(randn(256, 32))[1].square().mean()
+            loss.backward(retain_graph=True)
+            gradients.append(take_gradients(model.parameters()))
+        return gradients
+
+    check(program, graphed)
+    assert not ON_CUDA or sorted(recordings()) == [0, 1]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_backward_never_reads_what_a_later_step_has_overwritten(graphed, marked):
+    forward = graphed(saves_an_intermediate)
+
+    def step(forward, interrupted):
+        if marked:
+            torch.compiler.cudagraph_mark_step_begin()
+        torch.manual_seed(1)
+        x = leaf(ROWS, COLUMNS)
+        loss = forward(x).mean()
+        torch.autograd.grad(loss, x, retain_graph=True)
+        if interrupted:
+            forward(leaf(ROWS, COLUMNS))
+        return torch.autograd.grad(loss, x)[0].clone()
+
+    for _ in range(ROUNDS):
+        step(forward, interrupted=False)
+    if ON_CUDA and not marked:
+        with pytest.raises(RuntimeError, match="cudagraph_mark_step_begin"):
+            step(forward, interrupted=True)
+    else:
+        assert_same(step(forward, interrupted=True), step(saves_an_intermediate, interrupted=True))
+
+
+def checkpointed_attention(dropout):
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x.sin(), x, x, dropout_p=dropout)
+
+    return lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False).tanh()
+
+
+def test_checkpointed_attention_is_graphed(graphed):
+    def program(compile):
+        forward, gradients = compile(checkpointed_attention(0.0)), []
+        for _ in range(ROUNDS):
+            x = leaf(1, 2, 16, 16)
+            forward(x).sum().backward()
+            gradients.append(take_gradients([x]))
+        return gradients
+
+    check(program, graphed, 1e-4)
+    assert lazybwd.stats()["variants"] == 1
+    assert_backwards_were_recorded(1)
+
+
+@cuda_only
+def test_checkpointed_attention_with_dropout_is_left_to_stock(graphed):
+    def gradient(backend):
+        torch.manual_seed(0)
+        x = leaf(1, 2, 16, 16)
+        graphed(checkpointed_attention(0.5), backend=backend)(x).sum().backward()
+        return take_gradients([x])
+
+    with pytest.warns(lazybwd.FallbackWarning, match="recomputes random numbers"):
+        actual = gradient("lazybwd")
+    assert_same(actual, gradient("inductor"))
+
+
+def captured(step, warm_up):
+    """Runs `warm_up` as PyTorch's recipe does, and then captures `step`. Returns its results after one replay."""
+    side, graph = torch.cuda.Stream(DEVICE), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream(DEVICE))
+    with torch.cuda.stream(side):
+        warm_up()
+    with torch.cuda.graph(graph, stream=side):
+        results = step()
+    graph.replay()
+    return results
+
+
+@cuda_only
+def test_no_plan_is_compiled_inside_a_capture(inductor):
+    model, x = Heads().to(DEVICE), randn(256, 32)
+    forward = inductor(model)
+
+    def step(forward=forward):
+        return torch.autograd.grad(forward(x)[0].square().mean(), list(model.parameters()), allow_unused=True)
+
+    actual = captured(lambda: [step() for _ in range(SETTLING_STEPS)][-1], lambda: [step() for _ in range(3)])
+    assert lazybwd.stats()["plans"] == 1
+    assert_same(actual, step(model))
+
+
+@cuda_only
+def test_a_layout_that_first_comes_inside_a_capture_is_copied(inductor):
+    forward, inputs = inductor(gated), [leaf(ROWS, COLUMNS), leaf(ROWS, COLUMNS)]
+    dense, sliced = TANGENTS["dense"](), TANGENTS["sliced"]()
+    actual = captured(
+        lambda: torch.autograd.grad(forward(*inputs), inputs, sliced),
+        lambda: torch.autograd.grad(forward(*inputs), inputs, dense),
+    )
+    assert (lazybwd.stats()["variants"], lazybwd.stats()["copies"]) == (1, 1)
+    assert_same(actual, torch.autograd.grad(gated(*inputs), inputs, sliced))

@@ -1,0 +1,82 @@
+"""Keeps Inductor's CUDA graphs (`mode="reduce-overhead"`) informed of our backwards, and notices a user's own capture.
+
+All of Inductor's graphs on a device share one pool of memory. The graphs of one training step form a path in a tree,
+and the first graph of the next step takes over the pool. A step can only end once a backward has run.
+
+Private APIs:
+- `cudagraph_trees.get_manager`, and the manager's `current_node`, `current_gen`, `update_generation` and
+  `running_forwards_with_pending_backwards`: where a step stands, and when it may end.
+- a node's `parent` and `_is_cuda_graph_recorded_tensor`; `_is_cached_tensor`: which memory is the pool's.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+_latest_runs: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
+"""For each node of the tree, a token of the forward that last ran it. Every run of a node writes the same memory."""
+
+
+def is_capturing() -> bool:
+    """Whether the user is capturing this stream. Compiling times kernels, and a capture does not survive that."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def outlives_its_memory(tensor: torch.Tensor) -> bool:
+    """A CUDA graph keeps its outputs' objects for ever, and gives their memory away once nobody else holds them."""
+    return tensor.is_cuda and torch._C._is_cached_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def _manager(device: int) -> Any:
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees and trees.get_manager(device, create_if_none_exists=False)
+
+
+def position(device: int) -> tuple[Any, int | None]:
+    """The graph that ran last, and the number of its step."""
+    manager = _manager(device)
+    return (manager.current_node, manager.current_gen) if manager else (None, None)
+
+
+class GraphedForward:
+    """The place in the tree of the forward that has just run."""
+
+    __slots__ = ("_device", "_node", "_token")
+
+    def __init__(self, device: int, before: tuple[Any, int | None]) -> None:
+        """`before` is the `position` before that forward. Inductor may have run it without a graph after all."""
+        after = position(device)
+        self._device, self._token = device, object()
+        self._node = after[0] if after != before else None
+        if self._node is not None:
+            _latest_runs[self._node] = self._token
+
+    def check_memory(self, values: Iterable[Any]) -> None:
+        """Raises if any of `values` lies in the pool, and a later step has taken the pool over."""
+        if self._node is None or self._is_in_current_step():
+            return
+        if any(isinstance(each, torch.Tensor) and self._node._is_cuda_graph_recorded_tensor(each) for each in values):
+            raise RuntimeError(
+                "This backward reads activations that CUDA graphs have since overwritten: a graphed forward that "
+                "follows a backward starts a new step. If the two belong to one step, call "
+                "torch.compiler.cudagraph_mark_step_begin() at the start of every step, and nowhere else."
+            )
+
+    def _is_in_current_step(self) -> bool:
+        node = position(self._device)[0]
+        while node is not None and node is not self._node:
+            node = node.parent
+        return node is not None and _latest_runs[node] is self._token
+
+    def begin_backward(self) -> None:
+        """Lets the next graphed forward start a new step, whether or not this backward is a CUDA graph itself.
+
+        Any compiled function, such as a loss, may have been called since the forward. The backward must not take that
+        for a new step, which would free what it is about to read.
+        """
+        if manager := _manager(self._device):
+            manager.update_generation()
+            manager.running_forwards_with_pending_backwards = False

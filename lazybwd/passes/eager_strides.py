@@ -1,0 +1,48 @@
+"""Shows eager's strides to the operators that address memory themselves, where Inductor would not.
+
+Inductor's forward may pad a saved tensor or make it channels_last, and its rewrite of a matmul may pad the result.
+Compiling the backward undoes that for custom operators and kernels. Nothing does for `as_strided`, or for a backward
+that runs uncompiled.
+"""
+
+from typing import Any
+
+from torch.fx import Node
+
+from lazybwd._torch import operators
+from lazybwd._torch.graphs import SpecGraph, spec
+from lazybwd._torch.shapes import TensorSpec, symbols_in
+from lazybwd.passes import build
+from lazybwd.restride import restrided
+
+
+def restore_saved(backward: SpecGraph) -> None:
+    """Inductor fuses these copies into the kernels that it generates."""
+    for node in backward.inputs:
+        eager, users = node.meta.get("eager_spec"), list(node.users)
+        if eager and users and eager.dense_order() is not None and not any(map(operators.mutates, users)):
+            with backward.graph.inserting_before(min(users)):
+                copy = build.laid_out_as(backward.graph, node, eager)
+            for user in users:
+                user.replace_input_with(node, copy)
+
+
+def restore_arguments(backward: SpecGraph) -> None:
+    """Only for a graph that runs uncompiled."""
+    graph, symbols = backward.graph, {spec(node).expr for node in backward.inputs if node.meta["source"] is None}
+    for node in list(graph.nodes):
+        for argument, eager in dict(_pairs((node.args, node.kwargs), node.meta.get("traced_inputs"))).items():
+            if symbols_in(eager.stride) <= symbols:
+                with graph.inserting_before(node):
+                    stride = tuple(build.scalars(graph, eager.stride))
+                    node.replace_input_with(argument, graph.call_function(restrided, (argument, stride)))
+
+
+def _pairs(arguments: Any, specs: Any) -> list[tuple[Node, TensorSpec]]:
+    if isinstance(arguments, Node) and isinstance(specs, TensorSpec):
+        return [(arguments, specs)]
+    if isinstance(arguments, dict) and isinstance(specs, dict):
+        return [pair for key in arguments for pair in _pairs(arguments[key], specs.get(key))]
+    if isinstance(arguments, (list, tuple)) and isinstance(specs, (list, tuple)):
+        return [pair for both in zip(arguments, specs) for pair in _pairs(*both)]
+    return []
