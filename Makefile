@@ -1,8 +1,9 @@
-# Every target sets up its own virtual environment. `make test VENV=path` uses another one.
+# Every target but gpu-check sets up its own virtual environment. `make test VENV=path` uses another one.
 PYTHON ?= python3
 TORCH ?= 2.14.1
 VENV ?= .venv
 JOBS ?= 2
+DEVICE ?= cuda
 ARGS ?=
 VERSIONS = 2.11.0 2.14.1 2.16.0
 
@@ -10,7 +11,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.lazybwd-ready
 PYTEST = $(BIN)/python -m pytest
 
-.PHONY: demo bench test test-slow test-gpu test-ops test-versions lint
+.PHONY: demo bench test test-slow test-gpu gpu-check test-ops test-versions lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -31,6 +32,9 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(PYTEST) -m gpu $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m models.gpu_check --device $(DEVICE) $(ARGS)
 
 test-ops: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) $(ARGS)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from models import isolate
 from models.contenders import STOCK, TESTED
-from models.performance import measure
+from models.performance import measure, warmed_up
 from models.rows import Row
 from models.settings import Settings, add_process_flags, base_parser, positive
 from models.table import markdown
@@ -78,7 +78,9 @@ AXES: dict[str, Callable[[int], Task]] = {
 
 def measure_here(axis: str, count: int, settings: Settings) -> dict[str, Row]:
     torch.manual_seed(0)
-    return {row.contender: row for row in measure(AXES[axis](count), settings, Row(settings.device, axis))}
+    task = AXES[axis](count)
+    rows = measure(task, settings, *warmed_up(task, settings, Row(settings.device, axis)))
+    return {row.contender: row for row in rows}
 
 
 def lines(axis: str, small: dict[str, Row], large: dict[str, Row]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Call a function in a process of its own, with a time limit."""
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -19,16 +20,19 @@ class ProcessFailed(Exception):
         self.status, self.reason, self.log = status, reason, log
 
 
-def call(function: str, *args: Any, timeout: float) -> Any:
-    """What `module:name` returns for these arguments. Its output is kept off the screen, and goes with a failure."""
+def call(function: str, *args: Any, timeout: float, log: Path | None = None) -> Any:
+    """What `module:name` returns for these arguments. Its output goes to `log`, if any, and with a failure."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        log = log or folder / "log"
         (folder / "job").write_bytes(pickle.dumps((function, args)))
-        with (folder / "log").open("wb") as log:
-            status = _wait(folder, log, timeout)
-        output = (folder / "log").read_text(errors="replace")
+        with log.open("wb") as file:
+            status = _wait(folder, file, timeout)
+        output = log.read_text(errors="replace")
+        if status == -signal.SIGALRM:
+            raise ProcessFailed("timeout", "still compiling when the others had to be timed", output)
         if status is None:
-            raise ProcessFailed("timeout", f"still running after {timeout:g} s", output)
+            raise ProcessFailed("timeout", f"still running after {timeout:.0f} s", output)
         if status == 0 and (folder / "result").exists():
             return pickle.loads((folder / "result").read_bytes())
         if (folder / "error").exists():
@@ -40,23 +44,29 @@ def call(function: str, *args: Any, timeout: float) -> Any:
 def _wait(folder: Path, log: Any, timeout: float) -> int | None:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     child = subprocess.Popen(
-        [sys.executable, "-X", "faulthandler", "-m", "models.isolate", str(folder)],
+        [sys.executable, "-u", "-X", "faulthandler", "-m", "models.isolate", str(folder)],
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
         env=environment,
         start_new_session=True,
     )
-    try:
-        return child.wait(timeout)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
+
+    def stop() -> None:
         if child.poll() is None:
             # Its whole group, or the compilers that it started would disturb the next measurement.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
+
+    atexit.register(stop)  # Ctrl-C interrupts only the main thread, and this may be another.
+    try:
+        return child.wait(timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        stop()
+        atexit.unregister(stop)
 
 
 def _serve(folder: Path) -> int:

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -30,19 +31,35 @@ class Times:
     backward: float
 
 
+def _mark(device: torch.device) -> Any:
+    """A training loop does not wait for its GPU, so there a time is an event in the stream."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def _seconds(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1e3
+
+
 def time_steps(contender: Contender, steps: int) -> Times:
     """The mean of the next steps."""
-    step = backward = 0.0
+    marks, device = [], contender.device
     for _ in range(steps):
-        start = clock(contender.device)
+        start = _mark(device)
         loss = contender.forward()
-        middle = clock(contender.device)
+        middle = _mark(device)
         contender.backward(loss)
-        end = clock(contender.device)
+        marks.append((start, middle, _mark(device)))
         del loss
         contender.finish()
-        step, backward = step + end - start, backward + end - middle
-    return Times(step / steps, backward / steps)
+    clock(device)
+    return Times(
+        statistics.fmean(_seconds(start, end) for start, _, end in marks),
+        statistics.fmean(_seconds(middle, end) for _, middle, end in marks),
+    )
 
 
 def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Times]]:

@@ -35,6 +35,10 @@ def _warm_up(runner: Contender) -> dict[str, Any]:
         meters.time_steps(runner, EAGER_WARMUP * len(runner.task.batches))
         return {}
     before = compiler.counts()
+    if not runner.settings.compile_rounds:
+        with compiler.own_dynamo_state():
+            meters.time_steps(runner, warmup_steps(runner.task, runner.settings))
+        return dict(compiler.counts_since(before))
     with compiler.cold_caches(), compiler.own_dynamo_state():
         blocks = _python_blocks()
         start = time.perf_counter()
@@ -64,9 +68,10 @@ def _ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a is not None and b else None
 
 
-def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
-    """One row for each contender, filled in from `blank`."""
-    compiler.pay_one_off_costs(task, settings)
+def warmed_up(task: Task, settings: Settings, blank: Row) -> tuple[list[Contender], dict[str, Row]]:
+    """The contenders in their steady state, and by role a row for each, filled in from `blank`."""
+    if settings.compile_rounds:
+        compiler.pay_one_off_costs(task, settings)
     runners = [contender(role, task, settings) for role in roles(task)]
     rows = {
         runner.role: replace(
@@ -74,6 +79,11 @@ def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
         )
         for runner in runners
     }
+    return runners, rows
+
+
+def measure(task: Task, settings: Settings, runners: list[Contender], rows: dict[str, Row]) -> list[Row]:
+    """Completes what `warmed_up` began. `runners` is emptied."""
     # A full collection of what the compilers left would land in somebody's sample.
     gc.freeze()
     try:
@@ -103,8 +113,8 @@ def measure(task: Task, settings: Settings, blank: Row) -> list[Row]:
             backwards[baseline], backwards[role]
         )
         row.held_mem, row.held_ratio = memory[role].held / GB, _ratio(memory[role].held, memory[baseline].held)
-    if baseline == STOCK:
-        del runners
+    runners.clear()
+    if baseline == STOCK and settings.compile_rounds:
         seconds = _cold_compiles(task, settings, {role: row.compilation_latency or 0 for role, row in rows.items()})
         for role, times in seconds.items():
             row = rows[role]

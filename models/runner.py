@@ -1,12 +1,13 @@
-"""Run workloads one after another, each in its own process, so that a crash costs one row."""
+"""Run workloads, each in its own process, so that a crash costs one row."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from tqdm import tqdm
 
-from models import isolate, suites
+from models import isolate, suites, turns
 from models.rows import Row
 from models.settings import Settings
 
@@ -14,26 +15,37 @@ LOG_LINES = 30
 
 
 def run_here(name: str, settings: Settings, accuracy: bool, blank: Row) -> list[Row]:
-    # Imported late: only the child processes need the compiler.
-    from models.accuracy import check
-    from models.performance import measure
+    with turns.side_by_side(settings):
+        # Imported late: only the child processes need the compiler.
+        from models import performance
+        from models.accuracy import check
 
-    task = suites.find(name).prepare(settings)
-    return (check if accuracy else measure)(task, settings, replace(blank, batch_size=task.batch_size))
+        task = suites.find(name).prepare(settings)
+        blank = replace(blank, batch_size=task.batch_size)
+        if accuracy:
+            return check(task, settings, blank)
+        runners, rows = performance.warmed_up(task, settings, blank)
+    with turns.alone(settings):
+        return performance.measure(task, settings, runners, rows)
+
+
+def run_apart(name: str, settings: Settings, accuracy: bool, log: Path | None = None) -> list[Row]:
+    workload = suites.find(name)
+    blank = Row(settings.device, name, suite=workload.suite, group=workload.group, flags=settings.flags)
+    blank.contender, blank.backend = "tested", settings.backend
+    try:
+        arguments = (name, settings, accuracy, blank)
+        return isolate.call("models.runner:run_here", *arguments, timeout=settings.timeout, log=log)
+    except isolate.ProcessFailed as failure:
+        tail = failure.log.splitlines()[-LOG_LINES:]
+        tqdm.write("\n".join([*tail, f"{name}: {failure.reason}"]), file=sys.stderr)
+        verdict = failure.status if accuracy else ""
+        return [replace(blank, status=failure.status, reason=failure.reason, accuracy=verdict)]
 
 
 def run(names: Sequence[str], settings: Settings, accuracy: bool = False) -> Iterator[list[Row]]:
-    """The rows of each workload, as it ends."""
+    """The rows of each workload, one after another."""
     with tqdm(names, unit="model") as progress:
         for name in progress:
             progress.set_description(name)
-            workload = suites.find(name)
-            blank = Row(settings.device, name, suite=workload.suite, group=workload.group, flags=settings.flags)
-            blank.contender, blank.backend = "tested", settings.backend
-            try:
-                yield isolate.call("models.runner:run_here", name, settings, accuracy, blank, timeout=settings.timeout)
-            except isolate.ProcessFailed as failure:
-                tail = failure.log.splitlines()[-LOG_LINES:]
-                progress.write("\n".join([*tail, f"{name}: {failure.reason}"]), file=sys.stderr)
-                verdict = failure.status if accuracy else ""
-                yield [replace(blank, status=failure.status, reason=failure.reason, accuracy=verdict)]
+            yield run_apart(name, settings, accuracy)

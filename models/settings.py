@@ -22,8 +22,11 @@ class Settings:
     pretrained: bool = False
     repeat: int = 10
     compile_rounds: int = 2
+    """With none, compiles are not timed, and the contenders share their caches."""
     warmup: int = 12
     timeout: float = 1200
+    lock_file: str | None = None
+    """Processes that name the same file compile side by side, and are timed one at a time."""
 
     @property
     def stock(self) -> str:

@@ -80,7 +80,7 @@ class Workload:
     name: str
     suite: str
     group: str
-    """Why it is here: target, control, overhead, layouts, higher_order, accuracy or extra."""
+    """Why it is here: target, control, overhead, layouts, higher_order, accuracy, gpu or extra."""
     build: Callable[[Settings], Task]
 
     def prepare(self, settings: Settings) -> Task:

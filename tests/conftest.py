@@ -31,6 +31,13 @@ def inductor():
         yield functools.partial(torch.compile, backend="lazybwd", fullgraph=True)
 
 
+@pytest.fixture
+def unpadded(inductor):
+    """As `inductor`, with a CPU's own strides, for the tests that count its bytes."""
+    with torch._inductor.config.patch(disable_padding_cpu=True):
+        yield inductor
+
+
 @pytest.fixture(params=["debug", "inductor"])
 def both(request):
     return request.getfixturevalue(request.param)

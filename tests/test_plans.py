@@ -48,9 +48,9 @@ def test_a_slim_plan_of_dynamic_size_serves_other_sizes(both):
     assert [lazybwd.stats()[name] for name in ("regions", "plans", "replays")] == [1, 2, 1]
 
 
-def test_input_gradients_save_masks_and_not_activations(inductor):
+def test_input_gradients_save_masks_and_not_activations(unpadded):
     model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(64, 64), nn.ReLU())))
-    fn, x = inductor(model), leaf(256, 64)
+    fn, x = unpadded(model), leaf(256, 64)
     before = memory(lambda: fn(x)).held
     for _ in range(SETTLING_STEPS):
         assert torch.allclose(*(torch.autograd.grad(f(x).sum(), x)[0] for f in (fn, model)), atol=1e-5)

@@ -42,8 +42,8 @@ def test_any_views_as_tangents_of_any_outputs_give_eager_gradients(backend, exam
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_pointwise_backward_allocates_only_its_gradient(inductor, dynamic):
-    fn, x = inductor(lambda x: x.tanh() * x, dynamic=dynamic), leaf(16, 24, 40)
+def test_a_pointwise_backward_allocates_only_its_gradient(unpadded, dynamic):
+    fn, x = unpadded(lambda x: x.tanh() * x, dynamic=dynamic), leaf(16, 24, 40)
     for make in (transposed, expanded, sliced, misaligned):
         tangent = make(*x.shape)
         fn(x).backward(tangent)

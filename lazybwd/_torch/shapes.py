@@ -136,7 +136,7 @@ def known_facts(values: Iterable[Any]) -> list[Expr]:
     facts: dict[Expr, None] = {}
     for size in sizes:
         env = size.node.shape_env if isinstance(size, torch.SymInt) else None
-        for symbol in sorted(size.node.expr.free_symbols, key=str) if env else ():
+        for symbol in sorted(size.node.expr.free_symbols & env.var_to_range.keys(), key=str) if env else ():
             bounds = env.var_to_range[symbol]
             if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 2:
                 facts[symbol >= bounds.lower] = None

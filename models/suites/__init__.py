@@ -4,12 +4,12 @@ import pkgutil
 from functools import partial
 
 from models.settings import Settings
-from models.suites import higher_order, huggingface, huggingface_any, layouts, self_supervised, timm_models
+from models.suites import gpu, higher_order, huggingface, huggingface_any, layouts, self_supervised, timm_models
 from models.task import Task, Workload
 
 WORKLOADS = {
     workload.name: workload
-    for module in (layouts, huggingface, timm_models, self_supervised, higher_order)
+    for module in (layouts, huggingface, timm_models, self_supervised, higher_order, gpu)
     for workload in module.WORKLOADS
 }
 SUITES = ("huggingface", "timm", "layouts", "higher_order")

@@ -61,6 +61,18 @@ def region(kind: str, consumer: str, settings: Settings) -> Task:
     return Task(REGIONS[kind](), [Batch((x,), target=torch.randn(size, *shape))], loss)
 
 
+def linear(consumer: str, settings: Settings) -> Task:
+    """The tangent goes straight to a matmul. A `cat` with one more column leaves its rows unaligned."""
+    rows = (settings.batch_size or BATCH) * CHANNELS * HEIGHT
+    tangent = torch.randn(WIDTH, rows) if consumer == "transpose" else torch.randn(rows, WIDTH + 1)
+
+    def loss(y: Tensor, batch: Batch) -> Tensor:
+        assert batch.target is not None
+        return RestOfNetwork.apply(y, batch.target.t() if consumer == "transpose" else batch.target[:, :WIDTH])
+
+    return Task(nn.Linear(WIDTH, WIDTH), [Batch((torch.randn(rows, WIDTH, requires_grad=True),), target=tangent)], loss)
+
+
 def tiny_region(settings: Settings) -> Task:
     model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
     return regression_task(model, Batch((torch.randn(settings.batch_size or 16, 16),)), everything)
@@ -72,5 +84,6 @@ WORKLOADS = [
         for kind in REGIONS
         for consumer in CONSUMERS
     ),
+    *(Workload(f"linear_{each}", "layouts", "extra", partial(linear, each)) for each in ("transpose", "odd_cat")),
     Workload("tiny_region", "layouts", "overhead", tiny_region),
 ]

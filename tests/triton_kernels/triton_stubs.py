@@ -1,4 +1,4 @@
-"""What stands in for a GPU. Of the recipes, only this file touches private APIs or differs between versions."""
+"""What stands in for a GPU when single kernels are run or lowered."""
 
 import contextlib
 import copy
@@ -110,16 +110,20 @@ class Lowered(NamedTuple):
     kernels: list[Kernel]
 
 
+def describe_an_h100():
+    _stub_the_driver()
+    torch.cuda.get_device_properties = lambda device=None: _H100
+    CudaInterface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
+    CudaInterface.Worker.get_device_properties = staticmethod(torch.cuda.get_device_properties)
+
+
 def pretend_to_have_an_h100():
     """lazybwd judges alignment as it does for CUDA, and gives Inductor fake CUDA tensors for each variant.
 
     The autograd engine refuses CUDA tensors without a driver, even fake ones. So the real tensors stay on the CPU, and
     only lazybwd's specs name the device. Each graph that Inductor is given runs on the CPU, in place of its kernels.
     """
-    _stub_the_driver()
-    torch.cuda.get_device_properties = lambda device=None: _H100
-    CudaInterface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
-    CudaInterface.Worker.get_device_properties = staticmethod(torch.cuda.get_device_properties)
+    describe_an_h100()
     flex_attention._validate_device = lambda *_: None
     make_spec = TensorSpec.__init__
 

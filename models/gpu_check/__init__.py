@@ -1,0 +1,1 @@
+"""`make gpu-check`: the CUDA tests, accuracy and benchmarks, in parts that can be resumed."""

@@ -1,0 +1,58 @@
+"""What is run, most important first. A new workload is one more `Job`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from models import suites
+
+PART_MINUTES, TOTAL_MINUTES = 8, 25
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Fields of `Settings`."""
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    minutes: float
+    """Whatever is still running then is stopped. A later call runs it again."""
+    jobs: tuple[Job, ...] = ()
+    """None for the tests. They share the device, so together they must fit in its memory."""
+    accuracy: bool = False
+
+
+def parts(small: bool) -> list[Part]:
+    amp, bfloat16 = {"amp": True}, {"bfloat16": True}
+    layouts = {"batch_size": 1 if small else 82, "repeat": 10}  # 82 samples are 512 MiB.
+    accuracy = (
+        Job("small_llama" if small else "llama_labels", bfloat16),
+        Job("small_llama_hidden_states" if small else "llama_hidden_states", amp),
+        Job("small_resnet_features" if small else "resnet18_features", amp),
+        Job("small_cait", bfloat16),
+    )
+    models = (
+        Job("gpu_llama_labels", bfloat16),
+        Job("gpu_bert", amp),
+        Job("gpu_vit", amp),
+        Job("gpu_resnet", {**amp, "channels_last": True}),
+    )
+    strided = (
+        *(Job(name, layouts) for name, workload in suites.WORKLOADS.items() if workload.group == "layouts"),
+        *(Job(name, {**layouts, **bfloat16}) for name in ("linear_transpose", "linear_odd_cat")),
+        Job("tiny_region"),
+    )
+    more = (
+        Job("gpu_llama_hidden_states", bfloat16),
+        Job("gpu_bert", {**amp, "mode": "reduce-overhead", "batch_size": 2 if small else 8}),
+    )
+    return [
+        Part("tests", 4),
+        Part("accuracy", 4, accuracy, accuracy=True),
+        Part("models", 8, models),
+        Part("layouts", 4, strided),
+        Part("more", 5, more),
+    ]

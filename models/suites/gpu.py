@@ -1,0 +1,45 @@
+"""Models at the sizes that fill an H100. On a CPU the same code builds small ones, so that it can be checked there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from models.settings import Settings
+from models.suites import huggingface, timm_models
+from models.suites.huggingface import Size, encoder
+from models.task import Task, Workload, classification
+
+LLAMA = Size(encoder(16, 2048, 32, 8192, num_key_value_heads=8, vocab_size=128_256, tie_word_embeddings=True), 2, 2048)
+"""The shape of Llama 3.2 1B."""
+BERT = Size(encoder(12, 768, 12, 3072), 32, 512, "google-bert/bert-base-uncased")
+SMALL_BERT = Size(huggingface.SMALL_TEXT, 2, 16)
+
+
+def _sized(build: Callable[[Any, Settings], Task], large: Any, small: Any, settings: Settings) -> Task:
+    with torch.device(settings.device):  # A billion random weights take a CPU half a minute.
+        task = build(small if settings.device == "cpu" else large, settings)
+    return replace(task, by_hand=False)
+
+
+def _classifier(name: str, size: tuple[int, int, dict[str, Any]], settings: Settings) -> Task:
+    batch, side, changes = size
+    model = timm_models.create(name, settings.pretrained, **changes)
+    return Task(model, [timm_models.images(settings.batch_size or batch, (3, side, side))], classification)
+
+
+def _workload(name: str, suite: str, build: Callable[[Any, Settings], Task], large: Any, small: Any) -> Workload:
+    return Workload(name, suite, "gpu", partial(_sized, build, large, small))
+
+
+_IMAGENET: tuple[int, int, dict[str, Any]] = (128, 224, {})
+_SMALL_VIT = (2, 32, {**timm_models.PATCHES, "depth": 1, "num_heads": 2})
+WORKLOADS = [
+    _workload("gpu_llama_labels", "huggingface", huggingface.labels, LLAMA, huggingface.SMALL_LLAMA),
+    _workload("gpu_llama_hidden_states", "huggingface", huggingface.embeddings, LLAMA, huggingface.SMALL_LLAMA),
+    _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),
+    _workload("gpu_vit", "timm", partial(_classifier, "vit_base_patch16_224"), _IMAGENET, _SMALL_VIT),
+    _workload("gpu_resnet", "timm", partial(_classifier, "resnet50"), _IMAGENET, (2, 64, timm_models.SMALL_RESNET)),
+]

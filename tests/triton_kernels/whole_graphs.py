@@ -1,0 +1,106 @@
+"""Compiles a function's forward and backward for an H100 on fake CUDA tensors, with stock and with lazybwd.
+
+Nothing runs, so lazybwd's router is asked directly what it would do with a tangent. Needs `no_streams.cpp` preloaded.
+"""
+
+import re
+from typing import NamedTuple
+
+import torch
+import triton_stubs
+from torch._functorch import config as functorch_config
+from torch._inductor import compile_fx, config
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.fx_passes import joint_graph
+from torch._inductor.graph import GraphLowering
+
+from lazybwd import partition
+from lazybwd._torch.graphs import module_calling
+from lazybwd._torch.settings import Settings
+from lazybwd._torch.shapes import FreshShapes
+from lazybwd.options import Options
+from lazybwd.plan import Saved
+from lazybwd.records import RegionRecord
+from lazybwd.region import compile_region
+from lazybwd.signature import Scope
+
+CUDA = torch.device("cuda", 0)
+
+
+class Lowered(NamedTuple):
+    launches: list[str]
+    """In order. A generated kernel is named by its kind and its size hints."""
+    bytes_moved: int
+    """Inductor's own count of what each kernel reads and writes."""
+    code: str
+
+
+_lowered = []
+
+
+def set_up():
+    torch._C._ensureCUDADeviceGuardSet()
+    triton_stubs.describe_an_h100()
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.get_rng_state = lambda *_: torch.zeros(16, dtype=torch.uint8)
+    compile_fx._check_triton_bf16_support = lambda _: None
+    AsyncCompile.triton = lambda *_, **__: None
+    # These three run real kernels: to time a padded matmul, to fold constants, and to trace patterns.
+    config.shape_padding = config.joint_graph_constant_folding = False
+    joint_graph.lazy_init = lambda *_, **__: None
+    generate = GraphLowering.codegen
+
+    def generate_and_note(graph):
+        result = generate(graph)
+        _lowered.append(Lowered(_launches(result[0].value), graph.count_bytes()[0], result[0].value))
+        return result
+
+    GraphLowering.codegen = generate_and_note
+
+
+def _launches(code):
+    hints = dict(re.findall(r"(triton_\w+) = async_compile\.triton\(.*?size_hints=({.*?})", code, re.DOTALL))
+    body = re.sub(r"#.*", "", code[code.index("def call(") :])
+    calls = re.findall(r"\b(triton_\w+)\.run\(|\b(extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", body)
+    return [extern or f"{kernel[:10]} {hints[kernel]}" for kernel, extern in calls]
+
+
+class Compiled:
+    """`make_inputs(shapes)` gives the fake inputs of `function`, which returns one tensor."""
+
+    def __init__(self, function, make_inputs, symbols=()):
+        self._symbols = tuple(symbols)
+
+        def compile_with(compiler):
+            shapes = FreshShapes(symbols)
+            with shapes.fake_mode:
+                inputs = make_inputs(shapes)
+            with settings.compiling(shapes, "test"):
+                return compiler(module_calling(lambda *values: (function(*values),), len(inputs), 1), inputs)
+
+        settings = Settings(True, None, {})
+        compile_with(_stock_with_its_backward)
+        self.stock_forward, self.stock = _lowered[-2:]
+        self._region, self._plan = compile_with(
+            lambda module, inputs: compile_region(module, inputs, settings, Options(100), RegionRecord("test", ""))
+        )
+        self.forward, self._variants = _lowered[-1], {}
+
+    def backward(self, tangent, plan=None):
+        """What lazybwd runs for this tangent, and whether it first copies it."""
+        plan, saved = plan or self._plan, Saved()
+        saved.symbols, saved.strides = self._symbols, plan.unsettled_strides(self._symbols)
+        route = plan.router.route(self._region.whole, True, saved, [tangent])
+        return self._variants.setdefault(id(route.variant), _lowered[-1]), bool(route.copies)
+
+    def later_plan(self, inputs):
+        """Another plan for the same outputs and gradients, and its forward."""
+        region = self._region
+        plan = partition.later_plan(region.source, Scope(), inputs, (), self._plan.settings, region.adopt)
+        return plan, _lowered[-1]
+
+
+def _stock_with_its_backward(module, inputs):
+    with functorch_config.patch(force_non_lazy_backward_lowering=True):
+        compile_fx.compile_fx(module, inputs)
