@@ -1,17 +1,15 @@
 """How a backward's real inputs lie, beside how they were traced, and which are better copied."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lazybwd.layout import Layout
-from lazybwd.passes import tangent_layout
+from lazybwd.layout import ALIGNMENT, Layout
+from lazybwd.passes import copying
 from lazybwd.plan import Plan, Saved
 from lazybwd.variant import Call
-
-_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,17 @@ class Arrival:
     """In bytes."""
     layout: Layout | None
     """None if a kernel for the traced strides reads it correctly."""
+    rows_aligned: tuple[bool, ...]
+    """On a GPU, whether its own strides keep every row aligned, and whether the traced ones do."""
 
     @property
     def aligned(self) -> bool:
-        return self.offset % _ALIGNMENT == 0
+        return self.offset % ALIGNMENT == 0
+
+    @property
+    def facts(self) -> Hashable:
+        """All that the choice between copying and reading in place depends on."""
+        return self.position, self.layout, bool(self.offset), self.aligned, self.rows_aligned
 
 
 def arrivals(plan: Plan, reads: Sequence[int], saved: Saved, parts: Sequence[Any]) -> list[Arrival]:
@@ -53,10 +58,12 @@ def _arrival(
 ) -> Arrival:
     spec = plan.specs[position]
     offset *= spec.dtype.itemsize
-    aligned = spec.device.type == "cpu" or offset % _ALIGNMENT == 0  # The CPU's kernels load unaligned anyway.
+    aligned = spec.device.type == "cpu" or offset % ALIGNMENT == 0  # The CPU's kernels load unaligned anyway.
     differs = not aligned or any(n > 1 and have != want for n, have, want in zip(size, stride, traced))
     layout = Layout.of(size, stride, aligned=aligned, dynamic=spec.dynamic) if differs and all(size) else None
-    return Arrival(position, size, stride, traced, offset, layout)
+    strides = (stride, traced) if layout and spec.device.type != "cpu" else ()
+    rows = tuple(all(step == 1 or step * spec.dtype.itemsize % ALIGNMENT == 0 for step in each) for each in strides)
+    return Arrival(position, size, stride, traced, offset, layout, rows)
 
 
 def _dense_strides(size: Sequence[int], order: Sequence[int] | None) -> tuple[int, ...]:
@@ -67,14 +74,18 @@ def _dense_strides(size: Sequence[int], order: Sequence[int] | None) -> tuple[in
 
 
 def must_be_copied(arrival: Arrival, call: Call) -> bool:
-    return bool(arrival.offset) and tangent_layout.needs_own_storage(
-        call.pruned.graph, arrival.position, arrival.aligned
-    )
+    return bool(arrival.offset) and copying.needs_own_storage(call.pruned.graph, arrival.position, arrival.aligned)
 
 
 def is_better_copied(plan: Plan, arrival: Arrival, call: Call) -> bool:
-    """The default rule. A copy shares the dense variant, so it wins whenever the variant would make one itself."""
+    """The default rule. A copy shares the dense variant, so it wins unless reading in place saves work."""
     if arrival.position < plan.num_saved:
         return False
-    sizes = plan.symbols.bind(call.symbols)
-    return tangent_layout.is_copied_anyway(call.pruned.graph, arrival.position, arrival.stride, sizes)
+    graph, position, sizes = call.pruned.graph, arrival.position, plan.symbols.bind(call.symbols)
+    if copying.is_copied_anyway(graph, position, arrival.stride, sizes):
+        return True
+    if plan.specs[position].device.type == "cpu" or arrival.layout is None:
+        return False
+    return copying.moves_more_bytes(graph, position, arrival.layout) or copying.loses_an_aligned_matmul(
+        graph, position, arrival.stride, arrival.traced_stride, arrival.offset, sizes
+    )

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+ALIGNMENT = 16
+"""Bytes: the widest load of a GPU's kernels."""
 PACKED = 0
 """The dimension starts where the next inner one ends."""
 FREE = -1

@@ -91,7 +91,7 @@ class Router:
         call = Call(pruned, saved.symbols, {each.position: (each.size, each.stride) for each in arrivals})
         donates = donates and (plan.settings.cudagraphs or not plan.traced.donated.isdisjoint(pruned.reads))
         dense = Signature(scope.used, pruned.gradients, (), donates)
-        facts = (dense, *((each.position, each.layout, bool(each.offset), each.aligned) for each in arrivals))
+        facts = (dense, *(each.facts for each in arrivals))
         forced, signature = self._verdicts.get(facts) or _remember(
             self._verdicts, facts, self._judge(dense, arrivals, call)
         )

@@ -7,26 +7,27 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from models import isolate, suites, turns
+from models import isolate, suites
 from models.rows import Row
 from models.settings import Settings
+from models.turns import Turn
 
 LOG_LINES = 30
 
 
 def run_here(name: str, settings: Settings, accuracy: bool, blank: Row) -> list[Row]:
-    with turns.side_by_side(settings):
-        # Imported late: only the child processes need the compiler.
-        from models import performance
-        from models.accuracy import check
+    turn = Turn(settings.sharing)
+    # Imported late: only the child processes need the compiler.
+    from models import performance
+    from models.accuracy import check
 
-        task = suites.find(name).prepare(settings)
-        blank = replace(blank, batch_size=task.batch_size)
-        if accuracy:
-            return check(task, settings, blank)
-        runners, rows = performance.warmed_up(task, settings, blank)
-    with turns.alone(settings):
-        return performance.measure(task, settings, runners, rows)
+    task = suites.find(name).prepare(settings)
+    blank = replace(blank, batch_size=task.batch_size)
+    if accuracy:
+        return check(task, settings, blank)
+    runners, rows = performance.warmed_up(task, settings, blank)
+    turn.wait_until_alone()
+    return performance.measure(task, settings, runners, rows)
 
 
 def run_apart(name: str, settings: Settings, accuracy: bool, log: Path | None = None) -> list[Row]:

@@ -9,6 +9,15 @@ DEBUG_BACKENDS = ("lazybwd_eager", "aot_eager", "eager")
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """Processes that name the same file compile side by side, and are timed one at a time."""
+
+    lock_file: str
+    compile_until: float
+    """By `time.monotonic`. A process that is still compiling then is stopped, so that the others can be timed."""
+
+
+@dataclass(frozen=True)
 class Settings:
     backend: str = "lazybwd"
     options: dict[str, Any] = field(default_factory=dict)
@@ -25,8 +34,7 @@ class Settings:
     """With none, compiles are not timed, and the contenders share their caches."""
     warmup: int = 12
     timeout: float = 1200
-    lock_file: str | None = None
-    """Processes that name the same file compile side by side, and are timed one at a time."""
+    sharing: Sharing | None = None
 
     @property
     def stock(self) -> str:

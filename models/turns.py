@@ -1,39 +1,27 @@
 """Lets several processes compile side by side, and gives each the machine to itself while it is timed."""
 
-import contextlib
 import fcntl
+import os
 import signal
-from collections.abc import Iterator
+import time
 
 import torch
 
-from models.settings import Settings
-
-PREPARING_SHARE = 0.8
-"""Of a process's time limit. One that is still compiling then is stopped, so that the others can be timed."""
+from models.settings import Sharing
 
 
-@contextlib.contextmanager
-def _holding(path: str, kind: int) -> Iterator[None]:
-    with open(path, "a") as file:
-        fcntl.flock(file, kind)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a forked compile worker has the file open too.
+class Turn:
+    """This process's share of the machine. It lasts until the process has gone, since exiting is work too."""
 
+    def __init__(self, sharing: Sharing | None) -> None:
+        self._file = None
+        if sharing:
+            self._file = os.open(sharing.lock_file, os.O_CREAT | os.O_RDWR)
+            fcntl.flock(self._file, fcntl.LOCK_SH)
+            signal.setitimer(signal.ITIMER_REAL, max(sharing.compile_until - time.monotonic(), 0.001))
 
-@contextlib.contextmanager
-def side_by_side(settings: Settings) -> Iterator[None]:
-    if settings.lock_file is None:
-        yield
-        return
-    with _holding(settings.lock_file, fcntl.LOCK_SH):
-        signal.setitimer(signal.ITIMER_REAL, PREPARING_SHARE * settings.timeout)
-        yield
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        torch.cuda.empty_cache()
-
-
-def alone(settings: Settings) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if settings.lock_file is None else _holding(settings.lock_file, fcntl.LOCK_EX)
+    def wait_until_alone(self) -> None:
+        if self._file is not None:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            torch.cuda.empty_cache()
+            fcntl.flock(self._file, fcntl.LOCK_EX)

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from stand_ins.graph_trees import graph_trees
 from support import Heads, assert_same, check, eager, leaf
 
@@ -164,3 +165,18 @@ def test_a_step_goes_on_after_create_graph(graphed):
         return gradients
 
     check(program, graphed, 1e-4)
+
+
+def test_checkpointed_attention_without_dropout_saves_no_generator(graphed):
+    """A CUDA graph could only take one through stock's backward."""
+
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x.sin(), x, x)
+
+    def program(compile):
+        x = leaf(1, 2, 8, 8)
+        forward = compile(lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False).tanh())
+        return torch.autograd.grad(forward(x).sum(), x)
+
+    check(program, graphed)
+    assert 0 < lazybwd.stats()["saved_bytes"][0] < torch.get_rng_state().nbytes

@@ -83,6 +83,21 @@ def test_max_autotune_follows_the_timing(inductor, monkeypatch, copying_is_faste
     assert lazybwd.stats()["copies"] == copying_is_faster
 
 
+def test_max_autotune_does_not_hold_the_activations_twice_while_it_times(unpadded, monkeypatch):
+    def deep(x, *weights):
+        for weight in weights:
+            x = (x @ weight).sin()
+        return x
+
+    monkeypatch.setattr(autotune.inductor, "milliseconds", lambda run, device: run() or 1)
+    x, weights, tangent = leaf(1024, 16), [leaf(16, 16) for _ in range(12)], transposed(1024, 16)
+    with torch._inductor.config.patch(max_autotune_gemm_backends="ATEN"):
+        y = unpadded(deep, mode="max-autotune")(x, *weights)
+    activations = lazybwd.stats()["saved_bytes"][0]
+    assert activations >= 12 * x.nbytes
+    assert 2 * x.nbytes <= memory(lambda: y.backward(tangent)).peak < activations * 0.6
+
+
 def test_a_gradient_leaves_in_the_layout_of_its_leaf(inductor):
     fn, x, other = (
         inductor(lambda x, other: (other * x).sin()),

@@ -132,11 +132,11 @@ def spec_of(value: Any) -> TensorSpec | ScalarSpec | None:
 
 def known_facts(values: Iterable[Any]) -> list[Expr]:
     """The bounds and divisors that their ShapeEnv knows for the symbols in these fake tensors and scalars."""
-    sizes = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
+    sizes: list[Any] = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
     facts: dict[Expr, None] = {}
-    for size in sizes:
-        env = size.node.shape_env if isinstance(size, torch.SymInt) else None
-        for symbol in sorted(size.node.expr.free_symbols & env.var_to_range.keys(), key=str) if env else ():
+    for node in (size.node for size in sizes if isinstance(size, torch.SymInt)):
+        env = node.shape_env
+        for symbol in sorted(node.expr.free_symbols & env.var_to_range.keys(), key=str):
             bounds = env.var_to_range[symbol]
             if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 2:
                 facts[symbol >= bounds.lower] = None

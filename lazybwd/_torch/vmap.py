@@ -7,14 +7,14 @@ Private APIs:
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 outside_transforms = temporarily_clear_interpreter_stack
-_LEGACY_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))
+_LEGACY_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
 """While it is on, random operators raise. Unlike the level, it follows a backward to the device's thread."""
 
 
@@ -49,5 +49,5 @@ class Batch:
         return torch._C._ExcludeDispatchKeyGuard(_LEGACY_MODE) if self._legacy else outside_transforms()
 
 
-def _is_legacy(tensor: Any) -> bool:
+def _is_legacy(tensor: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
     return tensor is not None and _functorch.is_legacy_batchedtensor(tensor)

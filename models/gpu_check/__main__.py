@@ -23,7 +23,7 @@ from models.table import accuracy_table, label, performance_table
 NEEDED = ("pytest", "transformers", "timm", "tqdm")
 SLOWEST = 0.98
 """Of stock's speed. A slower row is pointed out, and is no failure: a time is too noisy for that."""
-_ENTRY_POINTS = """[torch_dynamo_backends]
+ENTRY_POINTS = """[torch_dynamo_backends]
 lazybwd = lazybwd.backend:inductor_backend
 lazybwd_eager = lazybwd.backend:eager_backend
 """
@@ -52,7 +52,7 @@ def use_this_checkout(site: Path) -> None:
     metadata = site / "lazybwd-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: lazybwd\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
+    (metadata / "entry_points.txt").write_text(ENTRY_POINTS)
     sys.path[:0] = [str(run.ROOT), str(site)]
 
 

@@ -1,11 +1,12 @@
-"""What is run, most important first. A new workload is one more `Job`."""
+"""What is run, most important first. A new workload is one more `Job`.
+
+No part may take more than 8 minutes, nor all together more than 25.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from models import suites
-
-PART_MINUTES, TOTAL_MINUTES = 8, 25
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ from models import isolate, runner
 from models.gpu_check.parts import Job, Part
 from models.report import merge
 from models.rows import Row, read_csv, write_csv
-from models.settings import Settings
+from models.settings import Settings, Sharing
 from models.table import label
 
 ROOT = Path(__file__).parents[2]
 PASSED = "passed"
+TIMING_SHARE = 0.2
+"""The end of a part's time is kept for timing the workloads that have compiled."""
 
 
 def share_cores(processes: int) -> None:
@@ -64,10 +66,11 @@ def unfinished(part: Part, base: Settings, folder: Path) -> list[Job]:
 
 def run_jobs(part: Part, jobs: Sequence[Job], base: Settings, folder: Path, processes: int, seconds: float) -> None:
     deadline, rows = time.monotonic() + seconds, rows_of(part, folder)
+    sharing = Sharing(str(folder / "logs" / "lock"), deadline - (0 if part.accuracy else TIMING_SHARE * seconds))
 
     def run(job: Job) -> list[Row]:
         left = deadline - time.monotonic()
-        settings = replace(base, **job.settings, timeout=left, lock_file=str(folder / "logs" / "lock"))
+        settings = replace(base, **job.settings, timeout=left, sharing=sharing)
         log = folder / "logs" / f"{part.name}-{job.workload}.log"
         return runner.run_apart(job.workload, settings, part.accuracy, log) if left > 0 else []
 

@@ -9,6 +9,7 @@ from gpu_support import (
     COLUMNS,
     DEVICE,
     MARKS,
+    ON_CUDA,
     ROWS,
     TANGENTS,
     assert_dropout_is_replayed,
@@ -44,8 +45,13 @@ def product(x, weight):
 
 
 @pytest.mark.parametrize("layout", TANGENTS)
-def test_a_generated_kernel_reads_the_tangent_in_place(inductor, layout):
+def test_a_norm_reads_the_tangent_in_place_unless_a_gpu_would_walk_it_across(inductor, layout):
     check(backward_under(layout), inductor)
+    assert lazybwd.stats()["copies"] == (ON_CUDA and layout == "transposed")
+
+
+def test_a_pointwise_kernel_reads_a_transposed_tangent_in_place(inductor):
+    check(backward_under("transposed", region=lambda x, gate: x * gate.sigmoid()), inductor)
     assert lazybwd.stats()["copies"] == 0
 
 

@@ -54,7 +54,11 @@ def test_variants_for_layouts_take_turns(graphed):
     layouts = ["dense", "transposed", "sliced", "misaligned", "expanded inner"]
 
     def program(compile):
-        forward, gate, gradients = compile(gated), torch.nn.Parameter(randn(ROWS, COLUMNS)), []
+        forward, gate, gradients = (
+            compile(lambda x, gate: x * gate.sigmoid()),
+            torch.nn.Parameter(randn(ROWS, COLUMNS)),
+            [],
+        )
         for layout in layouts * ROUNDS:
             x = leaf(ROWS, COLUMNS)
             forward(x, gate).backward(TANGENTS[layout]())

@@ -1,7 +1,7 @@
 """PyTorch's real manager of CUDA graph trees, on a CPU. Its nodes run FX graphs in place of capturing kernels.
 
-The manager decides by itself when a step ends, and whether a call is warmed up, recorded or replayed. The nodes keep the
-two rules of real ones that matter here: a new step overwrites the last one's memory, and an input that died while a
+The manager decides by itself when a step ends, and whether a call is warmed up, recorded or replayed. The nodes keep
+the two rules of real ones that matter here: a new step overwrites the last one's memory, and an input that died while a
 graph was recorded must die in every replay.
 """
 

@@ -26,6 +26,7 @@ TANGENTS = {
     "half of a cat": lambda size, dtype: empty(*size[:-1], 2 * size[-1], dtype=dtype)[..., size[-1] :],
     "one more column": lambda size, dtype: empty(*size[:-1], size[-1] + 1, dtype=dtype)[..., :-1],
     "misaligned": lambda size, dtype: empty(*size[:-1], size[-1] + 8, dtype=dtype)[..., 3:-5],
+    "every other column": lambda size, dtype: empty(*size, 2, dtype=dtype)[..., 0],
     "pooled": lambda size, dtype: empty(*size[:-2], 1, size[-1], dtype=dtype).expand(size),
     "summed": lambda size, dtype: empty(dtype=dtype).expand(size),
 }
@@ -65,7 +66,9 @@ REGIONS = {
     "vit block": (vit_block, torch.bfloat16),
     "resnet block": (resnet_block, torch.bfloat16),
     "layer norm": (layer(lambda: torch.nn.LayerNorm(WIDTH), 8, 1024, WIDTH), torch.float32),
-    "linear": (layer(lambda: torch.nn.Linear(128, 128, bias=False), 256, 128), torch.bfloat16),
+    "softmax": (layer(lambda: torch.nn.Softmax(-1), 8, 1024, WIDTH), torch.bfloat16),
+    "linear": (layer(lambda: torch.nn.Linear(128, 128), 256, 128), torch.bfloat16),
+    "linear on 129 rows": (layer(lambda: torch.nn.Linear(128, 128), 129, 128), torch.bfloat16),
 }
 
 
@@ -94,7 +97,6 @@ def beside_stock(make, dtype):
             "stock": compiled.stock.bytes_moved + copy,
             "lazybwd": variant.bytes_moved + copy * copied,
             "copied": copied,
-            "launches": len(variant.launches),
         }
     return report
 
@@ -116,8 +118,22 @@ def bounded_softmax():
     return report
 
 
+def dynamic_linear():
+    """One layout, whose rows are aligned in one call and not in the next."""
+
+    def inputs(shapes):
+        rows, symbol = shapes.symints[0], new_symbol("rows")
+        x = shapes.example(TensorSpec((symbol, 128), (128, 1), 0, torch.bfloat16, CUDA), {symbol: rows})
+        return [rows, x.requires_grad_(), x.new_empty(128, 128).requires_grad_()]
+
+    compiled = Compiled(lambda _, x, weight: x @ weight, inputs, [256])
+    widths = (256, 129, 136)
+    return {"copied": [compiled.backward(empty(256, n, dtype=torch.bfloat16)[:, :128])[1] for n in widths]}
+
+
 CASES = {name: functools.partial(beside_stock, *region) for name, region in REGIONS.items()}
 CASES["bounded softmax"] = bounded_softmax
+CASES["dynamic linear"] = dynamic_linear
 
 if __name__ == "__main__":
     whole_graphs.set_up()

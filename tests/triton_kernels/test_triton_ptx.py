@@ -8,6 +8,7 @@ from triton_harness import run_recipe
 VECTORISED = ["dense", "aligned offset", "16 of 32 columns", "transposed", "expanded outer"]
 SCALAR = ["16 of 17 columns", "misaligned", "expanded inner", "expanded scalar"]
 CASES = [f"{region}, {layout}" for region in ("pointwise", "normalised") for layout in VECTORISED + SCALAR]
+CASES.remove("normalised, transposed")
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,13 @@ def test_a_tangent_in_aligned_runs_is_loaded_four_at_a_time(lowered, case):
 )
 def test_any_other_tangent_has_no_vector_load(lowered, case):
     assert {is_vector(load) for load in lowered[case]["tangent_loads"]} == {False}
+
+
+def test_a_transposed_tangent_into_a_norm_is_copied_for_the_dense_kernel(lowered):
+    result = lowered["normalised, transposed"]
+    assert result["difference"] is None
+    assert (len(result["kernels"]), result["variants"], result["copies"], result["fallbacks"]) == (1, 1, 1, 0)
+    assert {is_vector(load) for load in result["tangent_loads"]} == {True}
 
 
 def test_the_backward_of_flex_attention_lowers_to_inductors_template(lowered):

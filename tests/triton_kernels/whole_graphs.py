@@ -3,6 +3,7 @@
 Nothing runs, so lazybwd's router is asked directly what it would do with a tangent. Needs `no_streams.cpp` preloaded.
 """
 
+import math
 import re
 from typing import NamedTuple
 
@@ -53,10 +54,23 @@ def set_up():
 
     def generate_and_note(graph):
         result = generate(graph)
-        _lowered.append(Lowered(_launches(result[0].value), graph.count_bytes()[0], result[0].value))
+        _lowered.append(Lowered(_launches(result[0].value), _bytes_moved(graph), result[0].value))
         return result
 
     GraphLowering.codegen = generate_and_note
+
+
+def _bytes_moved(graph):
+    """Inductor counts an expanded input at its full size, though only its distinct elements are in memory."""
+    total = 0
+    for kernel in graph.scheduler.nodes:
+        for name, count in kernel.get_read_write_buffer_accesses(True, True).items():
+            value = graph.graph_inputs.get(name)
+            if value is not None and 0 in value.get_stride():
+                distinct = math.prod(n for n, step in zip(value.get_size(), value.get_stride()) if step)
+                count = min(count, int(distinct) * value.get_dtype().itemsize)
+            total += count
+    return total
 
 
 def _launches(code):

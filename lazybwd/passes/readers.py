@@ -1,0 +1,72 @@
+"""Finds the operators that read an input of a backward graph, and what each of them would see."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from lazybwd._torch import operators
+from lazybwd._torch.graphs import SpecGraph, spec
+from lazybwd._torch.shapes import Bindings, ScalarSpec, evaluate, evaluate_all
+
+aten = torch.ops.aten
+
+
+def input_at(backward: SpecGraph, source: int) -> Node:
+    return next(node for node in backward.inputs if node.meta["source"] == source)
+
+
+def readers(
+    node: Node, stride: Sequence[int] | None, sizes: Bindings
+) -> Iterator[tuple[list[Node], Node, torch.Tensor | None]]:
+    """Each node that reads it through views: those views, the node, and what it sees if the views are still legal."""
+    real = None if stride is None else torch.empty_strided(evaluate_all(spec(node).size, sizes), stride, device="meta")
+    stack: list[tuple[list[Node], Node, torch.Tensor | None]] = [([], node, real)]
+    while stack:
+        views, value, tensor = stack.pop()
+        for user in value.users:
+            if operators.is_view(user) and user.args[0] is value:
+                stack.append(([*views, user], user, _view(user, value, tensor, sizes)))
+            else:
+                yield views, user, tensor
+
+
+def _view(view: Node, source: Node, tensor: torch.Tensor | None, sizes: Bindings) -> torch.Tensor | None:
+    def argument(node: Node) -> Any:
+        return tensor if node is source else evaluate(spec(node).expr, sizes)
+
+    if tensor is None or not all(n is source or isinstance(spec(n), ScalarSpec) for n in view.all_input_nodes):
+        return None
+    target: Any = aten.view.default if operators.is_reshape(view) else view.target
+    try:
+        return target(*map_arg(view.args, argument), **view.kwargs)
+    except (RuntimeError, ValueError, KeyError):  # Illegal for these strides, or its size depends on data.
+        return None
+
+
+def takes_strides(reader: Node, view: torch.Tensor | None) -> bool:
+    if view is None:
+        return False
+    if operators.is_matmul(reader):
+        return view.dim() >= 2 and _is_blas_matrix(view) and (view.dim() == 2 or view.stride(0) > 0)
+    if reader.target is aten.convolution_backward.default:
+        # It converts the tangent to its saved input's format by itself, so the traced one would be a detour.
+        saved: Any = reader.args[1]
+        return saved.op == "placeholder" and spec(saved).is_channels_last
+    return reader.op == "output"
+
+
+def _is_blas_matrix(matrix: torch.Tensor) -> bool:
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+    return (across == 1 and (down >= columns or rows == 1)) or (down == 1 and (across >= rows or columns == 1))
+
+
+def fused_with(node: Node) -> set[Node]:
+    """All that follows from it through views and generated kernels alone."""
+    stack, found = [node], set[Node]()
+    while stack:
+        fused = {user for user in stack.pop().users if operators.fuses(user) or operators.is_view(user)} - found
+        found |= fused
+        stack += fused
+    return found
