@@ -41,7 +41,7 @@ class VariantCache:
                 return self._build(reserve, call), None
             reason = f"it did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
             if self._must_wait():
-                reason = "it first came while a CUDA graph was being captured. Warm up with the step that you capture"
+                reason = cudagraphs.NOT_WARMED_UP
             return self._without_compiling(reserve, call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazybwd._torch import inductor, logs, subclasses
+from lazybwd._torch import cudagraphs, inductor, logs, subclasses
 from lazybwd._torch.residuals import CannotCut
 from lazybwd._torch.settings import COMPILE_LOCK
 from lazybwd.records import RegionRecord, summary
@@ -32,6 +32,8 @@ class Compiles:
                 return found
             if (what, scope) in self._failures:
                 raise CannotTrace(self._failures[what, scope])
+            if cudagraphs.is_capturing():
+                raise CannotTrace(cudagraphs.NOT_WARMED_UP)
             if self._attempts[what] >= LIMIT:
                 raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {what}")
             record = self._record

@@ -59,8 +59,7 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
 
 def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
     backward, _ = specialised(plan, signature, call)
-    eager_strides.restore_saved(backward)
-    eager_strides.restore_arguments(backward)
+    eager_strides.for_running_uncompiled(backward)
     return Variant(inductor.uncompiled(backward.module()), _any_sizes, signature, call.shapes, VariantRecord())
 
 
@@ -74,8 +73,7 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     """The variant's graph, and the symbols that it takes."""
     backward = call.pruned.graph.copy()
     symbols, sizes = list(plan.symbols.symbols), plan.symbols.bind(call.symbols)
-    if backward.reads_storage:
-        eager_strides.restore_saved(backward)
+    eager_strides.restore(backward)
     accumulate.scatter_into_addends(backward)
     gradient_layout.match_leaves(backward, _leaves(plan))
     for position, layout in signature.layouts:

@@ -19,6 +19,15 @@ def copy_as_contiguous(x: torch.Tensor, result: torch.Tensor) -> None:
     result.copy_(x.as_strided((x.numel(),), (1,)).view(x.shape))
 
 
+@torch.library.custom_op("lazybwd_tests::read_in_order", mutates_args=())
+def read_in_order(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.numel(),), (1,)).view(x.shape).clone()
+
+
+read_in_order.register_fake(lambda x: x.new_empty(x.shape))
+read_in_order.register_effect(torch.library.EffectType.ORDERED)
+
+
 def by_a_mutating_operator(x):
     result = torch.empty_like(x)
     copy_as_contiguous(x, result)
@@ -34,6 +43,9 @@ READERS = {
     "mutating operator": by_a_mutating_operator,
     "as_strided": lambda x: x.as_strided(x.shape, (WIDTH, 1)),
     "custom operator in a branch": in_a_branch(lambda x: read_as_contiguous(x)),
+    "as_strided on a view": lambda x: x.t().as_strided(x.shape, (WIDTH, 1)),
+    "operator with an effect": read_in_order,
+    "as_strided in a branch": in_a_branch(lambda x: x.as_strided(x.shape, (WIDTH, 1)) * 1.0),
     "view in a branch": in_a_branch(lambda x: x.view(-1).sin().view(x.shape)),
 }
 

@@ -77,6 +77,22 @@ def test_other_outputs_run_uncompiled_inside_a_capture_and_are_compiled_after_it
     assert (lazybwd.stats()["variants"], lazybwd.stats()["fallbacks"]) == (2, 1)
 
 
+def test_a_head_that_comes_back_inside_a_capture_is_served_without_a_compile(debug):
+    model, x = Heads(), torch.randn(256, 32)
+    forward, weight = debug(model), model.trunk[0].weight
+    settle(lambda: forward(x))
+    with compiling_nothing(), pytest.warns(lazybwd.FallbackWarning, match="being captured"):
+        assert_same(*(torch.autograd.grad(each(x)[1].mean(), weight) for each in (forward, model)))
+
+
+def test_a_derivative_that_first_comes_inside_a_capture_runs_uncompiled(debug):
+    forward, x = debug(lambda x: x.sin()), leaf(4)
+    forward(x).sum().backward()
+    with compiling_nothing(), pytest.warns(lazybwd.FallbackWarning, match="being captured"):
+        (slope,) = torch.autograd.grad(forward(x).sum(), x, create_graph=True)
+    assert_same(torch.autograd.grad(slope.sum(), x)[0], -x.sin())
+
+
 def test_the_first_backward_compiles_wherever_it_comes_as_in_stock(debug):
     with capturing():
         debug(lambda x: x.sin())(leaf(4)).sum().backward()

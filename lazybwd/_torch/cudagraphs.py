@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+NOT_WARMED_UP = "it first came while a CUDA graph was being captured. Warm up with the step that you capture"
+
 _latest_runs: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 """For each node of the tree, a token of the forward that last ran it. Every run of a node writes the same memory."""
 

@@ -66,8 +66,8 @@ class SpecGraph:
         return {position for position, node in enumerate(self.inputs) if node in written}
 
     @property
-    def reads_storage(self) -> bool:
-        return any(map(operators.reads_storage, self.graph.nodes))
+    def trusting_strides(self) -> list[Node]:
+        return [node for node in self.graph.nodes if operators.trusts_strides(node, self.attributes)]
 
     @property
     def has_effects(self) -> bool:

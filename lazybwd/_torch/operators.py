@@ -137,6 +137,14 @@ def has_effect(node: Node, attributes: Any) -> bool:
     )
 
 
+def trusts_strides(node: Node, attributes: Any) -> bool:
+    """It addresses memory itself, here or in a subgraph, and Inductor has no record of the strides that it expects."""
+    return any(
+        reads_storage(inner) or getattr(inner.target, "__name__", None) == "with_effects"
+        for inner in _with_subgraphs(node, attributes)
+    )
+
+
 def must_run(node: Node, attributes: Any) -> bool:
     if node.op != "call_function" or is_assertion(node) or node.target is operator.getitem:
         return False

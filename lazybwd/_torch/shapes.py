@@ -135,7 +135,7 @@ def known_facts(values: Iterable[Any]) -> list[Expr]:
     sizes: list[Any] = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
     facts: dict[Expr, None] = {}
     for node in (size.node for size in sizes if isinstance(size, torch.SymInt)):
-        env = node.shape_env
+        env: Any = node.shape_env
         for symbol in sorted(node.expr.free_symbols & env.var_to_range.keys(), key=str):
             bounds = env.var_to_range[symbol]
             if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 2:

@@ -1,10 +1,11 @@
 """Shows eager's strides to the operators that address memory themselves, where Inductor would not.
 
 Inductor's forward may pad a saved tensor or make it channels_last, and its rewrite of a matmul may pad the result.
-Compiling the backward undoes that for custom operators and kernels. Nothing does for `as_strided`, or for a backward
-that runs uncompiled.
+Compiling the backward undoes that for custom operators and kernels. Nothing does for `as_strided`, for an operator with
+an ordered effect, or for a backward that runs uncompiled.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -16,26 +17,43 @@ from lazybwd.passes import build
 from lazybwd.restride import restrided
 
 
-def restore_saved(backward: SpecGraph) -> None:
-    """Inductor fuses these copies into the kernels that it generates."""
-    for node in backward.inputs:
-        eager, users = node.meta.get("eager_spec"), list(node.users)
-        if eager and users and eager.dense_order() is not None and not any(map(operators.mutates, users)):
-            with backward.graph.inserting_before(min(users)):
-                copy = build.laid_out_as(backward.graph, node, eager)
-            for user in users:
-                user.replace_input_with(node, copy)
+def restore(backward: SpecGraph) -> None:
+    readers = backward.trusting_strides
+    _restore_saved(backward, readers)
+    for reader in filter(operators.is_opaque, readers):  # Inductor would pad their inputs again.
+        for argument in reader.all_input_nodes:
+            eager = spec(argument)
+            if isinstance(eager, TensorSpec) and len(eager.size) > 1 and not eager.dynamic and eager.dense_order():
+                with backward.graph.inserting_before(reader):
+                    reader.replace_input_with(argument, build.in_memory_as(backward.graph, argument, eager))
 
 
-def restore_arguments(backward: SpecGraph) -> None:
-    """Only for a graph that runs uncompiled."""
+def for_running_uncompiled(backward: SpecGraph) -> None:
+    """What is left to do after `restore`."""
     graph, symbols = backward.graph, {spec(node).expr for node in backward.inputs if node.meta["source"] is None}
+    _restore_saved(backward, [node for node in graph.nodes if operators.is_opaque(node)])
     for node in list(graph.nodes):
         for argument, eager in dict(_pairs((node.args, node.kwargs), node.meta.get("traced_inputs"))).items():
             if symbols_in(eager.stride) <= symbols:
                 with graph.inserting_before(node):
                     stride = tuple(build.scalars(graph, eager.stride))
                     node.replace_input_with(argument, graph.call_function(restrided, (argument, stride)))
+
+
+def _restore_saved(backward: SpecGraph, readers: Sequence[Node]) -> None:
+    """Copies the saved tensors whose strides could reach `readers`. Generated kernels fuse such a copy."""
+    stack, sources = list(readers), set[Node]()
+    while stack:
+        found = set(stack.pop().all_input_nodes) - sources
+        sources |= found
+        stack += [node for node in found if operators.is_inlined(node) or operators.shares_memory(node)]
+    for node in sorted(sources):
+        eager, users = node.meta.get("eager_spec"), list(node.users)
+        if eager and users and eager.dense_order() is not None and not any(map(operators.mutates, users)):
+            with backward.graph.inserting_before(min(users)):
+                copy = build.laid_out_as(backward.graph, node, eager)
+            for user in users:
+                user.replace_input_with(node, copy)
 
 
 def _pairs(arguments: Any, specs: Any) -> list[tuple[Node, TensorSpec]]:

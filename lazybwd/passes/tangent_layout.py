@@ -39,7 +39,7 @@ def read_in_place(
     with graph.inserting_before(next(n for n in backward.inputs if n.meta["source"] is not None)):
         for symbol in free:
             build.symbol_input(graph, str(symbol), symbol)
-    if not saved or backward.reads_storage:
+    if not saved or backward.trusting_strides:
         _show_as_traced(backward, node, layout, stride, sizes)
     offset = traced.offset if layout.aligned else 1
     node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=offset)
