@@ -10,6 +10,8 @@ from torch.func import functional_call
 from triton_harness import write_report
 from whole_graphs import CUDA, Compiled
 
+from lazybwd._torch.aot import StockOnly
+from lazybwd._torch.graphs import module_calling
 from lazybwd._torch.shapes import TensorSpec, new_symbol
 
 BATCH, TOKENS, WIDTH = 16, 512, 768
@@ -131,9 +133,28 @@ def dynamic_linear():
     return {"copied": [compiled.backward(empty(256, n, dtype=torch.bfloat16)[:, :128])[1] for n in widths]}
 
 
+def checkpointed_attention(dropout):
+    """Under CUDA graphs. Gives lazybwd's reason for leaving it to stock, if it has one."""
+    block = module_calling(lambda x: (flash_attention(x.sin(), x, x, dropout_p=dropout),), 1, 1)
+
+    def inputs(_):
+        return [torch.empty(2, 4, 128, 64, dtype=torch.bfloat16, device=CUDA).requires_grad_()]
+
+    def region(x):
+        return torch.ops.higher_order.tag_activation_checkpoint(block, x, use_reentrant=False)[0].tanh()
+
+    try:
+        Compiled(region, inputs, mode="reduce-overhead")
+    except StockOnly as reason:
+        return {"left to stock": str(reason)}
+    return {"left to stock": None}
+
+
 CASES = {name: functools.partial(beside_stock, *region) for name, region in REGIONS.items()}
 CASES["bounded softmax"] = bounded_softmax
 CASES["dynamic linear"] = dynamic_linear
+CASES["checkpointed attention"] = functools.partial(checkpointed_attention, 0.0)
+CASES["checkpointed attention with dropout"] = functools.partial(checkpointed_attention, 0.5)
 
 if __name__ == "__main__":
     whole_graphs.set_up()

@@ -70,3 +70,8 @@ def test_a_bounded_size_gets_stocks_persistent_reductions(lowered, plan):
     result = lowered["bounded softmax"]
     assert [launch[:10] for launch in result["stock"]] == ["triton_per"] * 2
     assert result[plan] == result["stock"]
+
+
+def test_under_cuda_graphs_only_attention_that_recomputes_its_dropout_is_left_to_stock(lowered):
+    assert lowered["checkpointed attention"]["left to stock"] is None
+    assert "recomputes random numbers" in lowered["checkpointed attention with dropout"]["left to stock"]

@@ -36,6 +36,13 @@ class Lowered(NamedTuple):
     code: str
 
 
+class _CudaGenerator(torch.Generator):
+    device = CUDA
+
+    def clone_state(self):
+        return _CudaGenerator()
+
+
 _lowered = []
 
 
@@ -45,6 +52,8 @@ def set_up():
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.cuda.current_device = lambda: 0
     torch.cuda.get_rng_state = lambda *_: torch.zeros(16, dtype=torch.uint8)
+    torch.cuda.default_generators = (_CudaGenerator(),)
+    torch._C._accelerator_getDefaultGenerator = torch.cuda.default_generators.__getitem__
     compile_fx._check_triton_bf16_support = lambda _: None
     AsyncCompile.triton = lambda *_, **__: None
     # These three run real kernels: to time a padded matmul, to fold constants, and to trace patterns.
@@ -74,7 +83,7 @@ def _bytes_moved(graph):
 
 
 def _launches(code):
-    hints = dict(re.findall(r"(triton_\w+) = async_compile\.triton\(.*?size_hints=({.*?})", code, re.DOTALL))
+    hints = {name: hint for hint, name in re.findall(r"size_hints=({.*?}).*?def (triton_\w+)\(", code, re.DOTALL)}
     body = re.sub(r"#.*", "", code[code.index("def call(") :])
     calls = re.findall(r"\b(triton_\w+)\.run\(|\b(extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", body)
     return [extern or f"{kernel[:10]} {hints[kernel]}" for kernel, extern in calls]
@@ -83,7 +92,7 @@ def _launches(code):
 class Compiled:
     """`make_inputs(shapes)` gives the fake inputs of `function`, which returns one tensor."""
 
-    def __init__(self, function, make_inputs, symbols=()):
+    def __init__(self, function, make_inputs, symbols=(), mode=None):
         self._symbols = tuple(symbols)
 
         def compile_with(compiler):
@@ -93,7 +102,7 @@ class Compiled:
             with settings.compiling(shapes, "test"):
                 return compiler(module_calling(lambda *values: (function(*values),), len(inputs), 1), inputs)
 
-        settings = Settings(True, None, {})
+        settings = Settings(True, mode, {})
         compile_with(_stock_with_its_backward)
         self.stock_forward, self.stock = _lowered[-2:]
         self._region, self._plan = compile_with(
