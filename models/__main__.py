@@ -1,7 +1,6 @@
 """Compare eager, stock Inductor and lazybwd on real models, for speed and memory or for accuracy."""
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from models import runner, suites
 from models.report import publish
 from models.rows import Row, write_csv
-from models.settings import Settings, add_model_flags, add_process_flags, base_parser, positive
+from models.settings import Settings, add_model_flags, add_process_flags, base_parser, positive, regex
 from models.table import markdown
 
 
@@ -28,8 +27,8 @@ def make_parser() -> argparse.ArgumentParser:
         "(timm:NAME or hf:NAME says which); or MODULE:FUNCTION, a function from Settings to a Task",
     )
     add("--suite", nargs="+", action="extend", choices=suites.SUITES, help="keep to these suites")
-    add("-k", "--filter", action="append", type=re.compile, help="run the listed workloads that match this regex")
-    add("-x", "--exclude", action="append", type=re.compile, default=[], help="skip those that match this regex")
+    add("-k", "--filter", action="append", type=regex, help="run the listed workloads that match this regex")
+    add("-x", "--exclude", action="append", type=regex, default=[], help="skip those that match this regex")
     add("--list", action="store_true", help="list the workloads, marking those that would run, and stop")
     add("--output", type=Path, help="the CSV (results/performance.csv or accuracy.csv); table and plot go beside it")
     add_process_flags(parser)
@@ -57,10 +56,7 @@ def select(flags: argparse.Namespace) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
-    try:
-        flags = parser.parse_args(argv)
-    except re.error as error:
-        parser.error(f"{error.pattern!r} is not a regex: {error}")
+    flags = parser.parse_args(argv)
     names = select(flags)
     if flags.list:
         table = [["*" * (w.name in names), w.name, w.suite, w.group] for w in suites.WORKLOADS.values()]

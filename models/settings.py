@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -60,6 +61,13 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
     return int(text)
+
+
+def regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regex: {error}") from None
 
 
 def _option(text: str) -> tuple[str, Any]:

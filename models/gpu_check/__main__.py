@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import os
 import platform
-import re
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ import torch
 from lazybwd.options import BACKENDS
 from models.gpu_check import run
 from models.gpu_check.parts import Part, parts
-from models.settings import Settings, positive
+from models.settings import Settings, positive, regex
 from models.table import accuracy_table, label, performance_table
 
 NEEDED = ("pytest", "transformers", "timm", "tqdm")
@@ -35,7 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("-d", "--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs the same code at small sizes")
     add("--output", type=Path, help="the folder of results (results/gpu-check-DEVICE); delete it to start again")
     add("--part", nargs="+", action="extend", choices=[part.name for part in parts(False)], help="run only these")
-    add("-k", "--filter", type=re.compile, help="run only the workloads that match this regex")
+    add("-k", "--filter", type=regex, help="run only the workloads that match this regex")
     add("--tests", metavar="EXPRESSION", help="run only the tests that match, as in pytest -k")
     add("--jobs", type=positive, default=os.cpu_count(), help="processes that compile side by side (%(default)s)")
     add("--backend", choices=BACKENDS, default=Settings.backend, help="for the workloads (%(default)s)")
@@ -83,10 +82,7 @@ def run_part(part: Part, flags: argparse.Namespace, base: Settings, folder: Path
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
-    try:
-        flags = parser.parse_args(argv)
-    except re.error as error:
-        parser.error(f"{error.pattern!r} is not a regex: {error}")
+    flags = parser.parse_args(argv)
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         parser.error(f"{sys.executable} lacks {', '.join(missing)}")
     if flags.device == "cuda" and not torch.cuda.is_available():

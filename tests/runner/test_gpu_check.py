@@ -126,3 +126,10 @@ def test_results_from_another_machine_are_not_mixed_in(tmp_path, capsys):
     with pytest.raises(SystemExit):
         command.main(["--device", "cpu", "--output", str(tmp_path)])
     assert "has results from another GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("(", "is not a regex"), ("no such model", "no workload matches")])
+def test_a_bad_filter_is_refused(pattern, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--device", "cpu", "-k", pattern])
+    assert message in capsys.readouterr().err
