@@ -32,7 +32,8 @@ def parts(small: bool) -> list[Part]:
     accuracy = (
         Job("small_llama" if small else "llama_labels", bfloat16),
         Job("small_llama_hidden_states" if small else "llama_hidden_states", amp),
-        Job("small_resnet_features" if small else "resnet18_features", amp),
+        # With a few small images, the one ReLU that bf16 happens to flip decides a channel's error, in stock too.
+        Job("small_resnet_features", {**amp, "batch_size": 128}) if small else Job("resnet18_features", amp),
         Job("small_cait", bfloat16),
     )
     models = (
