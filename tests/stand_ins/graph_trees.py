@@ -69,7 +69,10 @@ class Trees:
 
     def __init__(self):
         self.calls = []
-        with mock.patch.object(torch, "cuda", mock.MagicMock()):
+        with (
+            mock.patch.multiple(torch, cuda=mock.MagicMock(), accelerator=mock.MagicMock()),
+            mock.patch.object(cudagraph_trees, "tree_backend", create=True),  # How torch 2.16 reaches the device.
+        ):
             self.manager = CUDAGraphTreeManager(0)
         self.manager.dealloc_current_path_weakrefs = lambda: self.manager.current_node.clear_path_state()
         self.manager.apply_checkpoint_execution_state_in_allocator = lambda: None
@@ -139,6 +142,7 @@ def graph_trees():
         functorch_config.patch(enable_autograd_cache=False),
         mock.patch.object(compile_fx, "_compile_fx_inner", trees.compile),
         mock.patch.object(torch.cuda, "synchronize"),
+        mock.patch.object(torch.accelerator, "synchronize"),
         mock.patch.multiple(
             cudagraph_trees,
             get_manager=lambda *_, **__: trees.manager,
