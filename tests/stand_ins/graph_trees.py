@@ -69,10 +69,7 @@ class Trees:
 
     def __init__(self):
         self.calls = []
-        with (
-            mock.patch.multiple(torch, cuda=mock.MagicMock(), accelerator=mock.MagicMock()),
-            mock.patch.object(cudagraph_trees, "tree_backend", create=True),  # How torch 2.16 reaches the device.
-        ):
+        with mock.patch.multiple(torch, cuda=mock.MagicMock(), accelerator=mock.MagicMock()):
             self.manager = CUDAGraphTreeManager(0)
         self.manager.dealloc_current_path_weakrefs = lambda: self.manager.current_node.clear_path_state()
         self.manager.apply_checkpoint_execution_state_in_allocator = lambda: None
@@ -134,15 +131,27 @@ class Trees:
 
 
 @contextlib.contextmanager
+def _no_device():
+    """The manager reaches the device through `torch.cuda`, or in torch 2.16 through the other two."""
+    backend = mock.MagicMock(get_device_type=lambda: "cuda")
+    with (
+        mock.patch.object(torch.cuda, "synchronize"),
+        mock.patch.object(torch.accelerator, "synchronize"),
+        mock.patch.object(cudagraph_trees, "tree_backend", backend, create=True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def graph_trees():
     """Within it, `mode="reduce-overhead"` goes through the manager, for stock and for lazybwd."""
-    trees = Trees()
+    with _no_device():
+        trees = Trees()
     with (
+        _no_device(),
         config.patch(fx_graph_cache=False),
         functorch_config.patch(enable_autograd_cache=False),
         mock.patch.object(compile_fx, "_compile_fx_inner", trees.compile),
-        mock.patch.object(torch.cuda, "synchronize"),
-        mock.patch.object(torch.accelerator, "synchronize"),
         mock.patch.multiple(
             cudagraph_trees,
             get_manager=lambda *_, **__: trees.manager,
