@@ -37,8 +37,8 @@ gpu-check:
 	$(PYTHON) -m models.gpu_check --device $(DEVICE) $(ARGS)
 
 test-ops: $(READY)
-	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) $(ARGS)
-	PYTHONPATH=tests $(BIN)/python -m op_sweep --jobs $(JOBS) --backend lazybwd --sample 20 --inputs 1 $(ARGS)
+	$(BIN)/python tests/end_to_end/op_sweep.py --jobs $(JOBS) $(ARGS)
+	$(BIN)/python tests/end_to_end/op_sweep.py --jobs $(JOBS) --backend lazybwd --sample 20 --inputs 1 $(ARGS)
 
 test-versions:
 	for version in $(VERSIONS); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit 1; done

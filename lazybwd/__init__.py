@@ -1,7 +1,7 @@
 """A torch.compile backend that compiles each backward for the gradients that really arrive."""
 
-from lazybwd.records import FallbackWarning, stats
-from lazybwd.report import explain
-from lazybwd.wrapper import compile, disable, enable
+from lazybwd.core.records import FallbackWarning, stats
+from lazybwd.frontend.api import compile, disable, enable
+from lazybwd.frontend.report import explain
 
 __all__ = ["FallbackWarning", "compile", "disable", "enable", "explain", "stats"]

@@ -2,7 +2,7 @@
 
 import sys
 
-from lazybwd.launcher import main
+from lazybwd.frontend.launcher import main
 
 if __name__ == "__main__":
     main(sys.argv[1:])

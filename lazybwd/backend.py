@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from lazybwd import records
-from lazybwd._torch import stock
-from lazybwd.options import split_options
-from lazybwd.selfcheck import SelfCheck
+from lazybwd._torch.dynamo import stock
+from lazybwd.core import records
+from lazybwd.core.options import split_options
+from lazybwd.frontend.selfcheck import SelfCheck
 
 self_check = SelfCheck()
 
@@ -29,7 +29,7 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, theirs = split_options(options or {}, stock.inductor_option_names())
         if self_check.passes():
-            from lazybwd.intake import compile_graph
+            from lazybwd.frontend.compile_graph import compile_graph
 
             return compile_graph(module, examples, self._inductor, mode, theirs, ours, name, self_check)
         run = stock.compile_by_name(module, examples, self._inductor, mode, theirs)

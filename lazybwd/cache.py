@@ -7,13 +7,15 @@ stored on disk: a variant is made again from the plan's graph, and Inductor's ow
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lazybwd import misses, variant
-from lazybwd._torch import cudagraphs, inductor, logs
-from lazybwd._torch.settings import COMPILE_LOCK
-from lazybwd.plan import Plan
-from lazybwd.records import RegionRecord, summary
-from lazybwd.signature import Signature
-from lazybwd.variant import Call, Variant
+from lazybwd._torch.aot import inductor
+from lazybwd._torch.dynamo import logs
+from lazybwd._torch.dynamo.settings import COMPILE_LOCK
+from lazybwd._torch.eager import cudagraphs
+from lazybwd.compiler import misses, variant
+from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.variant import Call, Variant
+from lazybwd.core.records import RegionRecord, summary
+from lazybwd.core.signature import Signature
 
 
 class VariantCache:

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from lazybwd._torch import aot, dynamo, subclasses
-from lazybwd._torch.joint import UntraceableBackward
-from lazybwd._torch.settings import Settings
-from lazybwd._torch.traced import Traced
-from lazybwd.plan import Plan
-from lazybwd.signature import NOTHING, Scope
-from lazybwd.source import CannotTrace, Source
+from lazybwd._torch.aot import capture
+from lazybwd._torch.aot.joint import UntraceableBackward
+from lazybwd._torch.aot.traced import Traced
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.eager import subclasses
+from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.region_graph import CannotTrace, Source
+from lazybwd.core.signature import NOTHING, Scope
 
 Adopt = Callable[[Plan], Callable[[list[Any]], Any]]
 """Given a new plan, returns what puts its forward behind an autograd node."""
@@ -60,7 +62,7 @@ def _compile(
         plans.append(Plan(scope, traced, settings, source.cloned if traced.num_inputs == len(source) else ()))
         return adopt(plans[-1])
 
-    forward = dynamo.unwrap_disabled(aot.compile_forward(module, examples, settings, scope, make_plan, tangents))
+    forward = frame.unwrap_disabled(capture.compile_forward(module, examples, settings, scope, make_plan, tangents))
     if not plans:
         return forward, None
     plans[-1].forward, plans[-1].record.compile_seconds = forward, time.perf_counter() - start

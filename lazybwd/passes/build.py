@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from lazybwd._torch import operators
-from lazybwd._torch.shapes import Expr, ScalarSpec, TensorSpec, evaluate
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.shapes import Expr, ScalarSpec, TensorSpec, evaluate
 
 aten = torch.ops.aten
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from lazybwd._torch import operators
-from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.shapes import TensorSpec
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import TensorSpec
 
 aten = torch.ops.aten
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from lazybwd._torch import operators
-from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.shapes import TensorSpec, symbols_in
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import TensorSpec, symbols_in
+from lazybwd.core.restride import restrided
 from lazybwd.passes import build
-from lazybwd.restride import restrided
 
 
 def restore(backward: SpecGraph) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from torch.fx import Node
 
-from lazybwd._torch import operators
-from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.shapes import TensorSpec
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.passes import build
 
 

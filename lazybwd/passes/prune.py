@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from lazybwd._torch import operators
-from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.joint import GATE
-from lazybwd._torch.shapes import Expr, ScalarSpec, TensorSpec, symbols_in
+from lazybwd._torch.aot.joint import GATE
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import Expr, ScalarSpec, TensorSpec, symbols_in
 from lazybwd.passes import build
 
 aten = torch.ops.aten

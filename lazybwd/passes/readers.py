@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from lazybwd._torch import operators
-from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.shapes import Bindings, ScalarSpec, evaluate, evaluate_all
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import Bindings, ScalarSpec, evaluate, evaluate_all
 
 aten = torch.ops.aten
 

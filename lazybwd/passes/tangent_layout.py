@@ -12,10 +12,10 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from lazybwd._torch import operators
-from lazybwd._torch.graphs import SpecGraph, spec
-from lazybwd._torch.shapes import Bindings, Expr, evaluate, new_symbol
-from lazybwd.layout import FREE, Layout
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import Bindings, Expr, evaluate, new_symbol
+from lazybwd.core.layout import FREE, Layout
 from lazybwd.passes import build
 from lazybwd.passes.readers import fused_with, input_at, readers, takes_strides
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from lazybwd.options import BACKENDS
+from lazybwd.core.options import BACKENDS
 from models.gpu_check import run
 from models.gpu_check.parts import Part, parts
 from models.settings import Settings, positive, regex

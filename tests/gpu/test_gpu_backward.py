@@ -24,7 +24,7 @@ from support import SETTLING_STEPS, Heads, assert_same, check, eager
 from torch import nn
 
 import lazybwd
-from lazybwd import autotune
+from lazybwd.compiler import autotune
 
 pytestmark = MARKS
 

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 from gpu_support import DEVICE, MARKS, cuda_only, leaf, randn, take_gradients
-from padded_regions import READERS, program_reading_by
 from support import check
+from support.padded_regions import READERS, program_reading_by
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd

@@ -10,9 +10,9 @@ from torch.func import functional_call
 from triton_harness import write_report
 from whole_graphs import CUDA, Compiled
 
-from lazybwd._torch.aot import StockOnly
-from lazybwd._torch.graphs import module_calling
-from lazybwd._torch.shapes import TensorSpec, new_symbol
+from lazybwd._torch.aot.capture import StockOnly
+from lazybwd._torch.fx.graphs import module_calling
+from lazybwd._torch.fx.shapes import TensorSpec, new_symbol
 
 BATCH, TOKENS, WIDTH = 16, 512, 768
 

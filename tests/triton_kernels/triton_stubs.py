@@ -27,7 +27,7 @@ from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction
 
 import lazybwd
-from lazybwd._torch.shapes import TensorSpec
+from lazybwd._torch.fx.shapes import TensorSpec
 
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _inductor = compile_fx._compile_fx_inner

@@ -16,14 +16,14 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 
 from lazybwd import partition
-from lazybwd._torch.graphs import module_calling
-from lazybwd._torch.settings import Settings
-from lazybwd._torch.shapes import FreshShapes
-from lazybwd.options import Options
-from lazybwd.plan import Saved
-from lazybwd.records import RegionRecord
-from lazybwd.region import compile_region
-from lazybwd.signature import Scope
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.fx.graphs import module_calling
+from lazybwd._torch.fx.shapes import FreshShapes
+from lazybwd.compiler.plan import Saved
+from lazybwd.core.options import Options
+from lazybwd.core.records import RegionRecord
+from lazybwd.core.signature import Scope
+from lazybwd.runtime.region import compile_region
 
 CUDA = torch.device("cuda", 0)
 

@@ -1,0 +1,163 @@
+"""One AOTAutograd run that compiles the forward, and hands over the backward as a graph.
+
+AOTAutograd is asked for its backward at once, and gets a `Handover` in place of compiled code. So its disk cache stores
+the entry straight away, with our graph in it, and a warm start traces nothing.
+
+Private APIs:
+- `RuntimeWrapper.post_compile`: receives stock's `CompiledFunction.apply`, cold or warm, and is given ours instead.
+- `CompiledFunction.compiled_bw`: where the `Handover` is found again.
+- `AOTAutogradCache.make_entry`: the entry's backward is replaced with the `Handover`.
+- `has_recomputable_rng_ops`, `must_recompute`: whether a checkpoint must save a generator's state.
+- `compile_fx(inner_compile=...)`, `aot_autograd`, `min_cut_rematerialization_partition`, `torch._functorch.config`.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch.fx import GraphModule
+
+from lazybwd._torch.aot import joint
+from lazybwd._torch.aot.traced import ForwardFacts, Handover, Traced
+from lazybwd._torch.dynamo.settings import Settings, cached_apart, code_version
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import TensorSpec, known_facts, spec_of
+from lazybwd.core.signature import Scope
+
+
+class StockOnly(Exception):
+    """The region needs a part of stock's backward that lazybwd does not replace."""
+
+
+Adopt = Callable[[Traced], Callable[[list[Any]], Any]]
+"""Given what was traced, returns what runs in place of `CompiledFunction.apply`."""
+
+
+def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    if settings.inductor:
+        return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
+    return _without_inductor(module, inputs, boxed_nop, boxed_nop)
+
+
+def _without_inductor(module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any) -> Callable[..., Any]:
+    with functorch_config.patch(unlift_effect_tokens=True):
+        return aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=boxed_nop,
+            partition_fn=min_cut_rematerialization_partition,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+
+
+def compile_forward(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: Settings,
+    scope: Scope,
+    adopt: Adopt,
+    tangents: dict[int, torch.Tensor],
+) -> Callable[..., Any]:
+    """`adopt` is called unless the region needs no backward. `tangents` are examples for `scope.kinds`."""
+    forwards: list[ForwardFacts] = []
+
+    def compile_or_hand_over(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
+        if arguments.get("is_backward"):
+            if not joint_is_ours():
+                raise RuntimeError("AOTAutograd traced its joint graph somewhere else")
+            return _hand_over(forwards[-1], graph, examples, arguments)
+        if not arguments.get("is_inference"):
+            forwards.append(ForwardFacts.of(graph))
+        return compile_fx_inner(graph, examples, **arguments) if settings.inductor else boxed_nop(graph, examples)  # type: ignore[arg-type]
+
+    # Graph-safe generators need stock's backward; they only matter to CUDA graphs.
+    graphsafe = functorch_config.graphsafe_rng_functionalization and settings.cudagraphs
+    with (
+        cached_apart(f"{code_version()} {scope!r}"),
+        functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
+        joint.traced_for(scope, tangents) as joint_is_ours,
+        mock.patch.object(partitioners, "has_recomputable_rng_ops", _recomputes_random_numbers),
+        _adopting(adopt),
+        _storing_handovers(),
+    ):
+        if settings.inductor:
+            return compile_fx(module, inputs, compile_or_hand_over, settings.inductor_options)  # type: ignore[return-value]
+        return _without_inductor(
+            module, inputs, compile_or_hand_over, lambda *args: compile_or_hand_over(*args, is_backward=True)
+        )
+
+
+def _recomputes_random_numbers(graph: GraphModule) -> bool:
+    """Torch 2.11 saves a generator for any checkpointed attention. Without dropout it needs none."""
+    return any(partitioners.must_recompute(node) and operators.uses_generator(node) for node in graph.graph.nodes)
+
+
+def _hand_over(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any], arguments: Any) -> Handover:
+    backward = SpecGraph.of(graph)
+    for node, example in zip(backward.inputs, examples):
+        if "rng_state" in node.name and "opaque" in node.meta:
+            raise StockOnly("it recomputes random numbers inside a CUDA graph")
+        if isinstance(spec(node), TensorSpec):
+            # The examples have the strides that Inductor gave the saved tensors, but frozen to this call's sizes.
+            actual: Any = spec(node) if spec(node).dynamic else spec_of(example)
+            if actual.stride != spec(node).stride:
+                node.meta["eager_spec"] = spec(node)
+            node.meta["spec"] = actual if isinstance(actual.offset, int) else replace(actual, offset=1)
+    static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
+    facts = known_facts(node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+    return Handover(forward, backward, static_inputs, facts, arguments)
+
+
+def _handover_behind(compiled: Any) -> Handover | None:
+    found = compiled and inspect.unwrap(compiled)
+    return found if isinstance(found, Handover) else None
+
+
+@contextlib.contextmanager
+def _adopting(adopt: Adopt) -> Iterator[None]:
+    post_compile, wrapped = RuntimeWrapper.post_compile, []
+
+    def adopt_ours(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        function: Any = getattr(apply, "__self__", None)
+        if handover := _handover_behind(getattr(function, "compiled_bw", None)):
+            apply = adopt(Traced(function, handover, wrapper.indices_of_inps_to_detach))
+            apply._boxed_call = True
+            # A plan that leaves gradients out must keep their edges, so the region does the detaching.
+            wrapper.indices_of_inps_to_detach = []
+        wrapped.append(bool(handover) or not wrapper.trace_joint)
+        return post_compile(wrapper, apply, *args, **kwargs)
+
+    with mock.patch.object(RuntimeWrapper, "post_compile", adopt_ours):
+        yield
+    if not any(wrapped):
+        raise RuntimeError("AOTAutograd kept its own backward")
+
+
+@contextlib.contextmanager
+def _storing_handovers() -> Iterator[None]:
+    make_entry = AOTAutogradCache.make_entry
+
+    def make_our_entry(*args: Any, **kwargs: Any) -> Any:
+        entry = make_entry(*args, **kwargs)
+        if handover := _handover_behind(args[1] if args else kwargs["compiled_bw_func"]):
+            scalars = entry.compiled_bw.num_symints_saved_for_bw_  # type: ignore[union-attr]
+            entry.compiled_bw = replace(handover, inductor_arguments={}, num_symints_saved_for_bw_=scalars)
+            entry.serialized_bw_module = None
+        return entry
+
+    with mock.patch.object(AOTAutogradCache, "make_entry", staticmethod(make_our_entry)):
+        yield

@@ -1,0 +1,68 @@
+"""Runs a compiled forward inside our autograd node, and sorts its results into outputs and saved values.
+
+Private APIs:
+- `CompiledFunction.forward`, and what it leaves on `ctx`.
+- `CompiledFunction.compiled_fw`, `Tensor._is_view`: the same work without its checks, where the metadata allows it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazybwd._torch.dynamo import stock
+
+Run = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], list[Any], list[Any]]]
+"""Takes `ctx` and the inputs, and saves the tensors in `ctx`. Returns the outputs, and what the backward takes before
+and after those tensors."""
+
+
+def runner(function: Any) -> Run:
+    """`function` is stock's `CompiledFunction`."""
+    stocks_forward, compiled, count = function.forward, function.compiled_fw, function.metadata.num_outputs
+
+    def through_stock(ctx: Any, inputs: Sequence[Any]) -> Any:
+        outputs = stocks_forward(ctx, *inputs)
+        after = ctx._tensors_no_vc_check + ctx.opaque_objects
+        ctx._tensors_no_vc_check = ()
+        return outputs, ctx.symints, after
+
+    def directly(ctx: Any, inputs: Sequence[Any]) -> Any:
+        """In a tiny region, stock's checks take as long as noting the inputs for a replay. This pays for that."""
+        results = compiled(list(inputs))
+        ctx.to_save = tuple([_without_base(each, inputs) if each._is_view() else each for each in results[count:]])
+        return tuple(results[:count]), [], []
+
+    return directly if stock.is_tested() and _only_splits_its_results(function) else through_stock
+
+
+def _only_splits_its_results(function: Any) -> bool:
+    """Whether they are differentiable outputs with their own memory, and then static tensors for autograd to save."""
+    metadata = function.metadata
+    return (
+        getattr(function.compiled_fw, "_boxed_call", False)
+        and metadata.num_forward_returns == metadata.num_outputs
+        and all(output.requires_grad for output in metadata.output_info)
+        and not (
+            metadata.num_outputs_aliased or metadata.num_unsafe_view_outputs or metadata.dynamic_saved_tensors_idxs
+        )
+        and not (metadata.num_symints_saved_for_bw or metadata.num_opaque_objects_saved_for_bw)
+        and not (metadata.num_tensors_saved_with_no_vc_check or metadata.num_graphsafe_rng_states)
+    )
+
+
+def _without_base(view: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
+    """Its base may be an output, which holds the node that holds the view."""
+    return view if any(view is each for each in inputs) else view.detach()
+
+
+class StandInContext:
+    """Takes the place of `ctx` when a forward runs outside autograd."""
+
+    to_save: tuple[torch.Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: torch.Tensor) -> None:
+        self.to_save = tensors
+
+    def mark_non_differentiable(self, *_: torch.Tensor) -> None:
+        pass

@@ -1,0 +1,103 @@
+"""Compiles one backward graph.
+
+Private APIs:
+- `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
+- `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
+- `benchmarker`, `InductorError.inner_exception`.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx_inner, get_cpp_wrapper_config
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.utils import BoxedBool
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+
+from lazybwd._torch.aot.traced import Traced
+from lazybwd._torch.dynamo.settings import cached_apart
+from lazybwd._torch.eager import thread_state
+from lazybwd._torch.fx import retrace
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import Bindings, FreshShapes
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
+"""Takes its arguments as one list, and empties it so that each is freed after its last use."""
+
+
+def uncompiled(module: GraphModule) -> Boxed:
+    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    module.recompile()
+    return module.forward
+
+
+def compile_backward(
+    graph: SpecGraph,
+    shapes: FreshShapes,
+    bindings: Bindings,
+    traced: Traced,
+    *,
+    fixed: Collection[int],
+    donates: bool,
+) -> Boxed:
+    """Call this within `Settings.compiling`."""
+    # Inductor finds static and donated inputs by position, and the passes have moved them.
+    sources = [node.meta["source"] for node in graph.inputs]
+    donated = [i for i, source in enumerate(sources) if donates and source in traced.donated]
+    static = [i for i, source in enumerate(sources) if source is None or source in fixed]
+    # These are in Inductor's cache key, so they are only what a plan has both when traced and when loaded.
+    given = traced.handover.inductor_arguments
+    arguments: dict[str, Any] = {
+        "is_backward": True,
+        "static_input_idxs": static,
+        "cudagraphs": BoxedBool(bool(given.get("cudagraphs")) and config.triton.cudagraphs),
+        "boxed_forward_device_index": given.get("boxed_forward_device_index"),
+    }
+    shapes.assume(traced.handover.size_facts, bindings)
+    examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
+    context = TracingContext.get()
+    with torch.no_grad(), thread_state.autocast_off():
+        module = retrace.with_examples(graph.module(), examples, shapes, bindings)
+        output = module.graph.output_node()
+        visible = [i for i, value in enumerate(output.args[0]) if isinstance(value, Node)]  # type: ignore[arg-type]
+        output.meta["user_visible_output_idxs"] = visible
+        context.fw_metadata = copy.copy(traced.metadata)
+        context.fw_metadata.bw_donated_idxs = donated
+        if config.cpp_wrapper:
+            arguments["cpp_wrapper"] = True
+        with (
+            # Inductor's cache key leaves donation out, and a kernel that overwrites its input must not be run twice.
+            cached_apart(f"donating {donated}"),
+            config.patch(get_cpp_wrapper_config() if config.cpp_wrapper else {}),
+            V.set_fake_mode(shapes.fake_mode),
+        ):
+            run = compile_fx_inner(module, examples, **arguments)
+    return _holding_inputs(run) if arguments["cudagraphs"] and not donates else run
+
+
+def _holding_inputs(run: Boxed) -> Boxed:
+    """A CUDA graph that was recorded while its inputs died refuses a call in which they live on."""
+
+    def run_and_then_free(inputs: list[Any]) -> Sequence[Any]:
+        outputs = run(list(inputs))
+        inputs.clear()
+        return outputs
+
+    return run_and_then_free
+
+
+def milliseconds(run: Callable[[], Any], device: torch.device) -> float:
+    """Timed as Inductor times its own choices."""
+    return benchmarker.benchmark_cpu(run) if device.type == "cpu" else benchmarker.benchmark_gpu(run)  # type: ignore[return-value]
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether a compile ran out of memory, and so may well succeed next time."""
+    while error is not None and not isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        error = getattr(error, "inner_exception", None) or error.__cause__
+    return error is not None

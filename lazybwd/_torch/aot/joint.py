@@ -1,0 +1,232 @@
+"""Traces AOTAutograd's joint graph for one scope, and marks where data flow and autograd's reachability part.
+
+A built-in derivative is linear in its tangent, so what depends only on undefined tangents is zero, and unreached. Three
+kinds of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
+its tangent, like floor's; and one of several outputs that fills in zeros by itself. Their values pass through `gate`,
+whose other inputs are the tangents that reach the node.
+`passes/prune.py` reads the gates and removes them.
+
+Private APIs:
+- `graph_capture.create_joint`: wrapped, to see the primals and tangents and to take over its one `autograd.grad` call.
+- `graph_compile.aot_dispatch_autograd_graph`, `ViewAndMutationMeta.traced_tangents`: choose the tangents to trace with.
+- `_current_autograd_node`, `Node._input_metadata`: ask a formula what it does with some tangents undefined.
+- `get_proxy_mode`, `get_proxy_slot`, `FunctionalTensor`: find the FX node of a gradient.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch._aot_autograd import graph_capture, graph_compile
+from torch._functorch._aot_autograd.subclass_utils import create_subclass_meta
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node as AutogradNode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from lazybwd._torch.eager import engine, subclasses, thread_state
+from lazybwd._torch.fx.shapes import TensorSpec, spec_of
+from lazybwd.core.signature import Scope, bits
+
+
+@torch.library.custom_op("lazybwd::gate", mutates_args=())
+def _gate(value: torch.Tensor, tangents: list[torch.Tensor]) -> torch.Tensor:
+    return value.clone()
+
+
+_gate.register_fake(lambda value, tangents: value.new_empty_strided(value.shape, value.stride()))
+GATE = torch.ops.lazybwd.gate.default
+
+
+class UntraceableBackward(Exception):
+    """The forward traced, and its derivative did not. The cause is the error that eager would raise."""
+
+
+@contextlib.contextmanager
+def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[Callable[[], bool]]:
+    """Applies to the first joint graph in the block; later ones are Inductor's, which traces its patterns this way.
+
+    `examples` holds a fake tangent for each subclass in `scope.kinds`. What is yielded says whether it has applied.
+    """
+    joints: list[Any] = []
+    dispatch, create_joint = graph_compile.aot_dispatch_autograd_graph, graph_capture.create_joint
+
+    def dispatch_once(*args: Any, fw_metadata: Any) -> Any:
+        graph_compile.aot_dispatch_autograd_graph = dispatch
+        _choose_tangents(fw_metadata, scope, examples)
+        with mock.patch.object(graph_capture, "create_joint", create_joint_once):
+            result = dispatch(*args, fw_metadata=fw_metadata)
+        _prefer_primal_objects(result[0])
+        return result
+
+    def create_joint_once(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        graph_capture.create_joint = create_joint
+        joints.append(_joint(scope, forward, lambda fn: create_joint(fn, *args, **kwargs)))
+        return joints[-1]
+
+    with mock.patch.object(graph_compile, "aot_dispatch_autograd_graph", dispatch_once):
+        yield lambda: bool(joints)
+
+
+def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tensor]) -> None:
+    tangents = metadata.traced_tangents = list(metadata.traced_tangents)
+    for slot, tangent in enumerate(tangents):
+        # Real tangents are brought to the traced layout where they must be, and only a dense one can be written.
+        traced = None if subclasses.is_wrapper(tangent) else spec_of(tangent)
+        if isinstance(traced, TensorSpec) and (
+            traced.dense_order() is None or traced.offset != 0 or tangent.is_conj() or tangent.is_neg()
+        ):
+            tangents[slot] = torch.empty_like(tangent)
+    for slot, kind in scope.kinds:
+        if isinstance(kind, subclasses.Batched):
+            tangents[slot] = tangents[slot].new_empty((kind.size, *tangents[slot].shape))
+        else:
+            tangents[slot] = examples[slot].detach()
+    if scope.kinds:
+        metadata.subclass_tangent_meta = create_subclass_meta(tangents, count_symints=False, with_memory_format=True)
+
+
+def _prefer_primal_objects(module: torch.fx.GraphModule) -> None:
+    """DTensor's caches may give an output a mesh that only equals its input's. The tracer then takes a tangent's."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    objects = {node: node.meta["val"].real_obj for node in inputs if hasattr(node.meta.get("val"), "real_obj")}
+    for node, value in objects.items():
+        twin = next(other for other in objects if objects[other] is value or objects[other] == value)
+        if twin is not node and "tangents" in node.name:
+            node.replace_all_uses_with(twin)
+            module.recompile()
+
+
+def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> Any:
+    batched = {slot for slot, kind in scope.kinds if isinstance(kind, subclasses.Batched)}
+    state: dict[str, Any] = {}
+
+    def forward_then_intercept(*primals: Any) -> Any:
+        result = forward(*primals)
+        grad, thread, slots, tangents = torch.autograd.grad, threading.get_ident(), state["slots"], state["tangents"]
+
+        def intercept(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return grad(outputs, inputs, *args, **kwargs)
+            state["stack"].close()
+            state["intercepted"] = True
+            pairs = [(output, slots[id(tangent)]) for output, tangent in zip(outputs, kwargs["grad_outputs"])]
+            used = [(output, tangents[slot]) for output, slot in pairs if scope.used >> slot & 1]
+            wanted = {id(primals[i]): primals[i] for i in bits(scope.wanted, len(primals))}
+            chosen = [tensor for tensor in inputs if id(tensor) in wanted]
+            found = dict(zip(map(id, chosen), _differentiate(used, chosen, scope, bool(batched))))
+            return tuple(found.get(id(tensor)) for tensor in inputs)
+
+        state["stack"].enter_context(mock.patch.object(torch.autograd, "grad", intercept))
+        return result
+
+    stock = create_joint(forward_then_intercept)
+
+    def joint(primals: list[Any], tangents: list[Any]) -> Any:
+        # AOTAutograd checks each tangent against its output's shape, so it is shown one row of a batch.
+        shown = [tangent[0] if slot in batched else tangent for slot, tangent in enumerate(tangents)]
+        with contextlib.ExitStack() as stack:
+            state.update(stack=stack, tangents=tangents, slots={id(t): slot for slot, t in enumerate(shown)})
+            result = stock(primals, shown)
+        (_, gradients), _ = result
+        if any(gradient is not None for gradient in gradients) and not state.pop("intercepted", False):
+            raise RuntimeError("AOTAutograd no longer differentiates through torch.autograd.grad")
+        return result
+
+    joint.handle = stock.handle  # type: ignore[attr-defined]
+    return joint
+
+
+def _differentiate(
+    used: list[tuple[torch.Tensor, torch.Tensor]], inputs: list[torch.Tensor], scope: Scope, batched: bool
+) -> Sequence[torch.Tensor | None]:
+    if not used or not inputs:
+        return [None] * len(inputs)
+    outputs, tangents = zip(*used)
+    if len(used) > 1 and not batched:
+        _install_gates(outputs, tangents)
+    try:
+        with thread_state.autocast_set_to(scope.autocast), warnings.catch_warnings():
+            # AOTAutograd traces in anomaly mode, which would warn of a derivative that nobody may ever ask for.
+            warnings.filterwarnings("ignore", r"Error detected in|\s*Previous calculation was induced")
+            return engine.vjp(outputs, inputs, tangents, batched=batched)
+    except RuntimeError as error:
+        raise UntraceableBackward(str(error)) from error
+
+
+def _install_gates(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor]) -> None:
+    handles = [subclasses.differentiable_parts(tangent)[0] for tangent in tangents]
+    follows_a_tangent = _DataFlow(handles)
+
+    def gating(mask: int, needed: Callable[[torch.Tensor], bool]) -> Callable[..., Any]:
+        def gate(part: torch.Tensor) -> torch.Tensor:
+            return GATE(part, [handles[i] for i in bits(mask, len(handles))]) if needed(part) else part
+
+        return lambda values, *_: tuple(None if v is None else subclasses.map_differentiable(gate, v) for v in values)
+
+    for node, mask in _reachability(outputs).items():
+        if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
+            node.register_prehook(gating(mask, lambda _: True))
+            node.register_hook(gating(mask, lambda _: True))
+        elif node.next_functions:
+            node.register_hook(gating(mask, lambda part: not follows_a_tangent(part)))
+            if len(node.next_functions) > 1 and len(node._input_metadata) > 1:
+                node.register_hook(_gate_by_formula)
+
+
+def _gate_by_formula(gradients: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...] | None:
+    """Given only some of its tangents, a formula may return zeros, not None, for an input that they miss."""
+    node: Any = torch._C._current_autograd_node()
+    defined = [slot for slot, each in enumerate(tangents) if each is not None]
+    if len(defined) < 2:
+        return None
+    sources: list[list[torch.Tensor]] = [[] for _ in gradients]
+    for slot in defined:
+        try:
+            alone = node(*(each if index == slot else None for index, each in enumerate(tangents)))
+        except RuntimeError:  # Eager would raise too, so any answer will do.
+            alone = gradients
+        for found, gradient in zip(sources, alone):
+            found += [] if gradient is None else subclasses.differentiable_parts(tangents[slot])[:1]
+    return tuple(
+        subclasses.map_differentiable(lambda part: GATE(part, found), gradient) if found else gradient  # noqa: B023
+        for gradient, found in zip(gradients, sources)
+    )
+
+
+def _reachability(outputs: Sequence[torch.Tensor]) -> dict[AutogradNode, int]:
+    """For each autograd node, a bit for each output that leads to it."""
+    masks: dict[Any, int] = {}
+    for index, output in enumerate(outputs):
+        if output.grad_fn is not None:
+            masks[output.grad_fn] = masks.get(output.grad_fn, 0) | 1 << index
+    for node in engine.topological_order(list(masks)):
+        for child, _ in node.next_functions:
+            if child is not None:
+                masks[child] = masks.get(child, 0) | masks[node]
+    return masks
+
+
+class _DataFlow:
+    """Whether a value in the graph being traced was computed from a tangent."""
+
+    def __init__(self, tangents: Sequence[torch.Tensor]) -> None:
+        self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._followers = {self._node_of(tangent) for tangent in tangents} - {None}
+        self._last = next(iter(self._tracer.graph.nodes))
+
+    def _node_of(self, tensor: torch.Tensor) -> torch.fx.Node | None:
+        slot: Any = get_proxy_slot(mb_unwrap_functional_tensor(tensor), self._tracer, None)
+        return slot and slot.proxy.node
+
+    def __call__(self, tensor: torch.Tensor) -> bool:
+        while self._last.next.op != "root":
+            node = self._last = self._last.next
+            is_size = isinstance(node.meta.get("val"), torch.SymInt)
+            if not is_size and not self._followers.isdisjoint(node.all_input_nodes):
+                self._followers.add(node)
+        return self._node_of(tensor) in self._followers

@@ -1,0 +1,203 @@
+"""What one AOTAutograd run leaves behind: facts about its forward, its backward as a graph, and its tangents.
+
+Private APIs:
+- `CompiledFunction.metadata`, `.maybe_subclass_metadata`: its inputs, outputs and tangents.
+- the methods that `AOTAutogradCache` calls on a stored backward, which `Handover` stands in for.
+- `Tensor._base`: outputs that are views share the tangent of their base.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from lazybwd._torch.aot.forward import runner
+from lazybwd._torch.eager import subclasses
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph
+from lazybwd._torch.fx.shapes import Expr, spec_of
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class ForwardFacts:
+    """Positions are those of the flat graph, in which a tensor subclass is several inputs."""
+
+    inputs: list[Any]
+    depends_on: list[int]
+    """For each output, a bit for each input that it was computed from."""
+    bases: list[int]
+    """For each output, a number for its memory: the position of the input that it views, or else a higher one."""
+    draws: list[tuple[str, tuple[int | None, ...]]]
+    """Each random operator, with its static sizes. Two forwards that agree on these draw the same numbers."""
+    draws_like_eager: bool
+    generators: list[torch.device]
+    """The devices whose generator it may advance. A custom operator may, without saying so."""
+    effects: bool
+
+    @staticmethod
+    def of(module: GraphModule) -> "ForwardFacts":
+        inputs, children = module.graph.find_nodes(op="placeholder"), dict(module.named_children())
+        depends_on = {node: 1 << index for index, node in enumerate(inputs)}
+        bases = {node: index for index, node in enumerate(inputs)}
+        calls = module.graph.find_nodes(op="get_attr") + [n for n in module.graph.nodes if n.op == "call_function"]
+        for node in calls:
+            depends_on[node] = 0
+            if not isinstance(node.meta.get("val"), torch.SymInt) or "unbacked_bindings" in node.meta:
+                for source in node.all_input_nodes:
+                    depends_on[node] |= depends_on[source]
+            bases[node] = bases[node.args[0]] if operators.shares_memory(node) else len(bases)
+        outputs: Any = module.graph.output_node().args[0]
+        draws = [draw for node in calls for draw in operators.draws(node, children)]
+        suspects = [*draws, *filter(operators.is_opaque, calls)]
+        return ForwardFacts(
+            inputs=[spec_of(node.meta.get("val")) for node in inputs],
+            depends_on=[depends_on.get(node, 0) for node in outputs],
+            bases=[bases.get(node, len(bases) + index) for index, node in enumerate(outputs)],
+            draws=[(str(node.target), _static_sizes(node)) for node in draws],
+            draws_like_eager=not any(map(operators.draws_from_seed, draws)),
+            generators=sorted({tensor.device for node in suspects for tensor in _results(node)} - {_META}, key=str),
+            effects=any(operators.has_effect(node, children) for node in calls),
+        )
+
+    def draws_like(self, other: "ForwardFacts") -> bool:
+        """One may draw more at its end, for a backward that draws."""
+        both_or_neither = bool(self.draws) <= bool(other.draws)
+        return both_or_neither and all(mine == theirs for mine, theirs in zip(self.draws, other.draws))
+
+
+def _results(node: Node) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+
+
+def _static_sizes(node: Node) -> tuple[int | None, ...]:
+    return tuple(n if isinstance(n, int) else None for tensor in _results(node)[:1] for n in tensor.shape)
+
+
+@dataclass
+class Handover:
+    """Stands where AOTAutograd expects a compiled backward, in memory and in its cache entry."""
+
+    forward: ForwardFacts
+    backward: SpecGraph
+    static_inputs: frozenset[int]
+    """The backward's inputs whose address CUDA graphs may take as fixed."""
+    size_facts: list[Expr]
+    """What was known of the backward's symbols, such as their bounds."""
+    inductor_arguments: dict[str, Any] = field(default_factory=dict)
+    backward_state_indices: Sequence[int] = ()
+    num_symints_saved_for_bw_: int = 0
+
+    def __post_init__(self) -> None:
+        if self.backward.portable and not functorch_config.bundled_autograd_cache:
+            self._fx_graph_cache_key = "lazybwd"  # AOTAutograd stores an entry only if its backward has one.
+
+    def __call__(self, *_: Any) -> Any:
+        raise AssertionError("lazybwd runs variants of this backward, never the backward itself")
+
+    def pre_save(self) -> None:
+        pass
+
+    def load(self, _: Any) -> "Handover":
+        return self
+
+    def post_compile(self, _: Any, arguments: dict[str, Any]) -> "Handover":
+        self.inductor_arguments = dict(arguments)
+        return self
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tangent: which output of the autograd function it belongs to, and what that is to the region."""
+
+    position: int
+    role: str
+    """"input" for a mutated input, "output", or "base" for the base of several outputs that are views."""
+    index: int
+
+    def name(self, inputs: Sequence[str]) -> str:
+        if self.role == "input":
+            return f"mutated input {inputs[self.index]}"
+        return f"output {self.index}" if self.role == "output" else f"the base of output {self.index}"
+
+    def tensor(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
+        if self.role == "input":
+            return inputs[self.index]
+        return outputs[self.index] if self.role == "output" else outputs[self.index]._base
+
+
+class Traced:
+    """What a plan needs of stock's `CompiledFunction`."""
+
+    def __init__(self, function: Any, handover: Handover, detached: list[int]) -> None:
+        metadata, subclass_metadata = function.metadata, function.maybe_subclass_metadata
+        self.run_forward = runner(function)
+        self.metadata, self.handover, self.detached = metadata, handover, detached
+        self.forward, self.backward = handover.forward, handover.backward
+        self.slots = _slots(metadata)
+        self.tangents = list(metadata.subclass_tangent_meta)
+        self.gradients = subclass_metadata and list(subclass_metadata.grad_input_metas)
+        self.donated = frozenset(metadata.bw_donated_idxs or ())
+        self.num_scalars = metadata.num_symints_saved_for_bw
+        self.nondeterministic = metadata.deterministic is False
+        inputs = metadata.input_info
+        self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
+        self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
+        self._input_kinds = subclass_metadata and list(metadata.subclass_inp_meta)
+        self.input_owners = _owners(self._input_kinds, len(inputs))
+        self.output_owners = _owners(
+            subclass_metadata and metadata.subclass_fw_graph_out_meta, metadata.num_forward_returns
+        )
+        self.mutates_metadata = any(info.mutates_metadata or info.mutates_storage_metadata for info in inputs)
+        self.leaves = {i for i, info in enumerate(inputs) if info.is_leaf and info.requires_grad}
+        self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
+        self.flat = subclass_metadata is None and len(self.forward.inputs) == self.num_inputs
+        """Whether the positions in `forward` are those of the region's own inputs."""
+        self.is_function = not self.mutated and all(
+            info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for info in metadata.output_info
+        )
+        """It changes no input, and no output shares memory with an input or with another output."""
+        self.parameters = frozenset(metadata.static_input_indices)
+
+    @property
+    def cudagraph_device(self) -> int | None:
+        """The device's index, if Inductor has made CUDA graphs of the forward."""
+        boxed = self.handover.inductor_arguments.get("boxed_forward_device_index")
+        return boxed and boxed.value
+
+    def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return subclasses.flat_inputs(inputs, self._input_kinds) if self._input_kinds else inputs
+
+    def saved_as_output(self, saved: int, num_saved: int) -> int:
+        """The forward's output that is the backward's input `saved`. The scalars come last there, and first here."""
+        return (saved - self.num_scalars) % num_saved - num_saved
+
+
+def _owners(kinds: Sequence[Any] | None, count: int) -> dict[int, int]:
+    """For each of the flat graph's inputs or outputs, which of the autograd function's it is a part of."""
+    return {flat: i for i in range(count) for flat in (subclasses.flat_range(kinds[i]) if kinds else [i])}
+
+
+def _slots(metadata: Any) -> list[Slot]:
+    mutated, outputs = metadata.mutated_inp_runtime_indices, metadata.output_info
+    slots = [
+        Slot(position, "input", index)
+        for position, index in enumerate(mutated)
+        if metadata.input_info[index].mutates_data and metadata.input_info[index].requires_grad
+    ]
+    slots += [
+        Slot(len(mutated) + index, "output", index)
+        for index, info in enumerate(outputs)
+        if info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+        and issubclass(info.raw_type, torch.Tensor)
+        and getattr(info, "requires_grad_for_backward", info.requires_grad)
+    ]
+    bases = [i for i, info in enumerate(outputs) if info.output_type == OutputType.alias_of_intermediate_save_as_output]
+    return slots + [Slot(len(mutated) + len(outputs) + n, "base", index) for n, index in enumerate(bases)]

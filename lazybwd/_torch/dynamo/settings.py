@@ -1,0 +1,136 @@
+"""The state that a region was first compiled under, put back for everything that is compiled for it later.
+
+Private APIs:
+- `torch._inductor.config`, `torch._functorch.config`: read every entry, and patch those that have changed.
+- `_TorchCompileInductorWrapper`: gives `mode` and Inductor's options their meaning and their checks.
+- `compile_lock`, `CompileContext`, `TracingContext`, `get_metrics_context`, `dynamo_timed`,
+  `compiled_autograd._disable`: what Dynamo sets up around a compile.
+"""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo import compiled_autograd
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.utils import dynamo_timed, get_metrics_context
+from torch._functorch import config as functorch_config
+from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch._inductor import config as inductor_config
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lazybwd._torch.eager import thread_state
+from lazybwd._torch.fx.shapes import FreshShapes
+
+COMPILE_LOCK = compile_lock
+"""Dynamo's own, so that no other compile sees our patches, and there is no second lock to deadlock with."""
+
+_SDP_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda state: torch.use_deterministic_algorithms(state[0], warn_only=state[1]),
+    ),
+    *(
+        (getattr(torch.backends.cuda, f"{name}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{name}_sdp"))
+        for name in _SDP_BACKENDS
+    ),
+]
+
+
+def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
+    """What is compiled in the block shares no cache entry with stock, or with another tag."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag}/lazybwd {tag}")
+
+
+@functools.cache
+def code_version() -> str:
+    """Changes with any of our code, since cache entries hold our classes and what our passes made."""
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def _values(config: Any) -> dict[str, Any]:
+    return {name: getattr(config, name) for name, entry in config._config.items() if not _is_indirect(entry)}
+
+
+def _is_indirect(entry: Any) -> bool:
+    return entry.alias is not None or getattr(entry, "deprecated", False)
+
+
+class Settings:
+    def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any]) -> None:
+        self.inductor = inductor
+        self.inductor_options = torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+        self.autocast, self._grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
+        self._configs: list[tuple[Any, dict[str, Any]]] = [(functorch_config, _values(functorch_config))]
+        if inductor:
+            self._configs.append((inductor_config, {**_values(inductor_config), **self.inductor_options}))
+        self._switches = [get() for get, _ in _SWITCHES]
+        self._compile_context = CompileContext.try_get()
+
+    def _inductor_flag(self, name: str) -> bool:
+        return self.inductor and bool(self._configs[-1][1][name])
+
+    @property
+    def cudagraphs(self) -> bool:
+        return self._inductor_flag("triton.cudagraphs")
+
+    @property
+    def autotunes(self) -> bool:
+        return self._inductor_flag("max_autotune")
+
+    def for_derivative(self) -> "Settings":
+        """A derivative sets the forward's state by itself, around the part that needs it."""
+        other = copy.copy(self.without_cudagraphs())
+        other.autocast, other._grad_enabled = (), True
+        return other
+
+    def without_cudagraphs(self) -> "Settings":
+        if not self.cudagraphs:
+            return self
+        other, off = copy.copy(self), {"triton.cudagraphs": False}
+        other.inductor_options = {**self.inductor_options, **off}
+        other._configs = [self._configs[0], (inductor_config, {**self._configs[1][1], **off})]
+        return other
+
+    @contextlib.contextmanager
+    def as_in_the_forward(self) -> Iterator[None]:
+        """The thread's state that decides which operators a region's code runs."""
+        with self._switched(), thread_state.autocast_set_to(self.autocast), torch.set_grad_enabled(self._grad_enabled):
+            yield
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for (get, set_), value in zip(_SWITCHES, self._switches):
+                if get() != value:
+                    stack.callback(set_, get())
+                    set_(value)
+            yield
+
+    @contextlib.contextmanager
+    def compiling(self, shapes: FreshShapes, what: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(COMPILE_LOCK)
+            if threading.current_thread().name.startswith("Dummy"):  # Started by the engine, not by Python.
+                stack.enter_context(thread_state.callers_context())
+            stack.enter_context(self._switched())
+            for config, values in self._configs:
+                changed = {k: v for k, v in values.items() if getattr(config, k) is not v and getattr(config, k) != v}
+                stack.enter_context(config.patch(changed))
+            stack.enter_context(_disable_current_modes())
+            stack.enter_context(compiled_autograd._disable())
+            stack.enter_context(compile_context(self._compile_context))
+            stack.enter_context(get_metrics_context())
+            stack.enter_context(dynamo_timed(f"lazybwd.{what}", log_pt2_compile_event=True))
+            stack.enter_context(tracing(TracingContext(shapes.fake_mode)))
+            yield

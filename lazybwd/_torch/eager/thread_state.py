@@ -1,0 +1,83 @@
+"""The state that decides what an operator does: autocast, generators, modes and context variables.
+
+Private APIs:
+- `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`.
+- `_get_obj_in_tls`: the caller's context on a device's thread.
+- `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's state aside.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import compiled_autograd
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lazybwd._torch.eager import cudagraphs
+from lazybwd.core.signature import Autocast
+
+autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+autocast_off = torch._C._DisableAutocast
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+
+
+def autocast_state() -> Autocast:
+    devices = torch._C._autocast_supported_devices()
+    return tuple((d, torch.get_autocast_dtype(d)) for d in devices if torch.is_autocast_enabled(d))
+
+
+@contextlib.contextmanager
+def autocast_set_to(state: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, _ in autocast_state():
+            stack.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype in state:
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def generator_state(device: torch.device) -> torch.Tensor | None:
+    """None while a CUDA graph is being captured, when the state cannot be read."""
+    if device.type == "cpu":
+        return torch.default_generator.get_state()
+    if device.type == "cuda" and cudagraphs.is_capturing():
+        return None
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_generator_state(device: torch.device, state: Any) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def callers_context() -> Iterator[None]:
+    """A device's backward runs on its own thread. The caller's context variables, configs among them, wait in TLS."""
+    stashed = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+    with contextlib.ExitStack() as stack:
+        for variable, value in stashed.items() if stashed else ():
+            stack.callback(variable.reset, variable.set(value))
+        yield
+
+
+@contextlib.contextmanager
+def put_aside() -> Iterator[None]:
+    """No mode, transform, hook or autocast of the user's, and grad mode on."""
+    hooks_were_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            autocast_off(),
+            torch._C.DisableTorchFunction(),
+            _disable_current_modes(),
+            temporarily_clear_interpreter_stack(),
+            compiled_autograd._disable(),
+        ):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)

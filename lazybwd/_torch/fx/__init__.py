@@ -1,0 +1,1 @@
+"""FX graphs, operators and symbolic sizes, in a form that outlives the ShapeEnv that they were traced in."""

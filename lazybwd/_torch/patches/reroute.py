@@ -1,0 +1,138 @@
+"""Send torch.compile's calls to lazybwd, reversibly.
+
+`torch.compile` itself is never replaced. A replacement would miss a `compile` imported earlier, and could not be taken
+out again from under Lightning's wrapper. The patches go on what the original function reads at each call, and none of
+them imports Dynamo, which reads the environment when it is imported.
+
+Private APIs:
+- `torch._TorchCompileInductorWrapper.__init__`: torch.compile builds one for the backend "inductor". While a route
+  applies, the new object becomes a `torch._TorchCompileWrapper` around lazybwd.
+- `torch._TorchCompileWrapper.__init__` and `.kwargs`: built for any other backend. For ours, it gains the routes'
+  options.
+- torch.compile's default for `backend`, and its local of that name: they tell "the default" from "inductor" by name.
+- `torch._C._dynamo.eval_frame.set_code_exec_strategy`: keeps Dynamo from tracing the patches when torch.compile is
+  called at a graph break.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+
+from lazybwd._torch.patches.compile_arguments import checked_options, stock_compile
+from lazybwd.core.options import BACKENDS
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    backend: str | None
+    """None keeps the backend of the routes before this one."""
+    default_only: bool
+    options: Mapping[str, Any]
+
+
+class _Default(str):
+    """Equal to "inductor", so it means what stock means wherever it outlives the patches."""
+
+
+_DEFAULT = _Default("inductor")
+
+_lock = threading.RLock()
+_routes: list[Route] = []
+_patches = contextlib.ExitStack()
+
+
+def add(route: Route) -> None:
+    with _lock:
+        _install([*_routes, route])
+
+
+def remove(route: Route) -> None:
+    with _lock:
+        _install([other for other in _routes if other is not route])
+
+
+def remove_all() -> None:
+    with _lock:
+        _install([])
+
+
+def _install(routes: list[Route]) -> None:
+    """Replace the patches with those for `routes`, the last of which decides."""
+    _patches.close()
+    _routes[:] = routes
+    if not routes:
+        return
+    backend = next((route.backend for route in reversed(routes) if route.backend), "lazybwd")
+    options = {name: value for route in routes for name, value in route.options.items()}
+    default_only = routes[-1].default_only
+    _patches.enter_context(_marking_an_omitted_backend())
+    # `backend=None` asks for the default too, but needs a mark only where "inductor" is not rerouted anyway.
+    if default_only and hasattr(torch.compiler, "set_default_backend"):
+        _patches.enter_context(_marking_the_default_backend())
+    _patches.enter_context(_replacing_inductor(backend, default_only))
+    _patches.enter_context(_adding_options(options))
+
+
+@contextlib.contextmanager
+def _marking_an_omitted_backend() -> Iterator[None]:
+    defaults = stock_compile().__kwdefaults__
+    assert defaults is not None
+    original = defaults["backend"]
+    stock_compile().__kwdefaults__ = {**defaults, "backend": _DEFAULT}
+    yield
+    stock_compile().__kwdefaults__ = {**defaults, "backend": original}
+
+
+@contextlib.contextmanager
+def _marking_the_default_backend() -> Iterator[None]:
+    original = torch.compiler.get_default_backend()
+    torch.compiler.set_default_backend(_DEFAULT)
+    yield
+    if torch.compiler.get_default_backend() is _DEFAULT:
+        torch.compiler.set_default_backend(original)
+
+
+def _replacing_inductor(backend: str, default_only: bool) -> contextlib.AbstractContextManager[None]:
+    original = torch._TorchCompileInductorWrapper.__init__
+    compile_code = stock_compile().__code__
+
+    def init(self: Any, mode: str | None, options: Any, dynamic: bool | None, *rest: Any, **keywords: Any) -> None:
+        # Anyone but torch.compile wants Inductor itself: AOTInductor's subclass, or lazybwd checking options.
+        caller = sys._getframe(1)
+        if caller.f_code is not compile_code or (default_only and caller.f_locals["backend"] is not _DEFAULT):
+            original(self, mode, options, dynamic, *rest, **keywords)
+            return
+        checked_options(mode, options or {}, dynamic)
+        self.__class__ = torch._TorchCompileWrapper
+        self.__init__(backend, mode, options, dynamic)
+        if name := caller.f_locals.get("name"):
+            self.kwargs["name"] = name
+
+    return _replacing_init(torch._TorchCompileInductorWrapper, init)
+
+
+def _adding_options(defaults: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    original = torch._TorchCompileWrapper.__init__
+
+    def init(self: Any, backend: Any, mode: str | None, options: Any, *rest: Any, **keywords: Any) -> None:
+        if defaults and backend in BACKENDS:
+            options = {**defaults, **(options or {})}
+        original(self, backend, mode, options, *rest, **keywords)
+
+    return _replacing_init(torch._TorchCompileWrapper, init)
+
+
+@contextlib.contextmanager
+def _replacing_init(cls: Any, init: Callable[..., None]) -> Iterator[None]:
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(init.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    original = cls.__init__
+    cls.__init__ = init
+    yield
+    cls.__init__ = original

@@ -1,0 +1,65 @@
+"""Times reading tangents in place against copying them, for `mode="max-autotune"`."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from lazybwd._torch.aot import inductor
+from lazybwd._torch.fx.shapes import TensorSpec, evaluate_all
+from lazybwd.compiler import variant
+from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.variant import Call, Variant
+from lazybwd.core.restride import copied
+from lazybwd.core.signature import Signature
+
+
+def can_time(plan: Plan, call: Call) -> bool:
+    """The contest runs on made-up inputs, which is only safe for PyTorch's own pure operators at known sizes."""
+    described = all(isinstance(plan.specs[position], TensorSpec) for position in call.pruned.reads)
+    return plan.settings.autotunes and described and call.pruned.graph.is_pure
+
+
+def copying_wins(plan: Plan, signature: Signature, call: Call) -> bool:
+    in_place = replace(signature, donates=False)
+    settings = plan.settings.without_cudagraphs()
+    contenders = [variant.build(plan, each, call, settings) for each in (in_place, replace(in_place, layouts=()))]
+    sizes = plan.symbols.bind(call.symbols)
+    specs = {position: plan.specs[position] for position in call.pruned.reads}
+    traced = {
+        position: replace(spec, size=evaluate_all(spec.size, sizes), stride=evaluate_all(spec.stride, sizes), offset=0)
+        for position, spec in specs.items()
+    }
+    # This is the step's peak, with every activation alive. So only the inputs on trial get memory of their own.
+    inputs = _made_up(traced)
+    for position, layout in signature.layouts:
+        arrived = replace(traced[position], stride=call.shapes[position][1], offset=int(not layout.aligned))
+        inputs |= _made_up({position: arrived})
+
+    def run(contender: Variant) -> None:
+        to_copy = dict(signature.layouts).keys() - dict(contender.signature.layouts).keys()
+        tensors = [copied(tensor, traced[p].stride) if p in to_copy else tensor for p, tensor in inputs.items()]
+        contender.run([*call.symbols_for(contender.signature), *tensors])
+
+    device = plan.specs[signature.layouts[0][0]].device
+    with torch.no_grad():
+        reading, copying = (inductor.milliseconds(functools.partial(run, each), device) for each in contenders)
+    return copying < reading
+
+
+def _made_up(specs: Mapping[int, TensorSpec]) -> dict[int, torch.Tensor]:
+    """Views of one buffer for each dtype and device.
+
+    Zero is a valid index, and one half gives no NaN or denormal that would slow a kernel down.
+    """
+    buffers: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
+    for spec in sorted(specs.values(), key=_extent, reverse=True):
+        if (spec.dtype, spec.device) not in buffers:
+            fill = 0.5 if spec.differentiable else 0
+            buffers[spec.dtype, spec.device] = torch.full((_extent(spec),), fill, dtype=spec.dtype, device=spec.device)
+    return {p: buffers[s.dtype, s.device].as_strided(s.size, s.stride, s.offset) for p, s in specs.items()}
+
+
+def _extent(spec: TensorSpec) -> int:
+    return spec.offset + 1 + sum((n - 1) * step for n, step in zip(spec.size, spec.stride)) if all(spec.size) else 1

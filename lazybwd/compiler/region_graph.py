@@ -1,0 +1,60 @@
+"""A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.eager import subclasses
+from lazybwd._torch.fx.shapes import Bindings, FreshShapes, SymbolTable, known_facts, spec_of
+
+
+class CannotTrace(Exception):
+    """The region cannot be traced for this call. The message says why."""
+
+
+class Source:
+    def __init__(self, module: GraphModule, examples: Sequence[Any]) -> None:
+        self.module = frame.copy_for_later(module)
+        self.tensors = [index for index, value in enumerate(examples) if isinstance(value, torch.Tensor)]
+        special = {index for index in self.tensors if not subclasses.is_described_by_strides(examples[index])}
+        self._specs = [None if index in special else spec_of(value) for index, value in enumerate(examples)]
+        self._requires_grad = {index for index in self.tensors if examples[index].requires_grad}
+        self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
+        self.cloned = frame.cloned_inputs(module)
+        self.symbols = SymbolTable(self._specs)
+        self._facts = known_facts(examples)
+        self.traceable = not any(isinstance(n, torch.SymInt) for index in special for n in examples[index].shape)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+    def copy_to_compile(self) -> GraphModule:
+        return frame.copy_for_later(self.module)
+
+    def examples(self, inputs: Sequence[Any]) -> tuple[FreshShapes, Bindings, list[Any]]:
+        """Fake inputs that are as dynamic as the first ones were, in a new ShapeEnv with the sizes of `inputs`."""
+        if not self.traceable:
+            raise CannotTrace("one of its inputs is a tensor subclass of dynamic size")
+        shapes = FreshShapes(self.symbols.read(inputs))
+        bindings = self.symbols.bind(shapes.symints)
+        shapes.assume(self._facts, bindings)
+        examples = []
+        for index, (spec, value) in enumerate(zip(self._specs, inputs)):
+            if spec is not None:
+                value = shapes.example(spec, bindings)
+            elif isinstance(value, torch.Tensor):
+                value = shapes.example_like(value)
+            if index in self._requires_grad:
+                value = shapes.differentiable(value, leaf=index not in self._computed)
+            examples.append(value)
+        return shapes, bindings, examples
+
+    def check(self, shapes: FreshShapes) -> Callable[[Sequence[Any]], bool]:
+        """Whether inputs meet all that was assumed of the examples. Call this once they have been compiled for."""
+        if not self.symbols.symbols:
+            return lambda _: True
+        guard, read = shapes.guard(), self.symbols.read
+        return lambda inputs: guard(read(inputs))

@@ -1,0 +1,1 @@
+"""Values and counters that every layer shares."""

@@ -1,0 +1,137 @@
+"""Two ways into lazybwd from Python: `compile` for one model, `enable` for every torch.compile in the process.
+
+PyTorch is imported on first use: importing Dynamo patches it, and `python -m lazybwd` needs neither.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+from typing_extensions import Self, Unpack
+
+from lazybwd.core.options import BACKENDS, NAMES, OptionKeywords, Options, closest_to
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from lazybwd._torch.patches.reroute import Route
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class CompileKeywords(OptionKeywords, total=False):
+    """Our options and torch.compile's arguments. The last four need a PyTorch that has them."""
+
+    fullgraph: bool
+    dynamic: bool | None
+    backend: str | None
+    mode: str | None
+    options: Mapping[str, Any] | None
+    disable: bool
+    name: str | None
+    recompile_limit: int | None
+    isolate_recompiles: bool
+    dynamic_shapes: Any
+
+
+@overload
+def compile(model: "nn.Module", **keywords: Unpack[CompileKeywords]) -> "nn.Module": ...
+@overload
+def compile(model: Callable[P, R], **keywords: Unpack[CompileKeywords]) -> Callable[P, R]: ...
+@overload
+def compile(model: None = None, **keywords: Unpack[CompileKeywords]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def compile(model: Callable[..., Any] | None = None, **keywords: Unpack[CompileKeywords]) -> Callable[..., Any]:
+    """`torch.compile` with lazybwd as its backend and our options as keywords. It also works as a decorator.
+
+    A compiled module's `state_dict()` has the keys of the plain model, so checkpoints load in both directions.
+    `backend="lazybwd_eager"` chooses the debug backend, which generates no code.
+    """
+    import torch
+
+    if model is not None and torch.compiler.is_dynamo_compiling():
+        return model  # As with torch.compile, the outer compile covers it.
+
+    from lazybwd._torch import plain_keys
+    from lazybwd._torch.patches import compile_arguments
+
+    arguments: dict[str, Any] = dict(keywords)
+    _check_keywords("compile", arguments, [*NAMES, *compile_arguments.keyword_names()])
+    backend = arguments.pop("backend", None)
+    backend = "lazybwd" if backend in (None, "inductor") else _checked_backend(backend)
+    ours = {name: arguments.pop(name) for name in NAMES if name in arguments}
+    options = compile_arguments.checked_options(
+        arguments.pop("mode", None), {**(arguments.pop("options", None) or {}), **ours}, arguments.get("dynamic")
+    )
+
+    def decorate(model: Callable[..., Any]) -> Callable[..., Any]:
+        # Through the public torch.compile, because Lightning wraps it to record the arguments that Fabric.setup
+        # compiles with again. It pops from `options`, hence the copy.
+        compiled = torch.compile(model, backend=backend, options=dict(options), **arguments)
+        if compiled is not model:
+            plain_keys.adopt(compiled)
+        return compiled
+
+    return decorate if model is None else decorate(model)
+
+
+class Enabled:
+    """One call of `enable()`. Leaving its `with` block undoes it, and so does `disable()`."""
+
+    def __init__(self, route: "Route") -> None:
+        self._route = route
+
+    def disable(self) -> None:
+        """Undo this call, and no other. What was compiled meanwhile stays with lazybwd."""
+        from lazybwd._torch.patches import reroute
+
+        reroute.remove(self._route)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.disable()
+
+
+def enable(*, backend: str | None = None, default_only: bool = False, **options: Unpack[OptionKeywords]) -> Enabled:
+    """From now on, send to lazybwd every `torch.compile` that asks for the default backend or names "inductor".
+
+    Args:
+        backend: "lazybwd", or the debug backend "lazybwd_eager".
+        default_only: Leave alone the calls that name "inductor".
+        options: Defaults for every compile that reaches lazybwd. A call's own options win.
+
+    Calls nest: the latest decides, and takes the backend and options that it does not give from those before it.
+    """
+    _check_keywords("enable", options, [*NAMES, "backend", "default_only"])
+    Options(**options)
+    if backend is not None:
+        _checked_backend(backend)
+    if not isinstance(default_only, bool):
+        raise TypeError(f"'default_only' must be a bool, not {default_only!r}.")
+
+    from lazybwd._torch.patches import reroute
+
+    route = reroute.Route(backend, default_only, options)
+    reroute.add(route)
+    return Enabled(route)
+
+
+def disable() -> None:
+    """Undo every `enable()` in this process. What was compiled meanwhile stays with lazybwd."""
+    from lazybwd._torch.patches import reroute
+
+    reroute.remove_all()
+
+
+def _check_keywords(function: str, given: Collection[str], known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            closest = closest_to(name, known)
+            raise TypeError(f"lazybwd.{function}() has no keyword {name!r}. The closest valid one is {closest!r}.")
+
+
+def _checked_backend(backend: object) -> str:
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ValueError(f"'backend' must be one of {BACKENDS}, not {backend!r}.")
+    return backend

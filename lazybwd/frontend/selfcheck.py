@@ -1,0 +1,106 @@
+"""Notices that PyTorch's private seams have moved, before they can give a wrong gradient.
+
+Every process imports the seams and questions the autograd engine, which takes a millisecond. A whole small region is
+also trained and compared with eager on a version that lazybwd is not tested on, or once a compile has gone wrong.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+
+from lazybwd._torch.dynamo import stock
+from lazybwd.core.options import Options
+from lazybwd.core.records import FallbackWarning, RegionRecord, summary, unregister
+
+
+class SelfCheck:
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        """Once it is set, stock compiles every region."""
+        self._done: set[bool] = set()
+
+    def passes(self, *, thorough: bool = False) -> bool:
+        thorough = thorough or not stock.is_tested()
+        if self.failure is None and thorough not in self._done:
+            try:
+                _run(thorough)
+            except Exception as error:
+                self.failure = f"PyTorch's private APIs have changed ({summary(error)}); {stock.describe_support()}"
+                warnings.warn(f"Stock Inductor runs, because {self.failure}.", FallbackWarning, stacklevel=2)
+            self._done.add(thorough)
+        return self.failure is None
+
+
+def _run(thorough: bool) -> None:
+    import lazybwd.runtime.region  # noqa: F401  It imports every seam.
+    from lazybwd._torch.eager import thread_state
+
+    with thread_state.put_aside():
+        _question_the_engine()
+        if thorough:
+            _train_a_region()
+
+
+def _expect(what: str, holds: bool) -> None:
+    if not holds:
+        raise RuntimeError(f"the self-check of {what} failed")
+
+
+def _leaf(*size: int) -> torch.Tensor:
+    values = torch.arange(1, 1 + functools.reduce(int.__mul__, size), dtype=torch.float64, device="cpu")
+    return values.sin().view(size).requires_grad_()
+
+
+def _question_the_engine() -> None:
+    from lazybwd._torch.eager import engine
+
+    answers = []
+
+    class Witness(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, first: torch.Tensor, _: int, second: torch.Tensor) -> torch.Tensor:
+            ctx.save_for_backward(second)
+            return first + second
+
+        @staticmethod
+        def backward(ctx: Any, tangent: torch.Tensor) -> Any:
+            _expect("saved tensors", torch.equal(engine.unpack_unchecked(ctx)[0], ctx.saved_tensors[0]))
+            wanted = engine.wanted_inputs(ctx, [(0, 0), (1, 2)])
+            answers.append((wanted, engine.everything_is_wanted(), engine.graph_is_retained()))
+            return tangent, None, tangent
+
+    first, second = _leaf(1), _leaf(1)
+    result = Witness.apply(first, 0, second)
+    torch.autograd.grad(result, second, retain_graph=True)
+    result.backward(inputs=[first])
+    _expect("the autograd engine", answers == [(0b100, False, True), (0b001, False, False)])
+
+
+def _train_a_region() -> None:
+    """It has a dynamic size, several saved tensors of one shape, an unused output and a transposed tangent."""
+    from lazybwd._torch.dynamo.settings import Settings
+    from lazybwd._torch.fx.graphs import module_calling
+    from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec, new_symbol
+    from lazybwd.runtime.region import compile_region
+
+    def heads(rows: int, x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return z.sqrt(), (x.exp() * y).view(rows * 3).view(rows, 3).sin()
+
+    inputs, tangent = [_leaf(2, 3), _leaf(3, 3)[1:].detach().clone().requires_grad_(), _leaf(2, 3)], _leaf(3, 2).t()
+    settings, shapes, record = Settings(False, None, {}), FreshShapes([2]), RegionRecord("self-check", "")
+    rows = new_symbol("rows")
+    spec = TensorSpec((rows, 3), (3, 1), 0, torch.float64, torch.device("cpu"))
+    examples = [shapes.example(spec, {rows: shapes.symints[0]}).requires_grad_() for _ in inputs]
+    try:
+        with settings.compiling(shapes, "self_check"):
+            module = module_calling(heads, 4, 2)
+            region, _ = compile_region(module, [*shapes.symints, *examples], settings, Options(), record)
+        got, want = (
+            torch.autograd.grad(run(2, *inputs)[1], inputs, tangent.detach(), allow_unused=True)
+            for run in (region, heads)
+        )
+    finally:
+        unregister(record)
+    _expect("a region", got[2] is None and all(map(torch.allclose, got[:2], want[:2])) and not record.fallbacks)

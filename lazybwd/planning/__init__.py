@@ -1,0 +1,1 @@
+"""Decides when a region gets another plan, and which plan runs."""

@@ -1,0 +1,99 @@
+"""Nothing is compiled inside a user's own CUDA graph capture that stock would not compile there."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from support import SETTLING_STEPS, Heads, assert_same, leaf, settle
+from support.views import transposed
+
+import lazybwd
+from lazybwd._torch.eager import cudagraphs
+
+
+def capturing():
+    return mock.patch.object(cudagraphs, "is_capturing", lambda: True)
+
+
+@contextlib.contextmanager
+def compiling_nothing():
+    def compiled():
+        return [lazybwd.stats()[key] for key in ("regions", "plans", "variants")]
+
+    before = compiled()
+    with capturing():
+        yield
+    assert compiled() == before
+
+
+def test_a_later_plan_waits_until_the_capture_is_over(debug):
+    forward, x = debug(Heads()), torch.randn(256, 32)
+    forward(x)[0].square().mean().backward()
+    with compiling_nothing():
+        settle(lambda: forward(x))
+    settle(lambda: forward(x))
+    assert lazybwd.stats()["plans"] == 2
+
+
+def test_a_region_does_not_unfold_inside_a_capture(debug):
+    forward, x = debug(Heads()), leaf(256, 32)
+
+    def step():
+        torch.autograd.grad(forward(x)[1].sum(), x, create_graph=True)[0].square().sum().backward()
+
+    step()
+    with compiling_nothing():
+        for _ in range(SETTLING_STEPS):
+            step()
+    regions = lazybwd.stats()["regions"]
+    step()
+    assert lazybwd.stats()["regions"] > regions
+
+
+def test_a_new_layout_is_copied_inside_a_capture_and_read_in_place_after_it(debug):
+    forward, x, tangent = debug(lambda x: x.sin()), leaf(4, 6), transposed(4, 6)
+    forward(x).backward(torch.randn(4, 6))
+    with compiling_nothing():
+        assert_same(torch.autograd.grad(forward(x), x, tangent)[0], tangent * x.cos())
+    forward(x).backward(tangent)
+    assert (lazybwd.stats()["variants"], lazybwd.stats()["copies"]) == (2, 1)
+
+
+def test_a_borrowed_variant_is_kept_inside_a_capture(debug):
+    forward, x, y = debug(lambda x, y: x * y), leaf(4), leaf(4)
+    forward(x, y).backward(torch.ones(4))
+    torch.autograd.grad(forward(x, y), x, torch.ones(4))
+    with compiling_nothing():
+        assert_same(torch.autograd.grad(forward(x, y), x, torch.ones(4))[0], y)
+
+
+def test_other_outputs_run_uncompiled_inside_a_capture_and_are_compiled_after_it(debug):
+    forward, x = debug(lambda x: (x.sin(), x.exp())), leaf(4)
+    forward(x)[0].sum().backward()
+    with compiling_nothing(), pytest.warns(lazybwd.FallbackWarning, match="being captured"):
+        assert_same(torch.autograd.grad(forward(x)[1].sum(), x)[0], x.exp())
+    forward(x)[1].sum().backward()
+    assert (lazybwd.stats()["variants"], lazybwd.stats()["fallbacks"]) == (2, 1)
+
+
+def test_a_head_that_comes_back_inside_a_capture_is_served_without_a_compile(debug):
+    model, x = Heads(), torch.randn(256, 32)
+    forward, weight = debug(model), model.trunk[0].weight
+    settle(lambda: forward(x))
+    with compiling_nothing(), pytest.warns(lazybwd.FallbackWarning, match="being captured"):
+        assert_same(*(torch.autograd.grad(each(x)[1].mean(), weight) for each in (forward, model)))
+
+
+def test_a_derivative_that_first_comes_inside_a_capture_runs_uncompiled(debug):
+    forward, x = debug(lambda x: x.sin()), leaf(4)
+    forward(x).sum().backward()
+    with compiling_nothing(), pytest.warns(lazybwd.FallbackWarning, match="being captured"):
+        (slope,) = torch.autograd.grad(forward(x).sum(), x, create_graph=True)
+    assert_same(torch.autograd.grad(slope.sum(), x)[0], -x.sin())
+
+
+def test_the_first_backward_compiles_wherever_it_comes_as_in_stock(debug):
+    with capturing():
+        debug(lambda x: x.sin())(leaf(4)).sum().backward()
+    assert lazybwd.stats()["variants"] == 1

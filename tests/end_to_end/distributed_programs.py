@@ -1,0 +1,170 @@
+"""Programs for two gloo ranks, each compared with eager. Run by test_distributed_training.py."""
+
+import datetime
+import functools
+import json
+import sys
+import traceback
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from support import SETTLING_STEPS, Heads, check, grads, leaf, operators_run
+from support.views import expanded, transposed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import lazybwd
+
+
+def data(*size):
+    return torch.randn(size) + dist.get_rank()
+
+
+def mesh():
+    return init_device_mesh("cpu", (2,))
+
+
+def ddp_whose_ranks_use_different_heads(compile):
+    model = Heads()
+    fn = compile(DistributedDataParallel(model, find_unused_parameters=True), fullgraph=False)
+    for head in [0] * SETTLING_STEPS + [dist.get_rank()] * 2:
+        model.zero_grad()
+        fn(data(256, 32))[head].square().mean().backward()
+    return grads(model)
+
+
+def ddp_with_a_static_graph(compile):
+    model = Heads()
+    fn = compile(DistributedDataParallel(model, static_graph=True), fullgraph=False)
+    for _ in range(SETTLING_STEPS):
+        model.zero_grad()
+        main, side = fn(data(256, 32))
+        (main.mean() + side.t()[0].mean()).backward()
+    return grads(model)
+
+
+def ddp_split_into_buckets(compile):
+    model, results = Heads(width=512), []
+    fn = compile(DistributedDataParallel(model, bucket_cap_mb=1, find_unused_parameters=True), fullgraph=False)
+    for head, make in [(1, transposed), (1, expanded), *[(0, transposed)] * 2 * SETTLING_STEPS, (1, torch.randn)]:
+        model.zero_grad()
+        y = fn(data(16, 512))[head]
+        y.backward(make(*y.shape))
+        results.append(grads(model))
+    assert lazybwd.stats()["regions"] != 1
+    return results
+
+
+def fsdp_with_an_unused_head(compile):
+    model = Heads()
+    model.forward = compile(model.forward)
+    fully_shard(model, mesh=mesh())
+    results = []
+    for head in [0] * SETTLING_STEPS + [1]:
+        model.zero_grad()
+        model(data(256, 32))[head].square().mean().backward()
+        results.append([None if p.grad is None else p.grad.full_tensor() for p in model.parameters()])
+    return results
+
+
+def dtensor_tangents_keep_their_placement(compile):
+    devices, full, results = mesh(), torch.randn(8, 6), []
+    x, fn = distribute_tensor(torch.randn(8, 6), devices, [Replicate()]).requires_grad_(), compile(lambda x: x * 3)
+    tangents = [distribute_tensor(full, devices, [placement]) for placement in (Shard(0), Replicate(), Shard(1))]
+    for tangent in [*tangents, DTensor.from_local(full / 2, devices, [Partial()])]:
+        (gradient,) = torch.autograd.grad(fn(x), x, tangent)
+        ran = operators_run(functools.partial(torch.autograd.grad, fn(x), x, tangent))
+        results.append((str(gradient.placements), gradient.full_tensor(), [name for name in ran if "c10d" in name]))
+    return results
+
+
+def dtensor_with_a_slim_plan_and_a_revived_head(compile):
+    devices = mesh()
+    x, w = (distribute_tensor(torch.randn(512, 64), devices, [Shard(0)]).requires_grad_() for _ in range(2))
+    fn, results = compile(lambda x, w: (x.sin(), (x * w).exp())), []
+    for head in [0] * SETTLING_STEPS + [1]:
+        y = fn(x, w)[head]
+        results += torch.autograd.grad(y, (x, w), torch.ones_like(y), allow_unused=True)
+    return [None if gradient is None else gradient.full_tensor() for gradient in results]
+
+
+def a_region_with_collectives_takes_any_placement(compile):
+    devices, full = mesh(), torch.randn(8, 6)
+    x = distribute_tensor(torch.randn(8, 6), devices, [Shard(0)]).requires_grad_()
+    fn = compile(lambda x: x.redistribute(placements=[Replicate()]).sin())
+    tangents = [distribute_tensor(full, devices, [placement]) for placement in (Replicate(), Shard(1))]
+    results = [torch.autograd.grad(fn(x), x, tangent)[0].full_tensor() for tangent in tangents]
+    assert lazybwd.stats()["replays"] == 0
+    return results
+
+
+class AllReducesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return collectives.wait_tensor(collectives.all_reduce(tangent, "sum", dist.group.WORLD))
+
+
+def ranks_that_use_different_outputs_run_the_same_collectives(compile):
+    """Eager would hang, so it is given zeros for the output that a rank leaves out."""
+    x, w = leaf(512, 64), leaf(512, 64)
+    fn = compile(lambda x, w: (x.exp(), AllReducesItsGradient.apply(w).sin()))
+    for _ in range(SETTLING_STEPS):
+        first, second = fn(x, w)
+        in_eager = not lazybwd.stats()["regions"]
+        (first.mean() + (second.mean() * dist.get_rank() if in_eager or dist.get_rank() else 0)).backward()
+    assert lazybwd.stats()["plans"] <= 1
+    return x.grad, dist.get_rank() and w.grad
+
+
+def a_tangent_that_is_still_being_reduced(compile):
+    x = leaf(4, 6)
+    tangent = collectives.all_reduce(data(4, 6), "sum", dist.group.WORLD)
+    assert isinstance(tangent, collectives.AsyncCollectiveTensor)
+    return torch.autograd.grad(compile(lambda x: x.sin())(x), x, tangent)[0] + 0
+
+
+def create_graph_through_a_collective(compile):
+    x = data(4).requires_grad_()
+    y = compile(lambda x: AllReducesItsGradient.apply(x).sin())(x)
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0].detach()
+
+
+PROGRAMS = [
+    ddp_whose_ranks_use_different_heads,
+    ddp_with_a_static_graph,
+    ddp_split_into_buckets,
+    fsdp_with_an_unused_head,
+    dtensor_tangents_keep_their_placement,
+    dtensor_with_a_slim_plan_and_a_revived_head,
+    a_region_with_collectives_takes_any_placement,
+    ranks_that_use_different_outputs_run_the_same_collectives,
+    a_tangent_that_is_still_being_reduced,
+    create_graph_through_a_collective,
+]
+ON_INDUCTOR = [a_region_with_collectives_takes_any_placement, ranks_that_use_different_outputs_run_the_same_collectives]
+CASES = [(p, "lazybwd_eager") for p in PROGRAMS] + [(p, "lazybwd") for p in ON_INDUCTOR]
+
+if __name__ == "__main__":
+    rank, store = int(sys.argv[1]), sys.argv[2]
+    warnings.simplefilter("error", lazybwd.FallbackWarning)
+    timeout = datetime.timedelta(seconds=240)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
+    outcomes = {}
+    for program, backend in CASES:
+        torch.compiler.reset()
+        try:
+            check(program, functools.partial(torch.compile, backend=backend, fullgraph=True), 1e-4)
+            assert lazybwd.stats()["variants"] + lazybwd.stats()["replays"] > 0
+            outcomes[f"{program.__name__}-{backend}"] = "ok"
+        except Exception:
+            outcomes[f"{program.__name__}-{backend}"] = traceback.format_exc()
+    print(json.dumps(outcomes))
+    dist.destroy_process_group()

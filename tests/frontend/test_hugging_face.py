@@ -1,0 +1,177 @@
+"""The Hugging Face `Trainer`, accelerate and peft, on a tiny Llama."""
+
+import os
+import runpy
+from unittest import mock
+
+import pytest
+import torch
+from frontend_support import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
+
+import lazybwd
+
+accelerate = pytest.importorskip("accelerate")
+peft = pytest.importorskip("peft")
+transformers = pytest.importorskip("transformers")
+
+
+def forget_accelerates_state():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def own_process_state():
+    with mock.patch.dict(os.environ):
+        yield
+    forget_accelerates_state()
+
+
+def llama(layers=1):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def with_lora(model):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config)
+
+
+def sentences(lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [{"input_ids": torch.randint(1, 32, (length,), generator=generator)} for length in lengths]
+
+
+def pad(rows):
+    tokens = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": tokens.masked_fill(tokens == 0, -100)}
+
+
+def run_trainer(directory, *, lora=False, lengths=(6,) * 6, **arguments):
+    forget_accelerates_state()
+    model = with_lora(llama()) if lora else llama()
+    arguments = transformers.TrainingArguments(
+        directory,
+        use_cpu=True,
+        num_train_epochs=1,
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
+        optim="sgd",
+        learning_rate=0.5,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **arguments,
+    )
+    trainer = transformers.Trainer(
+        model, arguments, data_collator=pad, train_dataset=sentences(lengths), eval_dataset=sentences([4, 6])
+    )
+    trainer.train()
+    return model, [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+
+
+LORA = {"lora": True}
+CHECKPOINTING = {"gradient_checkpointing": True}
+PADDED = {"lengths": (3, 9, 5, 7, 4, 6)}
+EVALUATION = {"eval_strategy": "steps", "eval_steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("backend", "features"),
+    [
+        pytest.param(DEBUG, {}, id="plain"),
+        pytest.param(DEBUG, LORA | CHECKPOINTING | PADDED | EVALUATION, id="everything"),
+        pytest.param(DEBUG, LORA, id="lora", marks=pytest.mark.slow),
+        pytest.param(DEBUG, CHECKPOINTING, id="checkpointing", marks=pytest.mark.slow),
+        pytest.param(DEBUG, PADDED, id="padded", marks=pytest.mark.slow),
+        pytest.param(DEBUG, EVALUATION, id="evaluation", marks=pytest.mark.slow),
+        pytest.param("lazybwd", LORA | CHECKPOINTING | PADDED | EVALUATION, id="inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_the_trainer_ends_with_eagers_weights(tmp_path, backend, features):
+    expected, expected_losses = run_trainer(tmp_path, **features)
+    with lazybwd.enable(backend=backend):
+        model, losses = run_trainer(tmp_path, torch_compile=True, **features)
+    assert_same_weights(model, expected)
+    assert len(losses) == (3 if "eval_steps" in features else 0)
+    assert losses == pytest.approx(expected_losses, rel=1e-5)
+    assert_lazybwd_ran()
+
+
+def run_accelerate(**plugin):
+    forget_accelerates_state()
+    accelerator = accelerate.Accelerator(cpu=True, dynamo_plugin=accelerate.utils.TorchDynamoPlugin(**plugin))
+    model = llama(layers=2)
+    prepared, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.5))
+    for _ in range(3):
+        optimizer.zero_grad()
+        accelerator.backward(prepared(**pad(sentences([6, 6]))).loss)
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("regional", [False, True], ids=["whole", "block by block"])
+def test_accelerate_ends_with_eagers_weights(regional):
+    expected = run_accelerate(backend="no")
+    with lazybwd.enable(backend=DEBUG):
+        model = run_accelerate(backend="inductor", use_regional_compilation=regional)
+    assert_same_weights(model, expected)
+    assert_lazybwd_ran()
+
+
+def test_save_pretrained_writes_a_checkpoint_for_the_plain_model(tmp_path):
+    compiled = lazybwd.compile(llama(), backend=DEBUG)
+    compiled.save_pretrained(tmp_path, state_dict=compiled.state_dict())
+    assert_same_weights(transformers.LlamaForCausalLM.from_pretrained(tmp_path), llama())
+
+
+def test_peft_swaps_an_adapter_into_a_compiled_model(tmp_path):
+    from peft.utils.hotswap import hotswap_adapter
+
+    other = with_lora(llama())
+    for parameter in other.parameters():
+        if parameter.requires_grad:
+            parameter.data.add_(1)
+    other.save_pretrained(tmp_path, save_embedding_layers=False)
+    compiled = lazybwd.compile(with_lora(llama()), backend=DEBUG)
+    hotswap_adapter(compiled, str(tmp_path), adapter_name="default", torch_device="cpu")
+    assert_same_weights(compiled, other)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
+def test_bitnets_own_compiles_keep_their_results():
+    def run():
+        torch.manual_seed(0)
+        layer, x = bitnet["AutoBitLinear"](8, 4, online_quant=True), torch.randn(3, 8, requires_grad=True)
+        output = layer(x)
+        return output, torch.autograd.grad(output.square().sum(), [x, layer.weight])
+
+    # Its decorators run when the module does.
+    with lazybwd.enable(backend=DEBUG):
+        bitnet = runpy.run_module("transformers.integrations.bitnet")
+    with torch.compiler.set_stance("force_eager"):
+        expected = run()
+    torch.testing.assert_close(run(), expected)
+    assert lazybwd.stats()["regions"] > 0
+    assert lazybwd.stats()["fallbacks"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_transformers_own_compile_of_flex_attention_keeps_its_result(monkeypatch):
+    from torch.nn.attention.flex_attention import flex_attention
+    from transformers.integrations.flex_attention import WrappedFlexAttention, compile_friendly_flex_attention
+
+    monkeypatch.setattr(WrappedFlexAttention, "_instance", None)
+    query, key, value = torch.randn(3, 1, 2, 8, 16)
+    with lazybwd.enable(backend=DEBUG):
+        result = compile_friendly_flex_attention(query, key, value)
+    assert lazybwd.stats()["regions"] == 1
+    torch.testing.assert_close(result, flex_attention(query, key, value))

@@ -1,0 +1,182 @@
+"""Where the steps of `mode="reduce-overhead"` begin and end, as PyTorch's real manager of CUDA graphs sees them."""
+
+import functools
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from support import Heads, assert_same, check, eager, leaf
+from support.stand_ins.graph_trees import graph_trees
+
+import lazybwd
+
+STEPS = 5
+REPLAYED = ["replay forward at 0", "replay backward at 1"]
+
+
+@pytest.fixture
+def trees():
+    with graph_trees() as trees:
+        yield trees
+
+
+@pytest.fixture
+def graphed(trees):
+    return functools.partial(torch.compile, backend="lazybwd", mode="reduce-overhead", fullgraph=True)
+
+
+def region(x):
+    return (x @ x.t()).sin() @ x
+
+
+def mean_square(y):
+    return y.square().mean()
+
+
+def loop(backend, retain, compiled_loss):
+    def program(compile):
+        model, gradients = Heads(), []
+        forward = compile(lambda x: model(x)[1], backend=backend)
+        loss_of = torch.compile(mean_square, backend=backend) if compiled_loss and compile is not eager else mean_square
+        for _ in range(STEPS):
+            loss = loss_of(forward(torch.randn(4, 32)))
+            loss.backward(retain_graph=retain)
+            gradients.append(model.trunk[0].weight.grad.clone())
+            model.zero_grad()
+        return gradients
+
+    return program
+
+
+@pytest.mark.parametrize("retain", [False, True], ids=["freed", "retained"])
+@pytest.mark.parametrize("compiled_loss", [False, True], ids=["eager loss", "compiled loss"])
+def test_a_loop_warms_up_records_and_replays_as_in_stock(retain, compiled_loss):
+    calls = {}
+    for backend in ("inductor", "lazybwd"):
+        with graph_trees() as trees:
+            check(loop(backend, retain, compiled_loss), functools.partial(torch.compile, mode="reduce-overhead"))
+        calls[backend] = trees.calls
+    assert calls["lazybwd"] == calls["inductor"]
+    assert calls["lazybwd"][4:] == REPLAYED * (STEPS - 2)
+    assert lazybwd.stats()["hits"] >= STEPS - 1
+
+
+def test_a_backward_without_kernels_neither_frees_the_earlier_regions_activations_nor_holds_up_the_step(trees, graphed):
+    def program(compile):
+        first, second, gradients = compile(region), compile(lambda x, y: x + y.sin()), []
+        loss_of = mean_square if compile is eager else torch.compile(mean_square, backend="lazybwd")
+        for _ in range(STEPS):
+            x = leaf(4, 4)
+            loss = loss_of(second(first(x), torch.randn(4, 4)))
+            gradients.append(torch.autograd.grad(loss, x)[0].clone())
+        return gradients
+
+    check(program, graphed)
+    assert trees.calls[-3:] == ["replay forward at 0", "replay forward at 1", "replay backward at 2"]
+
+
+def test_a_step_whose_only_backward_has_no_kernels_ends(trees, graphed):
+    forward = graphed(lambda x, y: x + y.sin())
+    for _ in range(STEPS):
+        output = forward(leaf(4, 4), torch.randn(4, 4))
+        output.backward(torch.randn(4, 4))
+    assert trees.calls[-2:] == ["replay forward at 0"] * 2
+
+
+@pytest.mark.parametrize("max_variants", [1, 8])
+def test_retain_graph_comes_and_goes(trees, graphed, max_variants):
+    """With room for one variant, the graph that was recorded without `retain_graph` must serve it too."""
+    options = {"triton.cudagraphs": True, "max_variants": max_variants}
+
+    def program(compile):
+        forward, gradients = compile(region, mode=None, options=options), []
+        for retain in [False] * STEPS + [True] * STEPS + [False]:
+            x = leaf(4, 4)
+            loss = mean_square(forward(x))
+            gradients.append(torch.autograd.grad(loss, x, retain_graph=retain)[0].clone())
+        return gradients
+
+    check(program, graphed)
+    assert trees.calls[-4:] == REPLAYED * 2
+
+
+def test_a_compiled_function_may_come_between_two_backwards(trees, graphed):
+    def program(compile):
+        forward, gradients = compile(region), []
+        loss_of = mean_square if compile is eager else torch.compile(mean_square, backend="lazybwd")
+        for _ in range(STEPS):
+            x = leaf(4, 4)
+            output = forward(x)
+            gradients.append(torch.autograd.grad(output.sum(), x, retain_graph=True)[0].clone())
+            gradients.append(torch.autograd.grad(loss_of(output), x)[0].clone())
+        return gradients
+
+    check(program, graphed, 1e-4)
+    assert trees.calls[-3:] == [*REPLAYED, "replay backward at 2"]
+
+
+def interrupted_step(forward, interrupt):
+    torch.manual_seed(1)
+    x = leaf(4, 4)
+    loss = mean_square(forward(x))
+    torch.autograd.grad(loss, x, retain_graph=True)
+    interrupt(leaf(4, 4))
+    return torch.autograd.grad(loss, x)[0].clone()
+
+
+@pytest.mark.parametrize("by_the_same_region", [False, True])
+@pytest.mark.parametrize("steady_steps", [0, STEPS])
+def test_a_backward_whose_activations_a_later_step_overwrote_is_an_error(graphed, by_the_same_region, steady_steps):
+    forward, other = graphed(region), graphed(mean_square)
+    for _ in range(steady_steps):
+        other(leaf(4, 4)).backward()
+        interrupted_step(forward, lambda _: None)
+    with pytest.raises(RuntimeError, match="cudagraph_mark_step_begin"):
+        interrupted_step(forward, forward if by_the_same_region else other)
+
+
+def test_marking_each_step_lets_a_forward_come_between_two_backwards(graphed):
+    forward = graphed(region)
+    for _ in range(STEPS):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(interrupted_step(forward, forward), interrupted_step(region, region))
+
+
+def test_a_backward_that_reads_only_its_inputs_outlives_its_step(graphed):
+    def program(compile):
+        forward, inputs = compile(lambda x: x.sin()), [leaf(4, 4) for _ in range(STEPS)]
+        losses = [forward(x).sum() for x in inputs]
+        return [torch.autograd.grad(loss, x)[0].clone() for loss, x in zip(losses, inputs)]
+
+    check(program, graphed)
+
+
+def test_a_step_goes_on_after_create_graph(graphed):
+    """As in a GAN: the penalty on real data, then a forward on fakes, and one backward for both."""
+
+    def program(compile):
+        forward, gradients = compile(region), []
+        for _ in range(STEPS):
+            real, fake = leaf(4, 4), leaf(4, 4)
+            score = forward(real).mean()
+            (slope,) = torch.autograd.grad(score, real, create_graph=True)
+            loss = score + mean_square(slope) - forward(fake).mean()
+            gradients.append([each.clone() for each in torch.autograd.grad(loss, (real, fake))])
+        return gradients
+
+    check(program, graphed, 1e-4)
+
+
+def test_checkpointed_attention_without_dropout_saves_no_generator(graphed):
+    """A CUDA graph could only take one through stock's backward."""
+
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x.sin(), x, x)
+
+    def program(compile):
+        x = leaf(1, 2, 8, 8)
+        forward = compile(lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False).tanh())
+        return torch.autograd.grad(forward(x).sum(), x)
+
+    check(program, graphed)
+    assert 0 < lazybwd.stats()["saved_bytes"][0] < torch.get_rng_state().nbytes

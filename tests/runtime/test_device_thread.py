@@ -1,0 +1,47 @@
+"""On a GPU the backward runs on the engine's own thread, where only some of the caller's state follows it."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+SLICES = {
+    "tangents and variants": (
+        [
+            "runtime/test_tangent_types.py",
+            "passes/test_unused_gradients.py",
+            "dispatch/test_variant_cache.py",
+            "runtime/test_cuda_graph_steps.py",
+        ],
+        "not inductor",
+    ),
+    "plans and replay": (
+        [
+            "runtime/test_replay.py",
+            "planning/test_plans.py",
+            "compiler/test_saved_aliases.py",
+            "_torch/test_operator_kinds.py",
+            "end_to_end/test_mixed_programs.py",
+        ],
+        "not inductor",
+    ),
+    "through Inductor": (["gpu/test_gpu_backward.py"], "jacobian or dropout or penalty or configuration or island"),
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_a_slice_of_the_tests_passes_there(name):
+    files, chosen = SLICES[name]
+    command = [sys.executable, "-m", "pytest", "-p", "support.stand_ins.device_thread", "-p", "no:cacheprovider"]
+    command += ["-q", "-m", "not slow", "-k", chosen, *(str(TESTS / file) for file in files)]
+    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    environment |= {"PYTHONPATH": paths, "LAZYBWD_TEST_DEVICE": "cpu"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    moved, total = map(int, re.search(r"(\d+) of (\d+) backwards ran on the device thread", done.stdout).groups())
+    assert moved == total > 0
