@@ -1,6 +1,6 @@
-"""The entry points that `torch.compile` finds by name. They touch no seam until the self-check has passed."""
+"""The entry points that `torch.compile` finds by name. They use no private API until the self-check has passed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx import GraphModule
@@ -14,6 +14,8 @@ self_check = SelfCheck()
 
 
 class Backend:
+    """Saved modules hold one, so its name, its module and its attributes must stay."""
+
     def __init__(self, name: str, *, inductor: bool) -> None:
         self.__name__ = self.compiler_name = name
         self._inductor = inductor
@@ -21,7 +23,7 @@ class Backend:
     def __call__(
         self,
         module: GraphModule,
-        examples: Sequence[Any],
+        examples: list[Any],
         *,
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
@@ -29,11 +31,12 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, theirs = split_options(options or {}, stock.inductor_option_names())
         if self_check.passes():
+            from lazybwd._torch.dynamo.settings import Settings
             from lazybwd.frontend.compile_graph import compile_graph
 
-            return compile_graph(module, examples, self._inductor, mode, theirs, ours, name, self_check)
+            return compile_graph(module, examples, Settings(self._inductor, mode, theirs), ours, name, self_check)
         run = stock.compile_by_name(module, examples, self._inductor, mode, theirs)
-        record = records.register(records.RegionRecord(name or "a region", "an unknown line"))
+        records.register(record := records.RegionRecord(name or "a region", "an unknown line"))
         record.leave_to_stock(str(self_check.failure), warn=False)
         return run
 

@@ -1,6 +1,6 @@
-"""The second-level cache: a plan's variants, by signature.
+"""The second-level cache: a plan's variants by signature, and why a signature missed.
 
-Readers take no lock. Writers hold the compile lock, and publish a variant only once it is whole. Nothing here is
+Readers take no lock. Writers hold the compile lock, and publish a variant only once it is complete. Nothing here is
 stored on disk: a variant is made again from the plan's graph, and Inductor's own cache then supplies its code.
 """
 
@@ -11,56 +11,56 @@ from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK
 from lazybwd._torch.eager import cudagraphs
-from lazybwd.compiler import misses, variant
+from lazybwd.compiler import variant
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
-from lazybwd.core.records import RegionRecord, summary
+from lazybwd.core.records import PlanRecord, RegionRecord, summary
 from lazybwd.core.signature import Signature
 
 
 class VariantCache:
-    def __init__(self, plan: Plan, record: RegionRecord, limit: int) -> None:
-        self._plan, self._record, self._limit = plan, record, limit
+    def __init__(self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int) -> None:
+        self._plan, self._record, self._plan_record, self._limit = plan, record, plan_record, limit
         self._variants: tuple[Variant, ...] = ()
         self._failures: dict[Signature, str] = {}
         self._uncompiled: dict[Signature, Variant] = {}
 
     def serve(self, signature: Signature, call: Call) -> tuple[Variant, str | None]:
         """A variant for the signature, or for it once its tangents are copied; and why, if that is a fallback."""
-        reserve = _reserve(signature)
+        general = _most_general(signature)
         if not call.pruned.gradients and not call.pruned.graph.computes:
-            return self._without_compiling(reserve, call), None
+            return self._without_compiling(general, call), None
         if found := self._find(signature, call):
             return found, None
         with COMPILE_LOCK:
             failure = None
-            for candidate in dict.fromkeys([signature, replace(signature, layouts=()), reserve]):
+            for candidate in dict.fromkeys([signature, replace(signature, layouts=()), general]):
                 found = self._find(candidate, call) or self._try(candidate, call)
                 if found:
                     return found, failure and f"stock's backward runs, because a variant did not compile: {failure}"
                 failure = failure or self._failures.get(candidate)
             if variant.needs_inductor(call.pruned.graph):
-                return self._build(reserve, call), None
+                return self._build(general, call), None
             reason = f"it did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
             if self._must_wait():
                 reason = cudagraphs.NOT_WARMED_UP
-            return self._without_compiling(reserve, call), f"a backward runs uncompiled, because {reason}"
+            return self._without_compiling(general, call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:
         if signature in self._failures or len(self._failures) >= self._limit:
             return False
-        reserve = _reserve(signature)
-        reserved = signature == reserve or any(each.signature == reserve for each in self._variants)
+        general = _most_general(signature)
+        reserved = signature == general or any(each.signature == general for each in self._variants)
         return len(self._variants) < self._limit - (not reserved)
 
     def _must_wait(self) -> bool:
-        """Stock compiles its one backward wherever it is first called. It never compiles a second inside a capture."""
+        """Inside a user's CUDA graph capture only the first variant is compiled, as stock's one backward would be."""
         return bool(self._variants) and cudagraphs.is_capturing()
 
     def _find(self, signature: Signature, call: Call) -> Variant | None:
         for each in self._variants:
             if each.signature == signature and each.accepts(call.symbols_for(signature)):
-                self._record.hits += 1
+                self._record.count(hits=1)
                 return each
         return None
 
@@ -68,23 +68,20 @@ class VariantCache:
         if not self.has_room_for(signature) or self._must_wait():
             return None
         if self._variants:
-            message = misses.against_closest(self._plan, self._record, signature, call, self._variants)
-            logs.report_recompile(message)
+            logs.report_recompile(self._explain_miss(signature, call))
         try:
             return self._build(signature, call)
         except Exception as error:
             if inductor.is_transient(error):
                 raise
             logs.log_failure(error)
-            failed: Sequence[Signature] = [signature] if signature.layouts else [signature, _reserve(signature)]
+            failed: Sequence[Signature] = [signature] if signature.layouts else [signature, _most_general(signature)]
             self._failures.update(dict.fromkeys(failed, summary(error)))
             return None
 
     def _build(self, signature: Signature, call: Call) -> Variant:
         built = variant.build(self._plan, signature, call, self._plan.settings)
-        misses.describe(self._plan, self._record, built, call)
-        self._plan.record.variants.append(built.record)
-        self._record.misses += 1
+        self._record.add_variant(self._plan_record, built.record)
         self._variants += (built,)
         return built
 
@@ -96,7 +93,26 @@ class VariantCache:
             found = self._uncompiled[signature] = variant.uncompiled(self._plan, signature, call)
         return found
 
+    def _explain_miss(self, signature: Signature, call: Call) -> str:
+        plan, closest = self._plan, min(self._variants, key=lambda each: len(signature.differences(each.signature)))
+        differences = signature.differences(closest.signature) or ["the sizes that it assumes"]
+        lines = [
+            f"lazybwd compiles another backward for {self._record.name} ({self._record.source}).",
+            f"It differs from the closest earlier one in {', '.join(dict.fromkeys(differences))}.",
+        ]
+        slots = {arg: slot for slot, parts in zip(plan.traced.slots, plan.args.parts) for arg in parts}
+        for arg in sorted({*closest.shapes, *call.shapes}):
+            expected, actual = closest.shapes.get(arg), call.shapes.get(arg)
+            if expected != actual:
+                name = f"the tangent of {slots[arg].name(plan.input_names)}" if arg in slots else f"saved tensor {arg}"
+                lines.append(f"  {name}: expected {_shape(expected)}, actual {_shape(actual)}")
+        return "\n".join(lines)
 
-def _reserve(signature: Signature) -> Signature:
-    """The last place is kept for this: with its tangents copied, it serves the call at any layout, retained or not."""
+
+def _shape(shape: tuple[tuple[int, ...], tuple[int, ...]] | None) -> str:
+    return "none" if shape is None else f"size {shape[0]} and stride {shape[1]}"
+
+
+def _most_general(signature: Signature) -> Signature:
+    """One cache slot is reserved for this dense, non-donating variant. With the tangents copied, it serves any call."""
     return replace(signature, layouts=(), donates=False)

@@ -1,7 +1,6 @@
-"""From one backward call's real tensors to the variant that serves it.
+"""From one backward's real tensors to the variant that serves them. Nothing else runs a variant on real tensors.
 
-A route is a variant together with the copies that bring one exact set of sizes and strides to it. Recent routes are
-remembered by those raw numbers, so the usual call builds no signature and checks no guard.
+Recent calls are remembered by their raw strides, so the usual one builds no signature and checks no guard.
 """
 
 import math
@@ -12,131 +11,135 @@ from typing import Any
 import torch
 
 from lazybwd._torch.dynamo import logs
-from lazybwd._torch.eager import cudagraphs
+from lazybwd._torch.eager import cudagraphs, subclasses
 from lazybwd.cache import VariantCache
 from lazybwd.compiler import autotune, input_layouts
-from lazybwd.compiler.input_layouts import Arrival
-from lazybwd.compiler.plan import Plan, Saved
+from lazybwd.compiler.backward_args import SavedMetadata
+from lazybwd.compiler.input_layouts import InputLayout
+from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.restride import copied, restrided
-from lazybwd.core.signature import Scope, Signature, bits
+from lazybwd.core.signature import ArgIndex, SavedIndex, Scope, Signature, bits
 
 _REMEMBERED = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class PreparedCall:
+    """A variant, with the copies that bring one exact set of sizes and strides to it."""
+
     variant: Variant
     symbols: list[int]
-    reads: list[int]
-    saved_tensors: list[int]
-    """Which of the values after the scalars it reads, tangents aside."""
-    fixes: list[tuple[int, tuple[int, ...], bool]]
-    """The position of an input, the strides that it needs, and whether it needs a copy even if it has them."""
+    reads: list[ArgIndex]
+    saved_reads: list[SavedIndex]
+    restrides: list[tuple[ArgIndex, tuple[int, ...], bool]]
+    """An argument, the strides that it needs, and whether it is copied even if a view would have them."""
     copies: int
     bytes_not_copied: int
     zero_bytes: int
     fallback: str | None
+    is_hit: bool = False
+    """Whether it was found among the recent calls. The variant cache counts its own hits."""
     borrowed: bool = False
+    """Whether the variant computes more gradients than are needed, and so may read more."""
 
 
-class Router:
-    def __init__(self, plan: Plan, record: RegionRecord, cache: VariantCache) -> None:
-        self._plan, self._record, self._cache = plan, record, cache
-        self._recent: dict[Any, Route] = {}
-        self._verdicts: dict[Any, Any] = {}
-        self._asked: dict[tuple[int, int], None] = {}
+class Dispatcher:
+    """Runs one plan's backwards, in two steps: `prepare` may compile or raise, and `run` uses the tensors up."""
 
-    def route(self, scope: Scope, donates: bool, saved: Saved, parts: Sequence[Any]) -> Route:
-        lying = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
-        key = (scope.used, scope.wanted, donates, saved.symbols, saved.strides, *lying)
-        route = self._recent.get(key)
-        if route is None and (route := self._borrow(key)) is None:
-            route = self._find(scope, donates, saved, parts)
-            if not cudagraphs.is_capturing():  # There it makes do with the variants that exist.
-                _remember(self._recent, key, route)
-        elif not route.fallback:
-            self._record.hits += 1
-        if route.fallback:
-            self._record.fall_back(route.fallback)
-        return route
+    def __init__(self, plan: Plan, region: RegionRecord, full_scope: Scope, max_variants: int) -> None:
+        self.plan, self._region = plan, region
+        self.record = region.add_plan(plan.scope.describe(full_scope), plan.forward.compile_seconds)
+        self.first_symbols: Sequence[int] = ()
+        self._cache = VariantCache(plan, region, self.record, max_variants)
+        self._recent: dict[tuple[int, int, tuple[Any, ...]], PreparedCall] = {}
+        self._copy_decisions: dict[Any, tuple[set[ArgIndex], Signature]] = {}
+        self._seen_masks: dict[tuple[int, int], None] = {}
 
-    def _borrow(self, key: tuple[Any, ...]) -> Route | None:
-        """The first call that wants fewer gradients may be the only one, so it borrows a route that gives more."""
-        used, wanted = key[:2]
-        if (used, wanted) not in self._asked or cudagraphs.is_capturing():
-            _remember(self._asked, (used, wanted), None)
-            for other, route in list(self._recent.items()):
-                if other[0] == used and not wanted & ~other[1] and other[2:] == key[2:] and not route.fallback:
-                    return replace(route, borrowed=True)
+    def measure(self, saved: Sequence[Any], inputs: Sequence[Any], metadata: SavedMetadata, stock_saves: int) -> None:
+        """Call this the first time that the plan's forward runs."""
+        self.first_symbols = self.first_symbols or metadata.symbols
+        self.record.note_saved_bytes(self.plan.bytes_held(saved, inputs), stock_saves)
+
+    def prepare(self, scope: Scope, metadata: SavedMetadata, tangents: Sequence[Any], donates: bool) -> PreparedCall:
+        self.plan.check_determinism()
+        parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
+        layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
+        key = (scope.defined_tangents, scope.needed_grads, (donates, metadata.symbols, metadata.strides, *layouts))
+        call = self._recent.get(key) or self._borrow(*key)
+        if call is None:
+            call = self._find(scope, metadata, parts, donates)
+            if not cudagraphs.is_capturing():  # A capture makes do with existing variants, which later calls must not.
+                _remember(self._recent, key, replace(call, is_hit=not call.fallback))
+        if call.fallback:
+            self._region.fall_back(call.fallback)
+        return call
+
+    def run(self, call: PreparedCall, metadata: SavedMetadata, saved: list[Any], tangents: list[Any]) -> Sequence[Any]:
+        """Each input's gradient. Both lists are emptied, so that each tensor is freed after its last use."""
+        args, subclass_grads = self.plan.args, self.plan.traced.gradients
+        values = args.in_order(metadata.scalars, saved, tangents if args.plain else args.flatten(tangents, metadata))
+        del saved[:], tangents[:]
+        for arg, stride, copy in call.restrides:
+            values[arg] = (copied if copy else restrided)(values[arg], stride)
+        values = [*call.symbols, *map(values.__getitem__, call.reads)]
+        self._region.count_call(call.variant.record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
+        flat = call.variant.run(values)
+        return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat
+
+    def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:
+        """The first call that needs fewer gradients may be the only one, so it borrows a variant that gives more."""
+        if (defined, needed) not in self._seen_masks or cudagraphs.is_capturing():
+            _remember(self._seen_masks, (defined, needed), None)
+            for (its_defined, its_needed, its_layouts), call in list(self._recent.items()):
+                if (its_defined, its_layouts) == (defined, layouts) and not needed & ~its_needed and not call.fallback:
+                    return replace(call, borrowed=True)
         return None
 
-    def run(self, route: Route, values: list[Any]) -> Sequence[Any]:
-        """`values` are all the backward's inputs. The list is emptied, so that each is freed after its last use."""
-        record = self._record
-        for position, stride, copy in route.fixes:
-            values[position] = (copied if copy else restrided)(values[position], stride)
-        arguments = route.symbols + [values[position] for position in route.reads]
-        values.clear()
-        route.variant.record.calls += 1
-        record.copies += route.copies
-        record.bytes_not_copied += route.bytes_not_copied
-        record.zero_bytes_not_allocated += route.zero_bytes
-        return route.variant.run(arguments)
-
-    def _find(self, scope: Scope, donates: bool, saved: Saved, parts: Sequence[Any]) -> Route:
-        plan = self._plan
-        pruned = plan.pruned(scope.used, scope.wanted)
-        arrivals = input_layouts.arrivals(plan, pruned.reads, saved, parts)
-        call = Call(pruned, saved.symbols, {each.position: (each.size, each.stride) for each in arrivals})
+    def _find(self, scope: Scope, metadata: SavedMetadata, parts: Sequence[Any], donates: bool) -> PreparedCall:
+        plan, args = self.plan, self.plan.args
+        pruned = plan.pruned(scope.defined_tangents, scope.needed_grads)
+        real = input_layouts.of_call(args, pruned.reads, metadata, parts)
+        call = Call(pruned, metadata.symbols, {each.arg: (each.size, each.stride) for each in real})
         donates = donates and (plan.settings.cudagraphs or not plan.traced.donated.isdisjoint(pruned.reads))
-        dense = Signature(scope.used, pruned.gradients, (), donates)
-        facts = (dense, *(each.facts for each in arrivals))
-        forced, signature = self._verdicts.get(facts) or _remember(
-            self._verdicts, facts, self._judge(dense, arrivals, call)
-        )
+        dense = Signature(scope.defined_tangents, pruned.gradients, (), donates)
+        facts = (dense, *(each.facts for each in real))
+        decided = self._copy_decisions.get(facts)
+        forced, signature = decided or _remember(self._copy_decisions, facts, self._decide_copies(dense, real, call))
         variant, fallback = self._cache.serve(signature, call)
 
-        in_place = dict(variant.signature.layouts)
-        others = [each for each in arrivals if each.position not in in_place]
-        first, tangent_bytes = plan.traced.num_scalars, plan.tangent_bytes(saved.symbols)
-        return Route(
+        in_place, tangent_bytes = dict(variant.signature.layouts), args.tangent_bytes(metadata.symbols)
+        copies = {each: bool(each.layout) or each.arg in forced for each in real if each.arg not in in_place}
+        read_in_place = [each for each in real if each.arg in in_place and each.arg in args.tangents]
+        return PreparedCall(
             variant=variant,
             symbols=call.symbols_for(variant.signature),
             reads=pruned.reads,
-            saved_tensors=[position - first for position in pruned.reads if first <= position < plan.num_saved],
-            fixes=[
-                (each.position, each.traced_stride, bool(each.layout) or each.position in forced)
-                for each in others
-                if each.layout or each.position in forced or each.stride != each.traced_stride
-            ],
-            copies=sum(bool(each.layout) or each.position in forced for each in others),
-            bytes_not_copied=sum(
-                math.prod(each.size) * plan.specs[each.position].dtype.itemsize
-                for each in arrivals
-                if each.position in in_place and each.position >= plan.num_saved
-            ),
-            zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.used, len(plan.parts))),
+            saved_reads=args.saved_among(pruned.reads),
+            restrides=[(e.arg, e.traced_stride, c) for e, c in copies.items() if c or e.stride != e.traced_stride],
+            copies=sum(copies.values()),
+            bytes_not_copied=sum(math.prod(each.size) * args.specs[each.arg].dtype.itemsize for each in read_in_place),
+            zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.defined_tangents, len(args.parts))),
             fallback=fallback,
         )
 
-    def _judge(self, dense: Signature, arrivals: list[Arrival], call: Call) -> tuple[set[int], Signature]:
-        """The inputs that must be copied, and the signature of reading in place those that gain by it."""
+    def _decide_copies(self, dense: Signature, real: list[InputLayout], call: Call) -> tuple[set[ArgIndex], Signature]:
+        """The arguments that must be copied, and the signature of reading in place those that gain by it."""
 
-        def reading(chosen: list[Arrival]) -> Signature:
-            return replace(dense, layouts=tuple((each.position, each.layout) for each in chosen if each.layout))
+        def reading(chosen: list[InputLayout]) -> Signature:
+            return replace(dense, layouts=tuple((each.arg, each.layout) for each in chosen if each.layout))
 
-        plan = self._plan
-        forced = {each.position for each in arrivals if input_layouts.must_be_copied(each, call)}
-        free = [each for each in arrivals if each.layout and each.position not in forced]
+        plan = self.plan
+        forced = {each.arg for each in real if input_layouts.must_be_copied(each, call)}
+        free = [each for each in real if each.layout and each.arg not in forced]
         worth_timing = free and self._cache.has_room_for(reading(free)) and logs.optional_compiles_allowed()
         if worth_timing and autotune.can_time(plan, call):
             try:
                 return forced, dense if autotune.copying_wins(plan, reading(free), call) else reading(free)
             except Exception as error:
-                self._record.fall_back(f"copying was chosen by rule, because timing it failed: {error}")
-        return forced, reading([each for each in free if not input_layouts.is_better_copied(plan, each, call)])
+                self._region.fall_back(f"copying was chosen by rule, because timing it failed: {error}")
+        return forced, reading([each for each in free if not input_layouts.is_better_copied(plan.args, each, call)])
 
 
 def _remember(memo: dict[Any, Any], key: Any, value: Any) -> Any:

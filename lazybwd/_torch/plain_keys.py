@@ -32,7 +32,7 @@ _HOOK_REGISTRATIONS = (
 )
 
 
-def adopt(compiled: object) -> None:
+def install(compiled: object) -> None:
     """Give plain keys to what torch.compile returned, if that is a module."""
     if not isinstance(compiled, OptimizedModule):
         return
@@ -49,8 +49,9 @@ def adopt(compiled: object) -> None:
 
 
 def _rebuild(model: nn.Module, context: Any) -> OptimizedModule:
+    """Saved modules name this function, so it must keep its name and its module."""
     compiled = OptimizedModule(model, context)
-    adopt(compiled)
+    install(compiled)
     return compiled
 
 

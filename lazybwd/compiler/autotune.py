@@ -12,12 +12,12 @@ from lazybwd.compiler import variant
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.restride import copied
-from lazybwd.core.signature import Signature
+from lazybwd.core.signature import ArgIndex, Signature
 
 
 def can_time(plan: Plan, call: Call) -> bool:
-    """The contest runs on made-up inputs, which is only safe for PyTorch's own pure operators at known sizes."""
-    described = all(isinstance(plan.specs[position], TensorSpec) for position in call.pruned.reads)
+    """The timing runs on made-up inputs, which is only safe for PyTorch's own pure operators at known sizes."""
+    described = all(isinstance(plan.args.specs[arg], TensorSpec) for arg in call.pruned.reads)
     return plan.settings.autotunes and described and call.pruned.graph.is_pure
 
 
@@ -25,30 +25,30 @@ def copying_wins(plan: Plan, signature: Signature, call: Call) -> bool:
     in_place = replace(signature, donates=False)
     settings = plan.settings.without_cudagraphs()
     contenders = [variant.build(plan, each, call, settings) for each in (in_place, replace(in_place, layouts=()))]
-    sizes = plan.symbols.bind(call.symbols)
-    specs = {position: plan.specs[position] for position in call.pruned.reads}
+    sizes = plan.args.symbols.bind(call.symbols)
+    specs = {arg: plan.args.specs[arg] for arg in call.pruned.reads}
     traced = {
-        position: replace(spec, size=evaluate_all(spec.size, sizes), stride=evaluate_all(spec.stride, sizes), offset=0)
-        for position, spec in specs.items()
+        arg: replace(spec, size=evaluate_all(spec.size, sizes), stride=evaluate_all(spec.stride, sizes), offset=0)
+        for arg, spec in specs.items()
     }
-    # This is the step's peak, with every activation alive. So only the inputs on trial get memory of their own.
+    # This is the step's peak, with every activation alive. So only the tangents in question get their own memory.
     inputs = _made_up(traced)
-    for position, layout in signature.layouts:
-        arrived = replace(traced[position], stride=call.shapes[position][1], offset=int(not layout.aligned))
-        inputs |= _made_up({position: arrived})
+    for arg, layout in signature.layouts:
+        real = replace(traced[arg], stride=call.shapes[arg][1], offset=int(not layout.aligned))
+        inputs |= _made_up({arg: real})
 
     def run(contender: Variant) -> None:
         to_copy = dict(signature.layouts).keys() - dict(contender.signature.layouts).keys()
         tensors = [copied(tensor, traced[p].stride) if p in to_copy else tensor for p, tensor in inputs.items()]
         contender.run([*call.symbols_for(contender.signature), *tensors])
 
-    device = plan.specs[signature.layouts[0][0]].device
+    device = plan.args.specs[signature.layouts[0][0]].device
     with torch.no_grad():
         reading, copying = (inductor.milliseconds(functools.partial(run, each), device) for each in contenders)
     return copying < reading
 
 
-def _made_up(specs: Mapping[int, TensorSpec]) -> dict[int, torch.Tensor]:
+def _made_up(specs: Mapping[ArgIndex, TensorSpec]) -> dict[ArgIndex, torch.Tensor]:
     """Views of one buffer for each dtype and device.
 
     Zero is a valid index, and one half gives no NaN or denormal that would slow a kernel down.

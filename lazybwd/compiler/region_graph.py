@@ -9,15 +9,19 @@ from torch.fx import GraphModule
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.shapes import Bindings, FreshShapes, SymbolTable, known_facts, spec_of
+from lazybwd.core.restride import copied
+
+Check = Callable[[Sequence[Any]], bool]
 
 
 class CannotTrace(Exception):
     """The region cannot be traced for this call. The message says why."""
 
 
-class Source:
-    def __init__(self, module: GraphModule, examples: Sequence[Any]) -> None:
-        self.module = frame.copy_for_later(module)
+class RegionGraph:
+    def __init__(self, module: GraphModule, examples: Sequence[Any], input_names: Sequence[str]) -> None:
+        self.module, self.input_names = frame.copy_for_later(module), input_names
+        examples = frame.traced_inputs(module, examples)
         self.tensors = [index for index, value in enumerate(examples) if isinstance(value, torch.Tensor)]
         special = {index for index in self.tensors if not subclasses.is_described_by_strides(examples[index])}
         self._specs = [None if index in special else spec_of(value) for index, value in enumerate(examples)]
@@ -52,9 +56,19 @@ class Source:
             examples.append(value)
         return shapes, bindings, examples
 
-    def check(self, shapes: FreshShapes) -> Callable[[Sequence[Any]], bool]:
+    def check(self, shapes: FreshShapes) -> Check:
         """Whether inputs meet all that was assumed of the examples. Call this once they have been compiled for."""
         if not self.symbols.symbols:
             return lambda _: True
         guard, read = shapes.guard(), self.symbols.read
         return lambda inputs: guard(read(inputs))
+
+
+def with_mutated_copied(inputs: Sequence[Any], mutated: Sequence[int]) -> list[Any]:
+    """When a region runs again, its mutations must go to copies."""
+    mutated_set = set(mutated)
+    return [duplicate(value) if index in mutated_set else value for index, value in enumerate(inputs)]
+
+
+def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    return copied(tensor, tensor.stride()) if subclasses.is_ordinary(tensor) else tensor.clone()

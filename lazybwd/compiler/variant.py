@@ -11,10 +11,14 @@ from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph
 from lazybwd._torch.fx.shapes import Expr, FreshShapes, Guard, TensorSpec
 from lazybwd.compiler.plan import Plan
+from lazybwd.core.layout import Layout
 from lazybwd.core.records import VariantRecord
-from lazybwd.core.signature import Signature
+from lazybwd.core.signature import ArgIndex, Signature, bits
 from lazybwd.passes import column_sums, eager_strides, fuse_scatter_add, gradient_layout, tangent_layout
 from lazybwd.passes.prune import Pruned
+
+Shapes = Mapping[ArgIndex, tuple[tuple[int, ...], tuple[int, ...]]]
+"""Sizes and strides."""
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,21 @@ class Call:
 
     pruned: Pruned
     symbols: Sequence[int]
-    shapes: Mapping[int, tuple[tuple[int, ...], tuple[int, ...]]]
-    """By position, the sizes and strides of the tangents, and of the saved tensors that do not lie as traced."""
+    shapes: Shapes
+    """Those of the tangents, and of the saved tensors whose strides are not the traced ones."""
 
     def symbols_for(self, signature: Signature) -> list[int]:
-        free = [n for position, layout in signature.layouts for n in layout.free_strides(self.shapes[position][1])]
+        free = [n for arg, layout in signature.layouts for n in layout.free_strides(self.shapes[arg][1])]
         return [*self.symbols, *free]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Variant:
     run: inductor.Boxed
-    """Takes the values of `Call.symbols_for`, then the inputs that the pruned graph reads."""
+    """Takes the values of `Call.symbols_for`, then the arguments that the pruned graph reads."""
     accepts: Guard
     signature: Signature
-    shapes: Mapping[int, tuple[tuple[int, ...], tuple[int, ...]]]
+    shapes: Shapes
     """Those of the call that it was built for."""
     record: VariantRecord
 
@@ -51,36 +55,48 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
         if settings.inductor and backward.computes:
             bindings = dict(zip(symbols, shapes.symints))
             run = inductor.compile_backward(
-                backward, shapes, bindings, plan.traced, fixed=plan.views.static, donates=signature.donates
+                backward, shapes, bindings, plan.traced, fixed=plan.aliases.static, donates=signature.donates
             )
             accepts = shapes.guard()
         else:
             run, accepts = inductor.uncompiled(backward.module()), _any_sizes
-    return Variant(run, accepts, signature, call.shapes, VariantRecord(compile_seconds=time.perf_counter() - start))
+    return Variant(run, accepts, signature, call.shapes, _record(plan, signature, call, time.perf_counter() - start))
 
 
 def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
     backward, _ = specialised(plan, signature, call)
     eager_strides.for_running_uncompiled(backward)
-    return Variant(inductor.uncompiled(backward.module()), _any_sizes, signature, call.shapes, VariantRecord())
+    run = inductor.uncompiled(backward.module())
+    return Variant(run, _any_sizes, signature, call.shapes, _record(plan, signature, call, 0))
+
+
+def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float) -> VariantRecord:
+    names, slots, in_place, tangents = plan.input_names, plan.traced.slots, dict(signature.layouts), []
+    for slot in bits(signature.defined_tangents, len(slots)):
+        for arg in [arg for arg in plan.args.parts[slot] if arg in call.shapes][:1]:
+            layout = in_place.get(arg) or Layout.of(*call.shapes[arg])
+            tangents.append(f"{slots[slot].name(names)}: {layout.describe()}")
+    unused = [slots[slot].name(names) for slot in bits(~signature.defined_tangents, len(slots))]
+    no_gradient = [names[i] for i in bits(~signature.needed_grads, len(names)) if i in plan.traced.requires_grad]
+    return VariantRecord(tangents, unused, no_gradient, call.pruned.operators_removed, compile_seconds)
 
 
 def needs_inductor(backward: SpecGraph) -> bool:
     """A checkpointed dropout draws its mask again in the backward, and only Inductor's kernels draw the same one."""
-    draws = (draw for node in backward.graph.nodes for draw in operators.draws(node, backward.attributes))
-    return any(map(operators.draws_from_seed, draws))
+    rng_ops = (each for node in backward.graph.nodes for each in operators.rng_ops(node, backward.attributes))
+    return any(map(operators.is_inductor_rng, rng_ops))
 
 
 def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph, list[Expr]]:
-    """The variant's graph, and the symbols that it takes."""
+    """Runs the passes in their order. Returns the variant's graph, and the symbols that it takes."""
     backward = call.pruned.graph.copy()
-    symbols, sizes = list(plan.symbols.symbols), plan.symbols.bind(call.symbols)
+    symbols, sizes = list(plan.args.symbols.symbols), plan.args.symbols.bind(call.symbols)
     eager_strides.restore(backward)
     fuse_scatter_add.scatter_into_addends(backward)
     gradient_layout.match_leaves(backward, _leaves(plan))
-    for position, layout in signature.layouts:
-        stride, saved = call.shapes[position][1], position < plan.num_saved
-        symbols += tangent_layout.read_in_place(backward, position, layout, stride, sizes, saved=saved)
+    for arg, layout in signature.layouts:
+        stride, saved = call.shapes[arg][1], arg in plan.args.saved
+        symbols += tangent_layout.read_in_place(backward, arg, layout, stride, sizes, saved=saved)
     tangent_layout.drop_unread_copies(backward)
     column_sums.sum_in_blocks(backward)
     return backward, symbols
@@ -88,7 +104,7 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
 
 def _leaves(plan: Plan) -> dict[int, TensorSpec]:
     traced = plan.traced
-    if traced.gradients or plan.scope.kinds or not traced.flat:
+    if traced.gradients or plan.scope.tangent_types or not traced.flat:
         return {}
     return {index: traced.forward.inputs[index] for index in traced.leaves if traced.forward.inputs[index]}
 

@@ -32,10 +32,6 @@ class Layout:
             end = stride[dim] * size[dim]
         return Layout(tuple(order), tuple(steps), tuple(sorted(dim for dim in wide if not stride[dim])), aligned)
 
-    @property
-    def dense(self) -> bool:
-        return not self.expanded and not any(self.steps)
-
     def free_strides(self, stride: Sequence[int]) -> list[int]:
         """What a tensor with this layout passes for the FREE steps."""
         return [stride[dim] for dim, step in zip(self.order, self.steps) if step == FREE]

@@ -12,26 +12,33 @@ class FallbackWarning(UserWarning):
 
 @dataclass
 class VariantRecord:
-    tangents: list[str] = field(default_factory=list)
+    tangents: list[str]
     """Each tangent's layout, in words."""
-    unused_outputs: list[str] = field(default_factory=list)
-    no_gradient: list[str] = field(default_factory=list)
+    unused_outputs: list[str]
+    no_gradient: list[str]
     """The inputs that require a gradient and get none, because no used output needs them or nobody asked."""
-    operators_removed: int = 0
-    compile_seconds: float = 0.0
+    operators_removed: int
+    compile_seconds: float
     calls: int = 0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PlanRecord:
-    serves: str = ""
+    serves: str
     saved_bytes: int = 0
     """Held from forward to backward in its first call: activations, and the inputs that a later plan keeps."""
     bytes_not_saved: int = 0
     """How much less that is than the first plan's activations, which are stock's."""
-    compile_seconds: float = 0.0
+    compile_seconds: float
     forwards: int = 0
     variants: list[VariantRecord] = field(default_factory=list)
+
+    def count_forward(self) -> int:
+        self.forwards += 1
+        return self.forwards
+
+    def note_saved_bytes(self, saved: int, stock_saves: int) -> None:
+        self.saved_bytes, self.bytes_not_saved = saved, max(0, stock_saves - saved)
 
 
 @dataclass
@@ -59,11 +66,32 @@ class RegionRecord:
     zero_bytes_not_allocated: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)
 
-    def leave_to_stock(self, reason: str, *, warn: bool) -> None:
+    def add_plan(self, serves: str, compile_seconds: float) -> PlanRecord:
+        self.plans.append(PlanRecord(serves=serves, compile_seconds=compile_seconds))
+        return self.plans[-1]
+
+    def add_variant(self, plan: PlanRecord, variant: VariantRecord) -> None:
+        plan.variants.append(variant)
+        self.misses += 1
+
+    def count_call(self, variant: VariantRecord, hit: bool, copies: int, not_copied: int, zero_bytes: int) -> None:
+        variant.calls += 1
+        self.hits += hit
+        self.copies += copies
+        self.bytes_not_copied += not_copied
+        self.zero_bytes_not_allocated += zero_bytes
+
+    def count(self, *, hits: int = 0, replays: int = 0, beyond_stock: int = 0, compile_seconds: float = 0) -> None:
+        self.hits += hits
+        self.replays += replays
+        self.beyond_stock += beyond_stock
+        self.compile_seconds += compile_seconds
+
+    def leave_to_stock(self, reason: str, *, warn: bool, is_fallback: bool = True) -> None:
         self.left_to_stock = reason
         if warn:
             self.fall_back(f"stock compiles this region, because {reason}")
-        else:
+        elif is_fallback:
             self.fallbacks[reason] = 1
 
     def fall_back(self, reason: str) -> None:
@@ -85,9 +113,8 @@ _lock = threading.Lock()
 _records: list[RegionRecord] = []
 
 
-def register(record: RegionRecord) -> RegionRecord:
+def register(record: RegionRecord) -> None:
     _records.append(record)
-    return record
 
 
 def unregister(record: RegionRecord) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NewType
 
 import torch
 
@@ -10,6 +10,11 @@ from lazybwd.core.layout import Layout
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 """The device types that autocast is on for, each with its dtype."""
+
+ArgIndex = NewType("ArgIndex", int)
+"""A position among the arguments of a plan's backward graph, before any is pruned."""
+SavedIndex = NewType("SavedIndex", int)
+"""A position among the values that a forward saves, scalars aside."""
 
 ALL = -1
 """The mask with every bit set."""
@@ -27,58 +32,60 @@ def mask_of(positions: Iterable[int]) -> int:
 class Scope(NamedTuple):
     """The facts of a signature other than layout: what a plan is traced for."""
 
-    used: int = ALL
-    """A bit for each tangent that is defined."""
-    wanted: int = ALL
+    defined_tangents: int = ALL
+    """A bit for each tangent that is not None."""
+    needed_grads: int = ALL
     """A bit for each input whose gradient the engine will use."""
     autocast: Autocast = ()
-    kinds: tuple[tuple[int, Hashable], ...] = ()
-    """The tangents that are of another kind than their output, each with that kind."""
+    tangent_types: tuple[tuple[int, Hashable], ...] = ()
+    """The tangents that are vmapped, or of another subclass than their output, each with a description of it."""
 
     def covers(self, other: "Scope") -> bool:
-        if self.kinds:  # The other tangents decide a gradient's kind and the collectives too, even when undefined.
+        if self.tangent_types:  # Then even an undefined tangent decides a gradient's subclass, and the collectives.
             return self == other
-        return not (other.used & ~self.used or other.wanted & ~self.wanted) and self.traces_like(other)
+        extra = other.defined_tangents & ~self.defined_tangents or other.needed_grads & ~self.needed_grads
+        return not extra and self.traces_like(other)
 
     def traces_like(self, other: "Scope") -> bool:
         """Whether one joint graph can serve both."""
-        return self.autocast == other.autocast and self.kinds == other.kinds
+        return self.autocast == other.autocast and self.tangent_types == other.tangent_types
 
     def union(self, other: "Scope") -> "Scope":
-        return self._replace(used=self.used | other.used, wanted=self.wanted | other.wanted)
+        return Scope(self.defined_tangents | other.defined_tangents, self.needed_grads | other.needed_grads, *self[2:])
 
-    def describe(self, whole: "Scope") -> str:
+    def describe(self, full: "Scope") -> str:
         def share(mask: int, every: int, noun: str) -> str:
             count = (mask & every).bit_count()
             return f"every {noun}" if count == every.bit_count() else f"{count} of {every.bit_count()} {noun}s"
 
-        if not self.used:
+        if not self.defined_tangents:
             return "no first-order backward"
-        words = [f"{share(self.used, whole.used, 'output')} and {share(self.wanted, whole.wanted, 'gradient')}"]
+        outputs = share(self.defined_tangents, full.defined_tangents, "output")
+        words = [f"{outputs} and {share(self.needed_grads, full.needed_grads, 'gradient')}"]
         words += [f"under {device} autocast to {dtype}" for device, dtype in self.autocast]
-        return ", ".join(words + [f"tangent {slot} as {kind}" for slot, kind in self.kinds])
+        return ", ".join(words + [f"tangent {slot} as {type_}" for slot, type_ in self.tangent_types])
 
 
-NOTHING = Scope(used=0, wanted=0)
+NO_BACKWARD = Scope(defined_tangents=0, needed_grads=0)
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The key of a plan's variant cache. The plan already fixes the autocast state and the kinds."""
+    """The key of a plan's variant cache. The plan already fixes the autocast state and the tangents' types."""
 
-    used: int
-    wanted: int
-    layouts: tuple[tuple[int, Layout], ...]
-    """The backward graph's inputs that do not lie as they were traced, by position."""
+    defined_tangents: int
+    needed_grads: int
+    layouts: tuple[tuple[ArgIndex, Layout], ...]
+    """The arguments that are read in place, though their strides are not the traced ones."""
     donates: bool
     """Whether the saved activations may be overwritten, as they may unless the graph is retained."""
 
     def differences(self, other: "Signature") -> list[str]:
         mine, theirs = dict(self.layouts), dict(other.layouts)
         changed = {
-            "the used outputs": self.used != other.used,
-            "the wanted gradients": self.wanted != other.wanted,
+            "the used outputs": self.defined_tangents != other.defined_tangents,
+            "the wanted gradients": self.needed_grads != other.needed_grads,
             "retain_graph": self.donates != other.donates,
         }
-        layouts = ["a layout" for position in {*mine, *theirs} if mine.get(position) != theirs.get(position)]
+        layouts = ["a layout" for arg in {*mine, *theirs} if mine.get(arg) != theirs.get(arg)]
         return [what for what, differs in changed.items() if differs] + layouts

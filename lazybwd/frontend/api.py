@@ -13,7 +13,7 @@ from lazybwd.core.options import BACKENDS, NAMES, OptionKeywords, Options, close
 if TYPE_CHECKING:
     from torch import nn
 
-    from lazybwd._torch.patches.reroute import Route
+    from lazybwd._torch.patches.reroute import EnableRule
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,7 +68,7 @@ def compile(model: Callable[..., Any] | None = None, **keywords: Unpack[CompileK
         # compiles with again. It pops from `options`, hence the copy.
         compiled = torch.compile(model, backend=backend, options=dict(options), **arguments)
         if compiled is not model:
-            plain_keys.adopt(compiled)
+            plain_keys.install(compiled)
         return compiled
 
     return decorate if model is None else decorate(model)
@@ -77,14 +77,14 @@ def compile(model: Callable[..., Any] | None = None, **keywords: Unpack[CompileK
 class Enabled:
     """One call of `enable()`. Leaving its `with` block undoes it, and so does `disable()`."""
 
-    def __init__(self, route: "Route") -> None:
-        self._route = route
+    def __init__(self, rule: "EnableRule") -> None:
+        self._rule = rule
 
     def disable(self) -> None:
         """Undo this call, and no other. What was compiled meanwhile stays with lazybwd."""
         from lazybwd._torch.patches import reroute
 
-        reroute.remove(self._route)
+        reroute.remove(self._rule)
 
     def __enter__(self) -> Self:
         return self
@@ -112,9 +112,9 @@ def enable(*, backend: str | None = None, default_only: bool = False, **options:
 
     from lazybwd._torch.patches import reroute
 
-    route = reroute.Route(backend, default_only, options)
-    reroute.add(route)
-    return Enabled(route)
+    rule = reroute.EnableRule(backend, default_only, options)
+    reroute.add(rule)
+    return Enabled(rule)
 
 
 def disable() -> None:

@@ -1,6 +1,6 @@
-"""Notices that PyTorch's private seams have moved, before they can give a wrong gradient.
+"""Notices that PyTorch's private APIs have moved, before they can give a wrong gradient.
 
-Every process imports the seams and questions the autograd engine, which takes a millisecond. A whole small region is
+Every process imports those APIs and questions the autograd engine, which takes a millisecond. A whole small region is
 also trained and compared with eager on a version that lazybwd is not tested on, or once a compile has gone wrong.
 """
 
@@ -34,7 +34,7 @@ class SelfCheck:
 
 
 def _run(thorough: bool) -> None:
-    import lazybwd.runtime.region  # noqa: F401  It imports every seam.
+    import lazybwd.runtime.region  # noqa: F401  It imports them all.
     from lazybwd._torch.eager import thread_state
 
     with thread_state.put_aside():
@@ -58,7 +58,7 @@ def _question_the_engine() -> None:
 
     answers = []
 
-    class Witness(torch.autograd.Function):
+    class Probe(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, first: torch.Tensor, _: int, second: torch.Tensor) -> torch.Tensor:
             ctx.save_for_backward(second)
@@ -67,12 +67,12 @@ def _question_the_engine() -> None:
         @staticmethod
         def backward(ctx: Any, tangent: torch.Tensor) -> Any:
             _expect("saved tensors", torch.equal(engine.unpack_unchecked(ctx)[0], ctx.saved_tensors[0]))
-            wanted = engine.wanted_inputs(ctx, [(0, 0), (1, 2)])
-            answers.append((wanted, engine.everything_is_wanted(), engine.graph_is_retained()))
+            wanted = engine.needed_grads(ctx, [(0, 0), (1, 2)])
+            answers.append((wanted, engine.all_grads_are_needed(), engine.graph_is_retained()))
             return tangent, None, tangent
 
     first, second = _leaf(1), _leaf(1)
-    result = Witness.apply(first, 0, second)
+    result = Probe.apply(first, 0, second)
     torch.autograd.grad(result, second, retain_graph=True)
     result.backward(inputs=[first])
     _expect("the autograd engine", answers == [(0b100, False, True), (0b001, False, False)])
@@ -83,6 +83,7 @@ def _train_a_region() -> None:
     from lazybwd._torch.dynamo.settings import Settings
     from lazybwd._torch.fx.graphs import module_calling
     from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec, new_symbol
+    from lazybwd.planning.compile_budget import Role
     from lazybwd.runtime.region import compile_region
 
     def heads(rows: int, x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -96,7 +97,7 @@ def _train_a_region() -> None:
     try:
         with settings.compiling(shapes, "self_check"):
             module = module_calling(heads, 4, 2)
-            region, _ = compile_region(module, [*shapes.symints, *examples], settings, Options(), record)
+            region, _ = compile_region(module, [*shapes.symints, *examples], settings, Options(), record, Role.REGION)
         got, want = (
             torch.autograd.grad(run(2, *inputs)[1], inputs, tangent.detach(), allow_unused=True)
             for run in (region, heads)

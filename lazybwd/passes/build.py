@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def symbol_input(graph: Graph, name: str, symbol: Expr) -> Node:
     node = graph.placeholder(name)
-    node.meta.update(spec=ScalarSpec(symbol, int), source=None)
+    node.meta.update(spec=ScalarSpec(symbol, int), arg=None)
     return node
 
 
@@ -38,7 +38,7 @@ def in_memory_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
 def scalars(graph: Graph, exprs: Sequence[Expr]) -> list[Any]:
     """Numbers, or nodes that compute them from the graph's symbols."""
     tracer = GraphAppendingTracer(graph)
-    inputs = takewhile(lambda node: node.op == "placeholder" and node.meta["source"] is None, graph.nodes)
+    inputs = takewhile(lambda node: node.op == "placeholder" and node.meta["arg"] is None, graph.nodes)
     symbols = {node.meta["spec"].expr: Proxy(node, tracer) for node in inputs}
     values = [evaluate(expr, symbols) for expr in exprs]
     for expr, value in zip(exprs, values):

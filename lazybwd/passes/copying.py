@@ -1,4 +1,4 @@
-"""Says when a tangent is better copied before the call, as stock copies it, than read where it lies."""
+"""Says when a tangent is better copied before the call, as stock copies it, than read in place."""
 
 import math
 from collections.abc import Sequence
@@ -13,32 +13,32 @@ from lazybwd.core.layout import ALIGNMENT, PACKED, Layout
 from lazybwd.passes.readers import fused_with, input_at, readers, takes_strides
 
 
-def is_copied_anyway(backward: SpecGraph, source: int, stride: Sequence[int], sizes: Bindings) -> bool:
+def is_copied_anyway(backward: SpecGraph, arg: int, stride: Sequence[int], sizes: Bindings) -> bool:
     """Whether some reader needs it in memory as traced. One copy before the call then serves them all."""
-    node = input_at(backward, source)
+    node = input_at(backward, arg)
     return spec(node).dtype.is_complex or not all(
         operators.fuses(user) or takes_strides(user, view) for _, user, view in readers(node, stride, sizes)
     )
 
 
-def needs_own_storage(backward: SpecGraph, source: int, aligned: bool) -> bool:
+def needs_own_storage(backward: SpecGraph, arg: int, aligned: bool) -> bool:
     """Whether a reader would mind that it starts within its storage: `as_strided` counts from the start."""
-    users = [user for _, user, _ in readers(input_at(backward, source), None, {})]
+    users = [user for _, user, _ in readers(input_at(backward, arg), None, {})]
     return any(
         operators.reads_storage(user)
         or not (aligned or user.op == "output" or operators.fuses(user) or operators.is_matmul(user))
         for user in users
-    ) or (not aligned and spec(input_at(backward, source)).dtype.is_complex)
+    ) or (not aligned and spec(input_at(backward, arg)).dtype.is_complex)
 
 
 def loses_an_aligned_matmul(
-    backward: SpecGraph, source: int, stride: Sequence[int], traced: Sequence[int], offset: int, sizes: Bindings
+    backward: SpecGraph, arg: int, stride: Sequence[int], traced: Sequence[int], offset: int, sizes: Bindings
 ) -> bool:
     """cuBLAS has its fast kernels only for matrices whose rows all start at a multiple of 16 bytes.
 
     `traced` are the strides that a copy would have, and `offset` is in bytes.
     """
-    node = input_at(backward, source)
+    node = input_at(backward, arg)
 
     def alignment(view: torch.Tensor, start: int) -> int:
         steps = [step for n, step in zip(view.shape, view.stride()) if n > 1 and step != 1]
@@ -51,9 +51,9 @@ def loses_an_aligned_matmul(
     )
 
 
-def moves_more_bytes(backward: SpecGraph, source: int, layout: Layout) -> bool:
+def moves_more_bytes(backward: SpecGraph, arg: int, layout: Layout) -> bool:
     """Whether the Triton kernels that read it in place would move more than a copy and the dense variant's do."""
-    node = input_at(backward, source)
+    node = input_at(backward, arg)
     if not layout.order:
         return False
     has_gaps = layout.steps[0] != PACKED

@@ -18,7 +18,7 @@ from lazybwd.passes import build
 
 
 def restore(backward: SpecGraph) -> None:
-    readers = backward.trusting_strides
+    readers = backward.stride_sensitive
     _restore_saved(backward, readers)
     for reader in filter(operators.is_opaque, readers):  # Inductor would pad their inputs again.
         for argument in reader.all_input_nodes:
@@ -30,7 +30,7 @@ def restore(backward: SpecGraph) -> None:
 
 def for_running_uncompiled(backward: SpecGraph) -> None:
     """What is left to do after `restore`."""
-    graph, symbols = backward.graph, {spec(node).expr for node in backward.inputs if node.meta["source"] is None}
+    graph, symbols = backward.graph, {spec(node).expr for node in backward.inputs if node.meta["arg"] is None}
     _restore_saved(backward, [node for node in graph.nodes if operators.is_opaque(node)])
     for node in list(graph.nodes):
         for argument, eager in dict(_pairs((node.args, node.kwargs), node.meta.get("traced_inputs"))).items():

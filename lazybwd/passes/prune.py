@@ -1,10 +1,10 @@
 """Removes what undefined tangents and unwanted gradients make dead.
 
-Two questions are kept apart. Is a value *reached*, so that eager would compute it? A gradient that is not is None.
+It asks two separate questions. Is a value *reached*, so that eager would compute it? A gradient that is not is None.
 Is it *zero*, so that nothing need compute it? A collective's result may be unreached here and yet not zero. An
-undefined tangent of a custom Function that runs is zero and yet reached. `_torch/joint.py` says what a gate is.
+undefined tangent of a custom Function that runs is zero and yet reached. `joint.py` says what a gate is.
 
-The result takes every symbol, then the old inputs that it reads, each with its old position as `source`.
+The result takes every symbol, then the old inputs that it reads, each with its old position in `meta["arg"]`.
 """
 
 import operator
@@ -19,6 +19,7 @@ from lazybwd._torch.aot.joint import GATE
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
 from lazybwd._torch.fx.shapes import Expr, ScalarSpec, TensorSpec, symbols_in
+from lazybwd.core.signature import ArgIndex
 from lazybwd.passes import build
 
 aten = torch.ops.aten
@@ -27,7 +28,7 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class Pruned:
     graph: SpecGraph
-    reads: list[int]
+    reads: list[ArgIndex]
     """The positions of the old inputs that are left."""
     gradients: int
     """A bit for each gradient that is not None."""
@@ -49,7 +50,7 @@ def prune(
             gradients |= 1 << index
     needed = flow.needed_for([node for node in outputs if isinstance(node, Node)])
     graph = _Rewrite(flow, symbols).run(needed, outputs)
-    reads = [node.meta["source"] for node in graph.find_nodes(op="placeholder")[len(symbols) :]]
+    reads = [node.meta["arg"] for node in graph.find_nodes(op="placeholder")[len(symbols) :]]
     removed = sum(
         node.op == "call_function" and node.target is not GATE and (node not in needed or node in flow.zero)
         for node in backward.graph.nodes
@@ -99,12 +100,12 @@ class _Flow:
             left, right = node.args
             for dead, other in ((left, right), (right, left)):
                 if isinstance(dead, Node) and dead in self.zero and isinstance(other, Node):
-                    kept, total = spec(other), spec(node)
-                    if isinstance(kept, TensorSpec) and (kept.size, kept.dtype) == (total.size, total.dtype):
+                    addend, total = spec(other), spec(node)
+                    if isinstance(addend, TensorSpec) and (addend.size, addend.dtype) == (total.size, total.dtype):
                         return other
         return None
 
-    def is_made_from_nothing(self, node: Node) -> bool:
+    def needs_no_inputs(self, node: Node) -> bool:
         if node in self.zero and isinstance(spec(node), TensorSpec):
             return symbols_in(spec(node).size) <= self._symbols
         return self.is_known_scalar(node)
@@ -114,7 +115,7 @@ class _Flow:
         for node in reversed(self.backward.graph.nodes):
             if node in needed or self._must_run(node):
                 needed.add(node)
-                if not self.is_made_from_nothing(node):
+                if not self.needs_no_inputs(node):
                     source = self.passed_on(node)
                     needed.update([source] if source else node.all_input_nodes)
         return needed | self._checks_on(needed)
@@ -164,11 +165,11 @@ class _Rewrite:
     def run(self, needed: Collection[Node], outputs: list[Any]) -> Graph:
         flow = self._flow
         for position, node in enumerate(flow.backward.inputs):
-            if node in needed and not flow.is_made_from_nothing(node):
+            if node in needed and not flow.needs_no_inputs(node):
                 self._copies[node] = self._graph.node_copy(node)
-                self._copies[node].meta["source"] = position
+                self._copies[node].meta["arg"] = position
         for node in flow.backward.graph.nodes:
-            if node in needed and node.op not in ("placeholder", "output") and not flow.is_made_from_nothing(node):
+            if node in needed and node.op not in ("placeholder", "output") and not flow.needs_no_inputs(node):
                 self._copies[node] = self._copy(node, needed)
         self._graph.output(tuple(map_arg(outputs, self._value)))
         return self._graph
@@ -190,7 +191,7 @@ class _Rewrite:
             return value if same_strides else build.laid_out_as(self._graph, value, spec(node))
         copy = self._graph.node_copy(node, self._value)
         if operators.is_reshape(node):
-            copy.target = aten.reshape.default  # What feeds it may no longer lie as it was traced.
+            copy.target = aten.reshape.default  # What feeds it may no longer have the traced strides.
         elif node.target is aten.convolution_backward.default:
             read = {user.args[1] for user in node.users if user in needed and user.target is operator.getitem}
             copy.update_arg(len(node.args) - 1, [index in read for index in range(3)])

@@ -13,8 +13,8 @@ from lazybwd._torch.fx.shapes import Bindings, ScalarSpec, evaluate, evaluate_al
 aten = torch.ops.aten
 
 
-def input_at(backward: SpecGraph, source: int) -> Node:
-    return next(node for node in backward.inputs if node.meta["source"] == source)
+def input_at(backward: SpecGraph, arg: int) -> Node:
+    return next(node for node in backward.inputs if node.meta["arg"] == arg)
 
 
 def readers(

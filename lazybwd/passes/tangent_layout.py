@@ -1,4 +1,4 @@
-"""Makes a backward read an input where it lies.
+"""Makes a backward read an input in place, with the strides that it has.
 
 The input is given its real strides, then copied into the traced ones. So every later node sees what it was traced with,
 as views, `as_strided` and hand-written kernels need, while Inductor fuses the copy away for all that it generates. The
@@ -26,20 +26,20 @@ _CACHED_LINES = 4096
 
 
 def read_in_place(
-    backward: SpecGraph, source: int, layout: Layout, stride: Sequence[int], sizes: Bindings, *, saved: bool
+    backward: SpecGraph, arg: int, layout: Layout, stride: Sequence[int], sizes: Bindings, *, saved: bool
 ) -> list[Expr]:
     """Rewrites `backward`, and returns the symbols that it now takes for the free strides, after its other symbols.
 
     `stride` and `sizes` are this call's. They choose between rewrites that are all correct at any size. A `saved`
-    tensor lies as Inductor's forward chose, and as in stock the backward simply follows.
+    tensor has the strides that Inductor's forward chose, and as in stock it is not copied.
     """
-    graph, node = backward.graph, input_at(backward, source)
+    graph, node = backward.graph, input_at(backward, arg)
     traced = spec(node)
-    free = [new_symbol(f"stride_{source}_{index}") for index in range(layout.steps.count(FREE))]
-    with graph.inserting_before(next(n for n in backward.inputs if n.meta["source"] is not None)):
+    free = [new_symbol(f"stride_{arg}_{index}") for index in range(layout.steps.count(FREE))]
+    with graph.inserting_before(next(n for n in backward.inputs if n.meta["arg"] is not None)):
         for symbol in free:
             build.symbol_input(graph, str(symbol), symbol)
-    if not saved or backward.trusting_strides:
+    if not saved or backward.stride_sensitive:
         _show_as_traced(backward, node, layout, stride, sizes)
     offset = traced.offset if layout.aligned else 1
     node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=offset)
@@ -58,7 +58,7 @@ def _show_as_traced(backward: SpecGraph, node: Node, layout: Layout, stride: Seq
         old, new = as_traced, node
         with graph.inserting_before(user):
             for view in views:
-                old, new = view, graph.node_copy(view, lambda arg: new if arg is old else arg)  # noqa: B023
+                old, new = view, graph.node_copy(view, lambda each: new if each is old else each)  # noqa: B023
         user.replace_input_with(old, new)
 
 

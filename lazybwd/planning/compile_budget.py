@@ -1,5 +1,6 @@
 """A region's compiles after its first: each is announced, bounded in number, and not retried if it fails."""
 
+import enum
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,34 +15,42 @@ from lazybwd.core.records import RegionRecord, summary
 from lazybwd.core.signature import Scope
 
 LIMIT = 8
-"""Attempts of one kind: plans, or derivatives."""
+"""Attempts for each role."""
 
 T = TypeVar("T")
 
 
-class Compiles:
-    def __init__(self, record: RegionRecord, whole: Scope) -> None:
-        self._record, self._whole = record, whole
-        self._attempts: Counter[str] = Counter(plan=1)
-        self._failures: dict[tuple[str, Scope], str] = {}
+class Role(enum.Enum):
+    """What is compiled. The value is its name in logs and reports."""
 
-    def attempt(self, what: str, scope: Scope, find: Callable[[], T | None], build: Callable[[], T]) -> T:
+    REGION = "region"
+    PLAN = "plan"
+    DERIVATIVE = "derivative"
+    RESIDUAL_FORWARD = "forward with residuals"
+    RESIDUAL_DERIVATIVE = "derivative of residuals"
+
+
+class CompileBudget:
+    def __init__(self, record: RegionRecord, full_scope: Scope) -> None:
+        self._record, self._full_scope = record, full_scope
+        self._attempts = Counter([Role.PLAN])
+        self._failures: dict[tuple[Role, Scope], str] = {}
+
+    def attempt(self, role: Role, scope: Scope, find: Callable[[], T | None], build: Callable[[], T]) -> T:
         """What another thread has just built, or else `build()`. Raises CannotTrace if that fails, now or before."""
-        if not all(subclasses.is_traceable(kind) for _, kind in scope.kinds):
+        if not all(subclasses.is_traceable(type_) for _, type_ in scope.tangent_types):
             raise CannotTrace("a tangent is of a kind that PyTorch cannot trace")
         with COMPILE_LOCK:
             if found := find():
                 return found
-            if (what, scope) in self._failures:
-                raise CannotTrace(self._failures[what, scope])
+            if (role, scope) in self._failures:
+                raise CannotTrace(self._failures[role, scope])
             if cudagraphs.is_capturing():
                 raise CannotTrace(cudagraphs.NOT_WARMED_UP)
-            if self._attempts[what] >= LIMIT:
-                raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {what}")
-            record = self._record
-            logs.report_recompile(
-                f"lazybwd compiles a {what} for {record.name} ({record.source}): {scope.describe(self._whole)}."
-            )
+            if self._attempts[role] >= LIMIT:
+                raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {role.value}")
+            region = f"{self._record.name} ({self._record.source})"
+            logs.report_recompile(f"lazybwd compiles a {role.value} for {region}: {scope.describe(self._full_scope)}.")
             try:
                 built = build()
             except Exception as error:
@@ -49,8 +58,8 @@ class Compiles:
                     raise
                 logs.log_failure(error)
                 expected = isinstance(error, (CannotTrace, CannotCut))
-                self._failures[what, scope] = str(error) if expected else f"a {what} failed: {summary(error)}"
-                self._attempts[what] += 1
-                raise CannotTrace(self._failures[what, scope]) from error
-            self._attempts[what] += 1
+                self._failures[role, scope] = str(error) if expected else f"a {role.value} failed: {summary(error)}"
+                self._attempts[role] += 1
+                raise CannotTrace(self._failures[role, scope]) from error
+            self._attempts[role] += 1
             return built

@@ -1,4 +1,4 @@
-"""A region's plans: which one runs the next forward, which one a replay runs, and when another is compiled."""
+"""A region's plans, each in its dispatcher: which runs the next forward or a replay, and when another is compiled."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,46 +8,37 @@ from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import cudagraphs, engine
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.region_graph import CannotTrace, Source
+from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Scope
+from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
-from lazybwd.planning.compile_budget import Compiles
+from lazybwd.planning.compile_budget import CompileBudget, Role
 from lazybwd.planning.policy import REMEMBERED_SCOPES, Policy
 
 _MAX_OPTIONAL_PLANS = 5
-"""The rest of `compiles.LIMIT` is left for replays, which cannot do without."""
+"""The rest of `compile_budget.LIMIT` is left for replays, which cannot do without their plan."""
 
 
 class Planner:
-    def __init__(
-        self,
-        source: Source,
-        first: Plan,
-        whole: Scope,
-        record: RegionRecord,
-        compiles: Compiles,
-        adopt: partition.Adopt,
-    ) -> None:
-        self._source, self._first, self._whole, self._record = source, first, whole, record
-        self._compiles, self._adopt = compiles, adopt
-        self.policy = Policy()
-        self._plans: list[Plan] = []
-        self._active = first
-        self._chosen: dict[Scope, Plan] = {}
-        self._add(first)
+    def __init__(self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int) -> None:
+        self._graph, self._full_scope, self._record, self._max_variants = graph, full, record, max_variants
+        self.policy, self.budget = Policy(), CompileBudget(record, full)
+        self.first = self._active = Dispatcher(first, record, full, max_variants)
+        self._all = [self.first]
+        self._chosen: dict[Scope, Dispatcher] = {}
 
-    def plan_for_forward(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> Plan:
+    def for_forward(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> Dispatcher:
         """`to_keep` are the inputs that only a later plan would have to keep."""
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if self.policy.step() and not engine.is_recomputing() and not cudagraphs.is_capturing():
             self._reconsider(inputs, to_keep)
-        plan = self._active
-        if plan is self._first or engine.is_checkpointing():
-            return self._first  # A checkpoint's recomputation cannot tell which plan ran, and must save the same.
-        if plan.accepts and not plan.accepts(inputs):
-            return self._narrowest(self._accepting(inputs), plan.scope) or self._first
-        return plan
+        active = self._active
+        if active is self.first or engine.is_checkpointing():
+            return self.first  # A checkpoint's recomputation cannot tell which plan ran, and must save the same.
+        if active.plan.accepts and not active.plan.accepts(inputs):
+            return self._narrowest(self._accepting(inputs), active.plan.scope) or self.first
+        return active
 
     def _reconsider(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> None:
         target = self.policy.review()
@@ -55,64 +46,60 @@ class Planner:
             return
         scope, settled = target
         if settled and scope not in self._chosen and len(self._chosen) < REMEMBERED_SCOPES:
-            self.policy.review_soon()  # In case this is cut short, or cannot be done now.
+            self.policy.review_soon()  # In case the compile is interrupted, or is not allowed now.
             if logs.optional_compiles_allowed() and not engine.is_checkpointing():
                 self._chosen[scope] = self._choose(scope, inputs, to_keep)
         if settled and scope in self._chosen:
             self._active = self._chosen[scope]
-        elif not self._active.scope.covers(scope):
-            self._active = self._narrowest(self._plans, scope) or self._active
+        elif not self._active.plan.scope.covers(scope):
+            self._active = self._narrowest(self._all, scope) or self._active
 
-    def _choose(self, scope: Scope, inputs: Sequence[Any], to_keep: Sequence[int]) -> Plan:
-        serving = self._narrowest(self._plans, scope)
-        if scope.kinds or len(self._plans) >= _MAX_OPTIONAL_PLANS:
+    def _choose(self, scope: Scope, inputs: Sequence[Any], to_keep: Sequence[int]) -> Dispatcher:
+        serving = self._narrowest(self._all, scope)
+        if scope.tangent_types or len(self._all) >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
         input_bytes = {index: inputs[index].numel() * inputs[index].element_size() for index in to_keep}
-        if serving and not savings.is_worth_a_plan(serving, scope, input_bytes):
+        if serving and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope, input_bytes):
             return serving
         try:
-            return self._compiles.attempt(
-                "plan",
+            return self.budget.attempt(
+                Role.PLAN,
                 scope,
-                lambda: next((plan for plan in self._plans if plan.scope == scope), None),
-                lambda: self._build(scope, inputs, (), self._first.settings),
+                lambda: next((each for each in self._all if each.plan.scope == scope), None),
+                lambda: self._build(scope, inputs, (), self.first.plan.settings),
             )
         except CannotTrace as cause:
             self._record.fall_back(f"the forward saves more than the backward reads, because {cause}")
             return serving or self._active
 
-    def plan_for_replay(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any]) -> Plan:
-        def find() -> Plan | None:
+    def for_replay(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any]) -> Dispatcher:
+        def find() -> Dispatcher | None:
             # A CUDA graph's forward cannot run inside a backward.
-            return self._narrowest([plan for plan in self._accepting(inputs) if not plan.settings.cudagraphs], scope)
+            return self._narrowest([e for e in self._accepting(inputs) if not e.plan.settings.cudagraphs], scope)
 
-        def build() -> Plan:
-            return self._build(wider, inputs, tangents, self._first.settings.without_cudagraphs())
+        def build() -> Dispatcher:
+            return self._build(wider, inputs, tangents, self.first.plan.settings.without_cudagraphs())
 
         # One plan for all the outputs serves the next scope too, if they can all be traced.
-        wider = scope if scope.kinds or not self._first.has_backward else scope._replace(used=ALL, wanted=ALL)
-        return find() or self._compiles.attempt("plan", wider, find, build)
+        wider = scope if scope.tangent_types or not self.first.plan.has_backward else Scope(ALL, ALL, scope.autocast)
+        return find() or self.budget.attempt(Role.PLAN, wider, find, build)
 
-    def _accepting(self, inputs: Sequence[Any]) -> list[Plan]:
-        return [plan for plan in self._plans if not plan.accepts or plan.accepts(inputs)]
+    def _accepting(self, inputs: Sequence[Any]) -> list[Dispatcher]:
+        return [each for each in self._all if not each.plan.accepts or each.plan.accepts(inputs)]
 
-    def _narrowest(self, plans: Sequence[Plan], scope: Scope) -> Plan | None:
-        def width(plan: Plan) -> int:
-            return (plan.scope.used & whole.used).bit_count() + (plan.scope.wanted & whole.wanted).bit_count()
+    def _narrowest(self, candidates: Sequence[Dispatcher], scope: Scope) -> Dispatcher | None:
+        def width(candidate: Dispatcher) -> int:
+            its, full = candidate.plan.scope, self._full_scope
+            masks = its.defined_tangents & full.defined_tangents, its.needed_grads & full.needed_grads
+            return sum(mask.bit_count() for mask in masks)
 
-        whole = self._whole
-        return min((plan for plan in plans if plan.scope.covers(scope)), key=width, default=None)
+        return min((each for each in candidates if each.plan.scope.covers(scope)), key=width, default=None)
 
-    def _build(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any], settings: Settings) -> Plan:
-        plan, first = partition.later_plan(self._source, scope, inputs, tangents, settings, self._adopt), self._first
-        if not first.traced.forward.draws_like(plan.traced.forward):
+    def _build(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any], settings: Settings) -> Dispatcher:
+        plan, first = partition.later_plan(self._graph, scope, inputs, tangents, settings), self.first.plan
+        if not first.traced.forward.same_rng_ops(plan.traced.forward):
             raise CannotTrace("another plan would draw other random numbers than its first")
         if plan.traced.slots != first.traced.slots:
             raise CannotTrace("traced again, its outputs alias each other in another way")
-        self._add(plan)
-        return plan
-
-    def _add(self, plan: Plan) -> None:
-        plan.record.serves = plan.scope.describe(self._whole)
-        self._record.plans.append(plan.record)
-        self._plans.append(plan)
+        self._all.append(Dispatcher(plan, self._record, self._full_scope, self._max_variants))
+        return self._all[-1]

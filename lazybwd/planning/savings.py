@@ -1,5 +1,8 @@
 """Estimates what a plan for a narrower scope would save, without tracing it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch.fx import Node
 
 from lazybwd._torch.fx import operators
@@ -10,32 +13,32 @@ from lazybwd.core.signature import Scope
 from lazybwd.planning.policy import WORTH_BYTES, WORTH_SHARE
 
 
-def is_worth_a_plan(current: Plan, scope: Scope, input_bytes: dict[int, int]) -> bool:
-    """Whether a plan for `scope` would clearly save less than `current`, which serves it.
+def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope, input_bytes: dict[int, int]) -> bool:
+    """Whether a plan for `scope` would clearly save less than `current`, which serves it, at the sizes `symbols`.
 
     That speeds the forward too, which no longer writes those bytes. `input_bytes` has the inputs that it must keep.
     """
-    everything = _bytes_needed(current, current.scope)
-    already_kept = {current.input_aliased_by(position) for position in range(current.num_saved)}
-    newly_kept = sum(size for index, size in input_bytes.items() if index not in already_kept)
-    gain = everything - _bytes_needed(current, scope) - (newly_kept if current.scope == Scope() else 0)
+    everything = _bytes_needed(current, symbols, current.scope)
+    already_saved = set(map(current.input_aliased_by, current.args.saved))
+    new_inputs = sum(size for index, size in input_bytes.items() if index not in already_saved)
+    gain = everything - _bytes_needed(current, symbols, scope) - (new_inputs if current.scope == Scope() else 0)
     return gain >= max(WORTH_BYTES, WORTH_SHARE * everything)
 
 
-def _bytes_needed(plan: Plan, scope: Scope) -> int:
+def _bytes_needed(plan: Plan, symbols: Sequence[int], scope: Scope) -> int:
     """Estimates the min-cut: each piece of recomputation costs its inputs or its results, whichever are smaller."""
-    backward = plan.pruned(scope.used, scope.wanted).graph
-    sizes = plan.symbols.bind(plan.first_symbols)
+    backward = plan.pruned(scope.defined_tangents, scope.needed_grads).graph
+    sizes = plan.args.symbols.bind(symbols)
     follows_a_tangent: set[Node] = set()
     pieces: dict[Node, list[Node]] = {}
     for node in backward.graph.nodes:
-        source = node.meta.get("source") if node.op == "placeholder" else None
-        if (source or 0) >= plan.num_saved or not follows_a_tangent.isdisjoint(node.all_input_nodes):
+        arg: Any = node.meta.get("arg") if node.op == "placeholder" else None
+        if (arg is not None and arg in plan.args.tangents) or not follows_a_tangent.isdisjoint(node.all_input_nodes):
             follows_a_tangent.add(node)
-        elif source is None:
+        elif arg is None:
             if any(each in pieces for each in node.all_input_nodes):
                 _join(pieces, node)
-        elif plan.input_aliased_by(source) is None:
+        elif plan.input_aliased_by(arg) is None:
             _join(pieces, node)
 
     def size(node: Node) -> int:

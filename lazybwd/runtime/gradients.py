@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from lazybwd._torch.eager import engine
-from lazybwd.runtime.forward_state import Pending
+from lazybwd.runtime.forward_state import ForwardState
 
 
-def where_needed(ctx: Any, pending: Pending, wanted: int, gradients: Sequence[Any]) -> Sequence[Any]:
-    region, kept = pending.region, pending.kept
-    missing = [(edge, index) for edge, index in region.edges if gradients[index] is None and wanted >> index & 1]
+def with_zeros_where_needed(ctx: Any, forward: ForwardState, needed: int, gradients: Sequence[Any]) -> Sequence[Any]:
+    region, inputs = forward.region, forward.inputs
+    missing = [(edge, index) for edge, index in region.info.edges if gradients[index] is None and needed >> index & 1]
     if not missing:
         return gradients
     gradients, edges = list(gradients), ctx.next_functions
@@ -24,10 +24,10 @@ def where_needed(ctx: Any, pending: Pending, wanted: int, gradients: Sequence[An
         node, output = edges[edge]
         if node is None:
             continue
-        tensor = None if index in region.inputs.mutated else kept.alive(index)
+        tensor = None if index in region.info.mutated else inputs.alive(index)
         if not isinstance(tensor, torch.Tensor):
             tensor = None
-        hooked = index in kept.hooked or (tensor is not None and engine.has_gradient_hook(tensor))
+        hooked = index in inputs.hooked or (tensor is not None and engine.has_gradient_hook(tensor))
         if always or hooked or _leads_to_a_hook(node, type(ctx), harmless):
             gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
     return gradients

@@ -1,28 +1,28 @@
-"""The autograd node of a region: it runs a plan's forward, and reads the signature when its backward is called."""
+"""A region's autograd node. Its backward reads the scope, picks one way to run, and falls back if that cannot."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.eager import engine, streams, subclasses, thread_state
-from lazybwd.compiler.plan import Plan
-from lazybwd.core.signature import NOTHING, Scope
-from lazybwd.runtime import gradients as zeros
-from lazybwd.runtime import replay
-from lazybwd.runtime import tangents as kinds
-from lazybwd.runtime.forward_state import Pending
+from lazybwd._torch.eager import cudagraphs, engine, subclasses, thread_state
+from lazybwd.core.signature import NO_BACKWARD, Scope
+from lazybwd.dispatch import Dispatcher
+from lazybwd.runtime import backward, replay
+from lazybwd.runtime.forward_state import ForwardState, Start
+from lazybwd.runtime.gradients import with_zeros_where_needed
+from lazybwd.runtime.replay_inputs import CannotReplay
+from lazybwd.runtime.state import RegionState
+from lazybwd.runtime.tangents import run_unwrapped
 
-if TYPE_CHECKING:
-    from lazybwd.runtime.region import Region
 
-
-def apply(region: "Region", plan: Plan, arguments: list[Any]) -> Any:
-    pending = Pending(region, plan, arguments, region.keeps_inputs(plan))
-    if region.detached:
-        arguments = [value.detach() if index in region.detached else value for index, value in enumerate(arguments)]
-    return CompiledFunction.apply(pending, *arguments)
+def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> Any:
+    to_save: list[torch.Tensor] = []
+    inputs = region.retention.on_forward(dispatcher.plan, arguments, to_save)  # Here, so that copies have a history.
+    if detached := region.info.detached:
+        arguments = [value.detach() if index in detached else value for index, value in enumerate(arguments)]
+    return CompiledFunction.apply((region, dispatcher, inputs, to_save), *arguments)
 
 
 class CompiledFunction(torch.autograd.Function):
@@ -31,94 +31,90 @@ class CompiledFunction(torch.autograd.Function):
     boxed_grads_call: Any = frame.BoxesTangents()
 
     @staticmethod
-    def forward(ctx: Any, pending: Pending, *arguments: Any) -> Any:
+    def forward(ctx: Any, start: Start, *arguments: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.pending = pending
-        return pending.run_forward(ctx, arguments)
+        info, plan = start[0].info, start[1].plan
+        before = cudagraphs.position(plan.traced.cudagraph_device) if info.cudagraphs else None
+        results = plan.run_forward(ctx, arguments)
+        ctx.forward_state = ForwardState(ctx, start, arguments, results, before and cudagraphs.Graphed(before))
+        return results[0]
 
     @staticmethod
     @frame.untraced
     def backward(ctx: Any, *grads: Any) -> Any:
-        pending: Pending = ctx.pending
-        region = pending.region
-        tangents = engine.take_tangents(grads, region.positions)
+        forward: ForwardState = ctx.forward_state
+        info, full = forward.region.info, forward.region.info.full_scope
+        tangents = engine.take_tangents(grads, info.tangent_positions)
         del grads
-        used, usual = _scan(tangents)
-        whole = region.whole
-        wanted = whole.wanted if engine.everything_is_wanted() else engine.wanted_inputs(ctx, region.edges)
-        scope = whole if used == whole.used and wanted == whole.wanted else Scope(used, wanted)
-        if usual and region.first.plain and not thread_state.autocast_is_on():
-            gradients = _serve(ctx, pending, scope, tangents)
+        defined, plain = 0, info.first.args.plain
+        for slot, tangent in enumerate(tangents):
+            if tangent is not None:
+                defined, plain = defined | 1 << slot, plain and subclasses.is_plain(tangent)
+        tangent = None  # Only the list may hold a tangent, so that the variant can free it.
+        needed = full.needed_grads if engine.all_grads_are_needed() else engine.needed_grads(ctx, info.edges)
+        scope = full if defined == full.defined_tangents and needed == full.needed_grads else Scope(defined, needed)
+        if plain and not thread_state.autocast_is_on():
+            gradients = _serve(ctx, forward, scope, tangents)
         else:
-            gradients = kinds.serve(region, scope, tangents, lambda scope: _serve(ctx, pending, scope, tangents))
-        if used != whole.used:
-            gradients = zeros.where_needed(ctx, pending, wanted, gradients)
+            gradients = run_unwrapped(info, scope, tangents, lambda scope: _serve(ctx, forward, scope, tangents))
+        if defined != full.defined_tangents:
+            gradients = with_zeros_where_needed(ctx, forward, needed, gradients)
         return (None, *gradients)
 
 
-def _scan(tangents: Sequence[Any]) -> tuple[int, bool]:
-    """Which tangents are defined, and whether those are all plain strided tensors."""
-    used, usual = 0, True
-    for slot, tangent in enumerate(tangents):
-        if tangent is not None:
-            used |= 1 << slot
-            usual = usual and subclasses.is_plain(tangent)
-    return used, usual
-
-
-def _serve(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
-    """`tangents` is emptied."""
-    region, plan = pending.region, pending.plan
-    if scope.used and not pending.started:
-        pending.started, region.learning = True, False
-        region.higher_order.observe(torch.is_grad_enabled())
-    if pending.spent and pending.repeats(scope) and region.reads_saved_tensors(scope, region.first):
+def _serve(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
+    """`tangents` may be emptied."""
+    region, plan, finished = forward.region, forward.dispatcher.plan, forward.finished_backwards
+    info, create_graph = region.info, bool(scope.defined_tangents) and torch.is_grad_enabled()
+    if scope.defined_tangents and not forward.started:
+        forward.on_first_backward(create_graph)
+    if finished and forward.repeats(scope) and info.first.reads_saved_values(scope):
         engine.raise_second_time(ctx)
-    if not scope.used and not region.has_effects:
-        region.planner.policy.observe(NOTHING)
-        pending.before_reading(())
-        if not engine.graph_is_retained():
-            pending.spend(ctx, NOTHING, pending.stash or (), pending.stash is not None)
+    if not scope.defined_tangents and not info.has_effects:
+        region.planner.policy.observe(NO_BACKWARD)
+        forward.before_reading(())
+        forward.release_unread(ctx, NO_BACKWARD)
         return [None] * plan.traced.num_inputs
-    if torch.is_grad_enabled() and scope.used:
-        region.record.beyond_stock += 1
-        region.planner.policy.observe(NOTHING)  # The derivative reads nothing that the plan saved.
-        return replay.differentiably(ctx, pending, scope, tangents, _run_own_plan)
-    region.planner.policy.observe(scope)
-    if scope is region.whole and plan is region.first and plan.has_backward and not pending.spent:
-        return _run_own_plan(ctx, pending, scope, tangents)
-    if scope.kinds or pending.spent or scope.autocast or not region.first.has_backward:
-        region.record.beyond_stock += 1
-    if not plan.scope.covers(scope) or (pending.freed and region.reads_saved_tensors(scope, plan)):
-        return replay.first_order(ctx, pending, scope, tangents, _run_own_plan)
-    return _run_own_plan(ctx, pending, scope, tangents)
-
-
-def _run_own_plan(ctx: Any, pending: Pending, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
-    region, plan, saved = pending.region, pending.plan, pending.saved
-    if plan.traced.nondeterministic and thread_state.is_deterministic():
-        raise RuntimeError(
-            "This backward was traced without torch.use_deterministic_algorithms(True), and cannot run with it. "
-            "Turn it on before the forward."
-        )
-    parts = tangents if plan.plain else plan.flatten(tangents, saved)
-    retained = engine.graph_is_retained()
-    stash = region.separate and not retained and not pending.freed and pending.leaves_work(scope)
-    shared = retained or stash or (region.cudagraphs and region.separate)
-    route = plan.router.route(scope, not shared, saved, parts)
+    region.planner.policy.observe(NO_BACKWARD if create_graph else scope)  # A derivative reads nothing that was saved.
+    if create_graph or finished or scope.tangent_types or scope.autocast or not info.first.has_backward:
+        region.record.count(beyond_stock=1)
+    elif scope is info.full_scope and plan is info.first:
+        return backward.from_saved(ctx, forward, scope, tangents)
+    if not create_graph and plan.scope.covers(scope) and not (forward.freed and plan.reads_saved_values(scope)):
+        return backward.from_saved(ctx, forward, scope, tangents)
     try:
-        tensors = pending.unpack(ctx, route.saved_tensors) if route.saved_tensors or stash else []
-    except RuntimeError:
-        if not route.borrowed:
-            raise
-        return _run_own_plan(ctx, pending, scope, tangents)  # Its own variant may not read what is changed or freed.
-    unread: list[Any] = [] if tensors else [None] * pending.count
-    values = [*saved.scalars, *tensors[: pending.count], *unread, *saved.unchecked, *parts]
-    if pending.graphed:
-        pending.before_reading([values[position] for position in route.reads if position < plan.num_saved])
-    if not retained:
-        pending.spend(ctx, scope, tensors, stash)
-    tangents.clear()
-    del tensors, parts
-    streams.restore(pending.streams)
-    return plan.unflatten(plan.router.run(route, values))
+        return (replay.differentiably if create_graph else replay.first_order)(ctx, forward, scope, tangents)
+    except CannotReplay as cause:
+        return (_only_first_order if create_graph else _at_full_precision)(ctx, forward, scope, tangents, cause)
+
+
+def _at_full_precision(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any], cause: CannotReplay) -> Any:
+    """If the plan lacks only the backward's autocast state, it runs without that."""
+    as_traced = scope._replace(autocast=())
+    if forward.freed or not forward.dispatcher.plan.scope.covers(as_traced):
+        raise replay.refusal(forward, scope, cause) from None
+    forward.region.record.fall_back(f"a backward under autocast runs at full precision, because {cause}")
+    return backward.from_saved(ctx, forward, as_traced, tangents)
+
+
+def _only_first_order(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any], cause: CannotReplay) -> Any:
+    """As in stock, the first derivative is right, and differentiating it is an error."""
+    refusal, info = replay.refusal(forward, scope, cause), forward.region.info
+    # The engine runs the node that raises only if it leads to whatever is being differentiated, so it takes the inputs.
+    inputs = [None if index in info.mutated else forward.inputs.alive(index) for _, index in info.edges]
+    all_alive = all(isinstance(each, torch.Tensor) for each in inputs)
+    if not all_alive or forward.freed or not forward.dispatcher.plan.scope.covers(scope):
+        raise refusal from None
+    forward.region.record.fall_back(f"a backward with create_graph=True cannot be differentiated, because {cause}")
+    return _NotDifferentiable.apply(str(refusal), (ctx, forward, scope, tangents), *inputs, *tangents)
+
+
+class _NotDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, message: str, call: tuple[Any, ForwardState, Scope, list[Any]], *_: Any) -> Any:
+        ctx.message = message
+        return tuple(backward.from_saved(*call))
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(ctx.message)

@@ -1,7 +1,6 @@
-"""What a forward keeps so that it can be replayed: its inputs, their versions, and the generators' states.
+"""What a forward records so that it can be replayed: its inputs, their versions, and the generators' states.
 
-Parameters and leaves that need a gradient live as long as the graph anyway, so they are simply held. Every other input
-is held weakly and, while the region keeps inputs, saved through autograd too.
+Long-lived inputs are simply held. Every other one is held weakly and, if `Retention` says so, saved by autograd too.
 """
 
 import contextlib
@@ -11,79 +10,59 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import cudagraphs, engine, subclasses, thread_state
-from lazybwd.compiler.plan import Plan
-from lazybwd.core.restride import copied
-from lazybwd.core.signature import ALL, mask_of
+from lazybwd._torch.eager import cudagraphs, engine, thread_state
+from lazybwd.compiler.region_graph import duplicate
+from lazybwd.runtime.region_info import RegionInfo
 
-_SMALL_BYTES = 64 * 1024
-"""A mutated buffer up to this size, such as spectral norm's vector, is snapshotted even when inputs are not kept."""
+_GONE = weakref.ref(torch.empty(0))
 
 
-class InputGone(Exception):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"its input {name} has been freed. lazybwd keeps the inputs of later forwards if keep_inputs is 'auto'; "
-            "pass options={'keep_inputs': True} to keep them from the start"
-        )
+class CannotReplay(Exception):
+    """The message says why."""
+
+    way_out = " Keep that code out of the region with torch.compiler.disable."
 
 
-class Inputs:
-    """How each of a region's inputs is kept."""
-
-    def __init__(self, first: Plan, tensors: Sequence[int], names: Sequence[str]) -> None:
-        traced = first.traced
-        self.names, self.mutated, self.generators = names, traced.mutated, traced.forward.generators
-        self.static = traced.parameters | traced.leaves
-        self.unchanged = [index for index in tensors if index not in self.mutated]
-        self.transient = [index for index in self.unchanged if index not in self.static]
-        self.computed = [index for index in traced.requires_grad - traced.leaves if index not in self.mutated]
-        self.read = first.inputs_behind(range(first.num_saved)) if first.has_backward else ALL
-        """A bit for each input whose value some gradient depends on."""
-        self.overwritten = [i for i in self.mutated if self.read >> i & 1 or i not in self.static]
+class InputFreed(CannotReplay):
+    way_out = ""
 
 
-class Kept:
-    __slots__ = ("_generators", "_inputs", "_saved", "_values", "_versions", "hooked")
-
-    def __init__(self, inputs: Inputs, arguments: Sequence[Any], keep: bool, to_save: list[torch.Tensor]) -> None:
+class ReplayInputs:
+    def __init__(
+        self, info: RegionInfo, inputs: Sequence[Any], keep: bool, copy_up_to: int, to_save: list[Any]
+    ) -> None:
         """Call this before the forward runs. What autograd should save is added to `to_save`."""
-        self._inputs = inputs
-        self._values = values = list(arguments)
-        self._versions = engine.versions([values[index] for index in inputs.unchanged])
-        self._generators: Any = inputs.generators and [
-            thread_state.generator_state(device) for device in inputs.generators
-        ]
-        self.hooked = inputs.computed and [i for i in inputs.computed if engine.has_gradient_hook(values[i])]
+        self._info = info
+        self._values = values = list(inputs)
+        self._versions = engine.versions([values[index] for index in info.unmutated])
+        self._rng_states: Any = info.generators and list(map(thread_state.generator_state, info.generators))
+        self.hooked = info.non_leaves and [i for i in info.non_leaves if engine.has_gradient_hook(values[i])]
         """The inputs that are not leaves, and that had a gradient hook."""
-        self._saved: list[int] = []
-        for index in inputs.transient:
+        self.saved: list[int] = []
+        """The inputs in `to_save`."""
+        for index in info.transient:
             tensor = values[index]
             if keep:
-                if tensor.is_inference():  # Autograd refuses to save it.
+                if tensor.is_inference():  # Autograd refuses to save it, so it stays held here.
                     continue
                 to_save.append(tensor)
-                self._saved.append(index)
+                self.saved.append(index)
             values[index] = weakref.ref(tensor)
-        for index in inputs.overwritten:
-            tensor = values[index]
-            if index in inputs.static and tensor.numel() * tensor.element_size() <= _SMALL_BYTES:
-                values[index] = _duplicate(tensor)
+        for index in info.overwritten:
+            tensor, value_matters = values[index], info.affect_gradients >> index & 1
+            if index in info.long_lived and tensor.numel() * tensor.element_size() <= copy_up_to:
+                values[index] = duplicate(tensor)
             elif keep:
                 # `.data` has no history, which would lead back to this forward once the mutation is recorded.
-                to_save.append(_duplicate(tensor) if inputs.read >> index & 1 else tensor.data)
+                to_save.append(duplicate(tensor) if value_matters else tensor.data)
                 values[index] = weakref.ref(to_save[-1])
-                self._saved.append(index)
+                self.saved.append(index)
             else:
-                values[index] = weakref.ref(tensor) if not inputs.read >> index & 1 else _GONE
+                values[index] = _GONE if value_matters else weakref.ref(tensor)
 
     @property
-    def can_draw_again(self) -> bool:
-        return all(state is not None for state in self._generators)
-
-    @property
-    def saves(self) -> bool:
-        return bool(self._saved)
+    def can_rewind_rng(self) -> bool:
+        return all(state is not None for state in self._rng_states)
 
     def alive(self, index: int) -> Any:
         value = self._values[index]
@@ -92,40 +71,39 @@ class Kept:
         tensor = value()
         return None if tensor is None or cudagraphs.outlives_its_memory(tensor) else tensor
 
-    def hold(self, saved: Sequence[torch.Tensor]) -> None:
-        """Holds every input that is still there, for a backward that may come after autograd has freed `saved`."""
-        copies = dict(zip(self._saved, saved))
-        for index in (*self._inputs.transient, *self._inputs.overwritten):
-            original = self.alive(index)
-            if original is not None:
+    def hold(self, unpacked: Sequence[torch.Tensor]) -> None:
+        """Holds every input that is still there. `unpacked` is `to_save` as autograd gave it back, if it did."""
+        copies = dict(zip(self.saved, unpacked))
+        for index in (*self._info.transient, *self._info.overwritten):
+            if (original := self.alive(index)) is not None:
                 self._values[index] = original
             elif index in copies:
                 self._values[index] = _Unpacked(copies[index])
 
-    def transients(self) -> list[Any]:
-        return [self.alive(index) for index in self._inputs.transient]
-
-    def restore(self, saved: Sequence[torch.Tensor], read: int) -> list[Any]:
+    def restore(self, unpacked: Sequence[torch.Tensor], read: int) -> list[Any]:
         """The inputs as the forward got them. Only those with a bit in `read` must be unchanged."""
-        inputs, copies = self._inputs, dict(zip(self._saved, saved))
+        info, names, copies = self._info, self._info.first.input_names, dict(zip(self.saved, unpacked))
         values = [self.alive(index) for index in range(len(self._values))]
-        for index, before in zip(inputs.unchanged, self._versions):
+        for index, before in zip(info.unmutated, self._versions):
             if read >> index & 1 and isinstance(values[index], torch.Tensor):
-                engine.check_version(values[index], before, f"{inputs.names[index]}, which lazybwd must replay from,")
-        for index in (*inputs.transient, *inputs.overwritten):
-            if values[index] is None:
-                if index not in copies:
-                    raise InputGone(inputs.names[index])
-                values[index] = copies[index]
-            elif isinstance(values[index], _Unpacked):
+                engine.check_version(values[index], before, f"{names[index]}, which lazybwd must replay from,")
+        for index in (*info.transient, *info.overwritten):
+            if isinstance(values[index], _Unpacked):
                 values[index] = values[index].tensor
+            elif values[index] is None and index in copies:
+                values[index] = copies[index]
+            elif values[index] is None:
+                raise InputFreed(
+                    f"its input {names[index]} has been freed. lazybwd keeps the inputs of later forwards if "
+                    "keep_inputs is 'auto'; pass options={'keep_inputs': True} to keep them from the start"
+                )
         return values
 
     @contextlib.contextmanager
-    def drawing_again(self) -> Iterator[None]:
+    def rng_rewound(self) -> Iterator[None]:
         """The generators are as the forward found them, and afterwards as this block found them."""
         with contextlib.ExitStack() as stack:
-            for device, state in zip(self._inputs.generators, self._generators):
+            for device, state in zip(self._info.generators, self._rng_states):
                 stack.callback(thread_state.set_generator_state, device, thread_state.generator_state(device))
                 thread_state.set_generator_state(device, state)
             yield
@@ -136,16 +114,3 @@ class _Unpacked:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-
-
-_GONE = weakref.ref(torch.empty(0))
-
-
-def with_own_mutated(inputs: Sequence[Any], mutated: Sequence[int]) -> list[Any]:
-    """A replay's mutations go to copies."""
-    mask = mask_of(mutated)
-    return [_duplicate(value) if mask >> index & 1 else value for index, value in enumerate(inputs)]
-
-
-def _duplicate(tensor: torch.Tensor) -> torch.Tensor:
-    return copied(tensor, tensor.stride()) if subclasses.is_ordinary(tensor) else tensor.clone()

@@ -1,6 +1,6 @@
 """Compiles a function's forward and backward for an H100 on fake CUDA tensors, with stock and with lazybwd.
 
-Nothing runs, so lazybwd's router is asked directly what it would do with a tangent. Needs `no_streams.cpp` preloaded.
+Nothing runs, so the dispatcher is asked directly what it would do with a tangent. Needs `no_streams.cpp` preloaded.
 """
 
 import math
@@ -19,10 +19,12 @@ from lazybwd import partition
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.fx.graphs import module_calling
 from lazybwd._torch.fx.shapes import FreshShapes
-from lazybwd.compiler.plan import Saved
+from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
+from lazybwd.dispatch import Dispatcher
+from lazybwd.planning.compile_budget import Role
 from lazybwd.runtime.region import compile_region
 
 CUDA = torch.device("cuda", 0)
@@ -105,23 +107,23 @@ class Compiled:
         settings = Settings(True, mode, {})
         compile_with(_stock_with_its_backward)
         self.stock_forward, self.stock = _lowered[-2:]
-        self._region, self._plan = compile_with(
-            lambda module, inputs: compile_region(module, inputs, settings, Options(100), RegionRecord("test", ""))
-        )
+        arguments = settings, Options(100), RegionRecord("test", ""), Role.REGION
+        self._state = compile_with(lambda module, inputs: compile_region(module, inputs, *arguments))[0].state
         self.forward, self._variants = _lowered[-1], {}
 
-    def backward(self, tangent, plan=None):
+    def backward(self, tangent, dispatcher=None):
         """What lazybwd runs for this tangent, and whether it first copies it."""
-        plan, saved = plan or self._plan, Saved()
-        saved.symbols, saved.strides = self._symbols, plan.unsettled_strides(self._symbols)
-        route = plan.router.route(self._region.whole, True, saved, [tangent])
-        return self._variants.setdefault(id(route.variant), _lowered[-1]), bool(route.copies)
+        dispatcher = dispatcher or self._state.planner.first
+        strides = dispatcher.plan.args.dynamic_saved_strides(self._symbols)
+        metadata = SavedMetadata(symbols=self._symbols, strides=strides)
+        call = dispatcher.prepare(self._state.info.full_scope, metadata, [tangent], donates=True)
+        return self._variants.setdefault(id(call.variant), _lowered[-1]), bool(call.copies)
 
     def later_plan(self, inputs):
-        """Another plan for the same outputs and gradients, and its forward."""
-        region = self._region
-        plan = partition.later_plan(region.source, Scope(), inputs, (), self._plan.settings, region.adopt)
-        return plan, _lowered[-1]
+        """The dispatcher of another plan for the same outputs and gradients, and that plan's forward."""
+        info = self._state.info
+        plan = partition.later_plan(info.graph, Scope(), inputs, (), info.first.settings)
+        return Dispatcher(plan, self._state.record, info.full_scope, 100), _lowered[-1]
 
 
 def _stock_with_its_backward(module, inputs):

@@ -1,20 +1,21 @@
-"""One AOTAutograd run that compiles the forward, and hands over the backward as a graph.
+"""One AOTAutograd run that compiles the forward, and leaves the backward as a graph.
 
-AOTAutograd is asked for its backward at once, and gets a `Handover` in place of compiled code. So its disk cache stores
-the entry straight away, with our graph in it, and a warm start traces nothing.
+AOTAutograd is asked for its backward at once, and gets an `UncompiledBackward` in place of compiled code. So its disk
+cache stores the entry straight away, with our graph in it, and a warm start traces nothing.
 
 Private APIs:
 - `RuntimeWrapper.post_compile`: receives stock's `CompiledFunction.apply`, cold or warm, and is given ours instead.
-- `CompiledFunction.compiled_bw`: where the `Handover` is found again.
-- `AOTAutogradCache.make_entry`: the entry's backward is replaced with the `Handover`.
+- `CompiledFunction.compiled_bw`: where the `UncompiledBackward` is found again.
+- `AOTAutogradCache.make_entry`: the entry's backward is replaced with the `UncompiledBackward`.
 - `has_recomputable_rng_ops`, `must_recompute`: whether a checkpoint must save a generator's state.
 - `compile_fx(inner_compile=...)`, `aot_autograd`, `min_cut_rematerialization_partition`, `torch._functorch.config`.
 """
 
 import contextlib
 import inspect
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -31,7 +32,8 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import joint
-from lazybwd._torch.aot.traced import ForwardFacts, Handover, Traced
+from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
+from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.settings import Settings, cached_apart, code_version
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
@@ -43,21 +45,34 @@ class StockOnly(Exception):
     """The region needs a part of stock's backward that lazybwd does not replace."""
 
 
-Adopt = Callable[[Traced], Callable[[list[Any]], Any]]
-"""Given what was traced, returns what runs in place of `CompiledFunction.apply`."""
+Apply = Callable[[list[Any]], Any]
+"""What stands in place of stock's `CompiledFunction.apply`."""
+
+
+@dataclass(frozen=True)
+class CompiledForward:
+    traced: Traced
+    compile_seconds: float
+    _run: Callable[..., Any]
+    _node: list[Apply]
+
+    def bind(self, node: Apply) -> Callable[..., Any]:
+        """The whole region: stock's handling of mutations and aliases, around `node`."""
+        self._node[:] = [node]
+        return self._run
 
 
 def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     if settings.inductor:
         return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
-    return _without_inductor(module, inputs, boxed_nop, boxed_nop)
+    return _without_inductor(module, inputs)
 
 
-def _without_inductor(module: GraphModule, inputs: Sequence[Any], forward: Any, backward: Any) -> Callable[..., Any]:
+def _without_inductor(module: GraphModule, inputs: Sequence[Any], compiler: Any = None) -> Callable[..., Any]:
     with functorch_config.patch(unlift_effect_tokens=True):
         return aot_autograd(
-            fw_compiler=forward,
-            bw_compiler=backward,
+            fw_compiler=compiler or boxed_nop,
+            bw_compiler=(lambda *args: compiler(*args, is_backward=True)) if compiler else boxed_nop,
             inference_compiler=boxed_nop,
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
@@ -65,21 +80,16 @@ def _without_inductor(module: GraphModule, inputs: Sequence[Any], forward: Any, 
 
 
 def compile_forward(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    settings: Settings,
-    scope: Scope,
-    adopt: Adopt,
-    tangents: dict[int, torch.Tensor],
-) -> Callable[..., Any]:
-    """`adopt` is called unless the region needs no backward. `tangents` are examples for `scope.kinds`."""
-    forwards: list[ForwardFacts] = []
+    module: GraphModule, inputs: Sequence[Any], settings: Settings, scope: Scope, tangents: dict[int, torch.Tensor]
+) -> CompiledForward | Callable[..., Any]:
+    """A region that needs no backward is just a function. `tangents` are examples for `scope.tangent_types`."""
+    start, forwards, node = time.perf_counter(), list[ForwardFacts](), list[Apply]()
 
-    def compile_or_hand_over(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
+    def compile_unless_backward(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
         if arguments.get("is_backward"):
             if not joint_is_ours():
                 raise RuntimeError("AOTAutograd traced its joint graph somewhere else")
-            return _hand_over(forwards[-1], graph, examples, arguments)
+            return _as_graph(forwards[-1], graph, examples, arguments)
         if not arguments.get("is_inference"):
             forwards.append(ForwardFacts.of(graph))
         return compile_fx_inner(graph, examples, **arguments) if settings.inductor else boxed_nop(graph, examples)  # type: ignore[arg-type]
@@ -91,14 +101,15 @@ def compile_forward(
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
         joint.traced_for(scope, tangents) as joint_is_ours,
         mock.patch.object(partitioners, "has_recomputable_rng_ops", _recomputes_random_numbers),
-        _adopting(adopt),
-        _storing_handovers(),
+        _replacing_apply(node) as traces,
+        _storing_uncompiled(),
     ):
         if settings.inductor:
-            return compile_fx(module, inputs, compile_or_hand_over, settings.inductor_options)  # type: ignore[return-value]
-        return _without_inductor(
-            module, inputs, compile_or_hand_over, lambda *args: compile_or_hand_over(*args, is_backward=True)
-        )
+            run: Any = compile_fx(module, inputs, compile_unless_backward, settings.inductor_options)
+        else:
+            run = _without_inductor(module, inputs, compile_unless_backward)
+    run = frame.unwrap_disabled(run)
+    return CompiledForward(traces[-1], time.perf_counter() - start, run, node) if traces else run
 
 
 def _recomputes_random_numbers(graph: GraphModule) -> bool:
@@ -106,7 +117,7 @@ def _recomputes_random_numbers(graph: GraphModule) -> bool:
     return any(partitioners.must_recompute(node) and operators.uses_generator(node) for node in graph.graph.nodes)
 
 
-def _hand_over(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any], arguments: Any) -> Handover:
+def _as_graph(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any], arguments: Any) -> UncompiledBackward:
     backward = SpecGraph.of(graph)
     for node, example in zip(backward.inputs, examples):
         if "rng_state" in node.name and "opaque" in node.meta:
@@ -119,43 +130,45 @@ def _hand_over(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any
             node.meta["spec"] = actual if isinstance(actual.offset, int) else replace(actual, offset=1)
     static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
     facts = known_facts(node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
-    return Handover(forward, backward, static_inputs, facts, arguments)
+    return UncompiledBackward(forward, backward, static_inputs, facts, arguments)
 
 
-def _handover_behind(compiled: Any) -> Handover | None:
+def _uncompiled_behind(compiled: Any) -> UncompiledBackward | None:
     found = compiled and inspect.unwrap(compiled)
-    return found if isinstance(found, Handover) else None
+    return found if isinstance(found, UncompiledBackward) else None
 
 
 @contextlib.contextmanager
-def _adopting(adopt: Adopt) -> Iterator[None]:
-    post_compile, wrapped = RuntimeWrapper.post_compile, []
+def _replacing_apply(node: list[Apply]) -> Iterator[list[Traced]]:
+    """AOTAutograd's wrappers will call what is put into `node` later. Yields the list of what it traces."""
+    post_compile, wrapped, traces = RuntimeWrapper.post_compile, [], list[Traced]()
 
-    def adopt_ours(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrap_ours(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
         function: Any = getattr(apply, "__self__", None)
-        if handover := _handover_behind(getattr(function, "compiled_bw", None)):
-            apply = adopt(Traced(function, handover, wrapper.indices_of_inps_to_detach))
+        if uncompiled := _uncompiled_behind(getattr(function, "compiled_bw", None)):
+            traces.append(Traced(function, uncompiled, wrapper.indices_of_inps_to_detach))
+            apply = lambda arguments: node[0](arguments)  # noqa: E731
             apply._boxed_call = True
-            # A plan that leaves gradients out must keep their edges, so the region does the detaching.
+            # A plan that leaves gradients out must keep their edges, so our node does the detaching.
             wrapper.indices_of_inps_to_detach = []
-        wrapped.append(bool(handover) or not wrapper.trace_joint)
+        wrapped.append(bool(uncompiled) or not wrapper.trace_joint)
         return post_compile(wrapper, apply, *args, **kwargs)
 
-    with mock.patch.object(RuntimeWrapper, "post_compile", adopt_ours):
-        yield
+    with mock.patch.object(RuntimeWrapper, "post_compile", wrap_ours):
+        yield traces
     if not any(wrapped):
         raise RuntimeError("AOTAutograd kept its own backward")
 
 
 @contextlib.contextmanager
-def _storing_handovers() -> Iterator[None]:
+def _storing_uncompiled() -> Iterator[None]:
     make_entry = AOTAutogradCache.make_entry
 
     def make_our_entry(*args: Any, **kwargs: Any) -> Any:
         entry = make_entry(*args, **kwargs)
-        if handover := _handover_behind(args[1] if args else kwargs["compiled_bw_func"]):
+        if uncompiled := _uncompiled_behind(args[1] if args else kwargs["compiled_bw_func"]):
             scalars = entry.compiled_bw.num_symints_saved_for_bw_  # type: ignore[union-attr]
-            entry.compiled_bw = replace(handover, inductor_arguments={}, num_symints_saved_for_bw_=scalars)
+            entry.compiled_bw = replace(uncompiled, inductor_arguments={}, num_symints_saved_for_bw_=scalars)
             entry.serialized_bw_module = None
         return entry
 

@@ -13,8 +13,7 @@ import torch
 from lazybwd._torch.dynamo import stock
 
 Run = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], list[Any], list[Any]]]
-"""Takes `ctx` and the inputs, and saves the tensors in `ctx`. Returns the outputs, and what the backward takes before
-and after those tensors."""
+"""From `ctx` and the inputs to the outputs, the saved scalars, and the other saved values."""
 
 
 def runner(function: Any) -> Run:
@@ -23,15 +22,15 @@ def runner(function: Any) -> Run:
 
     def through_stock(ctx: Any, inputs: Sequence[Any]) -> Any:
         outputs = stocks_forward(ctx, *inputs)
-        after = ctx._tensors_no_vc_check + ctx.opaque_objects
+        saved = [*ctx.to_save, *ctx._tensors_no_vc_check, *ctx.opaque_objects]
         ctx._tensors_no_vc_check = ()
-        return outputs, ctx.symints, after
+        return outputs, ctx.symints, saved
 
     def directly(ctx: Any, inputs: Sequence[Any]) -> Any:
-        """In a tiny region, stock's checks take as long as noting the inputs for a replay. This pays for that."""
+        """Skips AOTAutograd's checks, to offset the cost of recording the inputs for a replay."""
         results = compiled(list(inputs))
-        ctx.to_save = tuple([_without_base(each, inputs) if each._is_view() else each for each in results[count:]])
-        return tuple(results[:count]), [], []
+        saved = [_without_base(each, inputs) if each._is_view() else each for each in results[count:]]
+        return tuple(results[:count]), [], saved
 
     return directly if stock.is_tested() and _only_splits_its_results(function) else through_stock
 
@@ -52,14 +51,12 @@ def _only_splits_its_results(function: Any) -> bool:
 
 
 def _without_base(view: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
-    """Its base may be an output, which holds the node that holds the view."""
+    """Its base may be an output, and output -> node -> saved view -> base would be a cycle that is never freed."""
     return view if any(view is each for each in inputs) else view.detach()
 
 
 class StandInContext:
     """Takes the place of `ctx` when a forward runs outside autograd."""
-
-    to_save: tuple[torch.Tensor, ...] = ()
 
     def save_for_backward(self, *tensors: torch.Tensor) -> None:
         self.to_save = tensors

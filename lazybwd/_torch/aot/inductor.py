@@ -7,7 +7,7 @@ Private APIs:
 """
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -37,28 +37,22 @@ def uncompiled(module: GraphModule) -> Boxed:
 
 
 def compile_backward(
-    graph: SpecGraph,
-    shapes: FreshShapes,
-    bindings: Bindings,
-    traced: Traced,
-    *,
-    fixed: Collection[int],
-    donates: bool,
+    graph: SpecGraph, shapes: FreshShapes, bindings: Bindings, traced: Traced, *, fixed: Container[int], donates: bool
 ) -> Boxed:
     """Call this within `Settings.compiling`."""
     # Inductor finds static and donated inputs by position, and the passes have moved them.
-    sources = [node.meta["source"] for node in graph.inputs]
-    donated = [i for i, source in enumerate(sources) if donates and source in traced.donated]
-    static = [i for i, source in enumerate(sources) if source is None or source in fixed]
-    # These are in Inductor's cache key, so they are only what a plan has both when traced and when loaded.
-    given = traced.handover.inductor_arguments
+    args = [node.meta["arg"] for node in graph.inputs]
+    donated = [i for i, arg in enumerate(args) if donates and arg in traced.donated]
+    static = [i for i, arg in enumerate(args) if arg is None or arg in fixed]
+    # These go into Inductor's cache key, so pass only those that are the same for a traced plan and a cached one.
+    given = traced.uncompiled.inductor_arguments
     arguments: dict[str, Any] = {
         "is_backward": True,
         "static_input_idxs": static,
         "cudagraphs": BoxedBool(bool(given.get("cudagraphs")) and config.triton.cudagraphs),
         "boxed_forward_device_index": given.get("boxed_forward_device_index"),
     }
-    shapes.assume(traced.handover.size_facts, bindings)
+    shapes.assume(traced.uncompiled.size_facts, bindings)
     examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
     context = TracingContext.get()
     with torch.no_grad(), thread_state.autocast_off():

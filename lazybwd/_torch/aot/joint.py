@@ -1,7 +1,7 @@
 """Traces AOTAutograd's joint graph for one scope, and marks where data flow and autograd's reachability part.
 
 A built-in derivative is linear in its tangent, so what depends only on undefined tangents is zero, and unreached. Three
-kinds of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
+sorts of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
 its tangent, like floor's; and one of several outputs that fills in zeros by itself. Their values pass through `gate`,
 whose other inputs are the tangents that reach the node.
 `passes/prune.py` reads the gates and removes them.
@@ -50,7 +50,7 @@ class UntraceableBackward(Exception):
 def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[Callable[[], bool]]:
     """Applies to the first joint graph in the block; later ones are Inductor's, which traces its patterns this way.
 
-    `examples` holds a fake tangent for each subclass in `scope.kinds`. What is yielded says whether it has applied.
+    `examples` has a fake tangent for each subclass in `scope`. The yielded function says whether this has applied.
     """
     joints: list[Any] = []
     dispatch, create_joint = graph_compile.aot_dispatch_autograd_graph, graph_capture.create_joint
@@ -81,12 +81,12 @@ def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tens
             traced.dense_order() is None or traced.offset != 0 or tangent.is_conj() or tangent.is_neg()
         ):
             tangents[slot] = torch.empty_like(tangent)
-    for slot, kind in scope.kinds:
-        if isinstance(kind, subclasses.Batched):
-            tangents[slot] = tangents[slot].new_empty((kind.size, *tangents[slot].shape))
+    for slot, type_ in scope.tangent_types:
+        if isinstance(type_, subclasses.Batched):
+            tangents[slot] = tangents[slot].new_empty((type_.size, *tangents[slot].shape))
         else:
             tangents[slot] = examples[slot].detach()
-    if scope.kinds:
+    if scope.tangent_types:
         metadata.subclass_tangent_meta = create_subclass_meta(tangents, count_symints=False, with_memory_format=True)
 
 
@@ -102,7 +102,7 @@ def _prefer_primal_objects(module: torch.fx.GraphModule) -> None:
 
 
 def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> Any:
-    batched = {slot for slot, kind in scope.kinds if isinstance(kind, subclasses.Batched)}
+    batched = {slot for slot, type_ in scope.tangent_types if isinstance(type_, subclasses.Batched)}
     state: dict[str, Any] = {}
 
     def forward_then_intercept(*primals: Any) -> Any:
@@ -115,8 +115,8 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> An
             state["stack"].close()
             state["intercepted"] = True
             pairs = [(output, slots[id(tangent)]) for output, tangent in zip(outputs, kwargs["grad_outputs"])]
-            used = [(output, tangents[slot]) for output, slot in pairs if scope.used >> slot & 1]
-            wanted = {id(primals[i]): primals[i] for i in bits(scope.wanted, len(primals))}
+            used = [(output, tangents[slot]) for output, slot in pairs if scope.defined_tangents >> slot & 1]
+            wanted = {id(primals[i]): primals[i] for i in bits(scope.needed_grads, len(primals))}
             chosen = [tensor for tensor in inputs if id(tensor) in wanted]
             found = dict(zip(map(id, chosen), _differentiate(used, chosen, scope, bool(batched))))
             return tuple(found.get(id(tensor)) for tensor in inputs)

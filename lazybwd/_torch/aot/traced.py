@@ -2,7 +2,7 @@
 
 Private APIs:
 - `CompiledFunction.metadata`, `.maybe_subclass_metadata`: its inputs, outputs and tangents.
-- the methods that `AOTAutogradCache` calls on a stored backward, which `Handover` stands in for.
+- the methods that `AOTAutogradCache` calls on a stored backward, which `UncompiledBackward` stands in for.
 - `Tensor._base`: outputs that are views share the tangent of their base.
 """
 
@@ -35,9 +35,9 @@ class ForwardFacts:
     """For each output, a bit for each input that it was computed from."""
     bases: list[int]
     """For each output, a number for its memory: the position of the input that it views, or else a higher one."""
-    draws: list[tuple[str, tuple[int | None, ...]]]
+    rng_ops: list[tuple[str, tuple[int | None, ...]]]
     """Each random operator, with its static sizes. Two forwards that agree on these draw the same numbers."""
-    draws_like_eager: bool
+    rng_matches_eager: bool
     generators: list[torch.device]
     """The devices whose generator it may advance. A custom operator may, without saying so."""
     effects: bool
@@ -55,22 +55,22 @@ class ForwardFacts:
                     depends_on[node] |= depends_on[source]
             bases[node] = bases[node.args[0]] if operators.shares_memory(node) else len(bases)
         outputs: Any = module.graph.output_node().args[0]
-        draws = [draw for node in calls for draw in operators.draws(node, children)]
-        suspects = [*draws, *filter(operators.is_opaque, calls)]
+        rng_ops = [each for node in calls for each in operators.rng_ops(node, children)]
+        suspects = [*rng_ops, *filter(operators.is_opaque, calls)]
         return ForwardFacts(
             inputs=[spec_of(node.meta.get("val")) for node in inputs],
             depends_on=[depends_on.get(node, 0) for node in outputs],
             bases=[bases.get(node, len(bases) + index) for index, node in enumerate(outputs)],
-            draws=[(str(node.target), _static_sizes(node)) for node in draws],
-            draws_like_eager=not any(map(operators.draws_from_seed, draws)),
+            rng_ops=[(str(node.target), _static_sizes(node)) for node in rng_ops],
+            rng_matches_eager=not any(map(operators.is_inductor_rng, rng_ops)),
             generators=sorted({tensor.device for node in suspects for tensor in _results(node)} - {_META}, key=str),
             effects=any(operators.has_effect(node, children) for node in calls),
         )
 
-    def draws_like(self, other: "ForwardFacts") -> bool:
-        """One may draw more at its end, for a backward that draws."""
-        both_or_neither = bool(self.draws) <= bool(other.draws)
-        return both_or_neither and all(mine == theirs for mine, theirs in zip(self.draws, other.draws))
+    def same_rng_ops(self, other: "ForwardFacts") -> bool:
+        """Either may have more at its end: the seeds for the random operators of its backward."""
+        both_or_neither = bool(self.rng_ops) <= bool(other.rng_ops)
+        return both_or_neither and all(mine == theirs for mine, theirs in zip(self.rng_ops, other.rng_ops))
 
 
 def _results(node: Node) -> list[torch.Tensor]:
@@ -82,7 +82,7 @@ def _static_sizes(node: Node) -> tuple[int | None, ...]:
 
 
 @dataclass
-class Handover:
+class UncompiledBackward:
     """Stands where AOTAutograd expects a compiled backward, in memory and in its cache entry."""
 
     forward: ForwardFacts
@@ -105,17 +105,17 @@ class Handover:
     def pre_save(self) -> None:
         pass
 
-    def load(self, _: Any) -> "Handover":
+    def load(self, _: Any) -> "UncompiledBackward":
         return self
 
-    def post_compile(self, _: Any, arguments: dict[str, Any]) -> "Handover":
+    def post_compile(self, _: Any, arguments: dict[str, Any]) -> "UncompiledBackward":
         self.inductor_arguments = dict(arguments)
         return self
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One tangent: which output of the autograd function it belongs to, and what that is to the region."""
+class TangentSlot:
+    """One tangent: the position of its output among the autograd Function's, and what that is to the region."""
 
     position: int
     role: str
@@ -136,22 +136,24 @@ class Slot:
 class Traced:
     """What a plan needs of stock's `CompiledFunction`."""
 
-    def __init__(self, function: Any, handover: Handover, detached: list[int]) -> None:
+    def __init__(self, function: Any, uncompiled: UncompiledBackward, detached: list[int]) -> None:
         metadata, subclass_metadata = function.metadata, function.maybe_subclass_metadata
         self.run_forward = runner(function)
-        self.metadata, self.handover, self.detached = metadata, handover, detached
-        self.forward, self.backward = handover.forward, handover.backward
+        self.metadata, self.uncompiled, self.detached = metadata, uncompiled, detached
+        self.forward, self.backward = uncompiled.forward, uncompiled.backward
         self.slots = _slots(metadata)
         self.tangents = list(metadata.subclass_tangent_meta)
         self.gradients = subclass_metadata and list(subclass_metadata.grad_input_metas)
         self.donated = frozenset(metadata.bw_donated_idxs or ())
         self.num_scalars = metadata.num_symints_saved_for_bw
+        unchecked = metadata.num_tensors_saved_with_no_vc_check, metadata.num_opaque_objects_saved_for_bw
+        self.num_unchecked = sum(count or 0 for count in unchecked)
         self.nondeterministic = metadata.deterministic is False
         inputs = metadata.input_info
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
-        self._input_kinds = subclass_metadata and list(metadata.subclass_inp_meta)
-        self.input_owners = _owners(self._input_kinds, len(inputs))
+        self._input_subclasses = subclass_metadata and list(metadata.subclass_inp_meta)
+        self.input_owners = _owners(self._input_subclasses, len(inputs))
         self.output_owners = _owners(
             subclass_metadata and metadata.subclass_fw_graph_out_meta, metadata.num_forward_returns
         )
@@ -160,7 +162,7 @@ class Traced:
         self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
         self.flat = subclass_metadata is None and len(self.forward.inputs) == self.num_inputs
         """Whether the positions in `forward` are those of the region's own inputs."""
-        self.is_function = not self.mutated and all(
+        self.is_functional = not self.mutated and all(
             info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for info in metadata.output_info
         )
         """It changes no input, and no output shares memory with an input or with another output."""
@@ -169,35 +171,31 @@ class Traced:
     @property
     def cudagraph_device(self) -> int | None:
         """The device's index, if Inductor has made CUDA graphs of the forward."""
-        boxed = self.handover.inductor_arguments.get("boxed_forward_device_index")
+        boxed = self.uncompiled.inductor_arguments.get("boxed_forward_device_index")
         return boxed and boxed.value
 
     def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return subclasses.flat_inputs(inputs, self._input_kinds) if self._input_kinds else inputs
-
-    def saved_as_output(self, saved: int, num_saved: int) -> int:
-        """The forward's output that is the backward's input `saved`. The scalars come last there, and first here."""
-        return (saved - self.num_scalars) % num_saved - num_saved
+        return subclasses.flat_inputs(inputs, self._input_subclasses) if self._input_subclasses else inputs
 
 
-def _owners(kinds: Sequence[Any] | None, count: int) -> dict[int, int]:
+def _owners(metas: Sequence[Any] | None, count: int) -> dict[int, int]:
     """For each of the flat graph's inputs or outputs, which of the autograd function's it is a part of."""
-    return {flat: i for i in range(count) for flat in (subclasses.flat_range(kinds[i]) if kinds else [i])}
+    return {flat: i for i in range(count) for flat in (subclasses.flat_range(metas[i]) if metas else [i])}
 
 
-def _slots(metadata: Any) -> list[Slot]:
+def _slots(metadata: Any) -> list[TangentSlot]:
     mutated, outputs = metadata.mutated_inp_runtime_indices, metadata.output_info
     slots = [
-        Slot(position, "input", index)
+        TangentSlot(position, "input", index)
         for position, index in enumerate(mutated)
         if metadata.input_info[index].mutates_data and metadata.input_info[index].requires_grad
     ]
     slots += [
-        Slot(len(mutated) + index, "output", index)
+        TangentSlot(len(mutated) + index, "output", index)
         for index, info in enumerate(outputs)
         if info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
         and issubclass(info.raw_type, torch.Tensor)
         and getattr(info, "requires_grad_for_backward", info.requires_grad)
     ]
     bases = [i for i, info in enumerate(outputs) if info.output_type == OutputType.alias_of_intermediate_save_as_output]
-    return slots + [Slot(len(mutated) + len(outputs) + n, "base", index) for n, index in enumerate(bases)]
+    return slots + [TangentSlot(len(mutated) + len(outputs) + n, "base", index) for n, index in enumerate(bases)]

@@ -18,6 +18,9 @@ import torch
 
 NOT_WARMED_UP = "it first came while a CUDA graph was being captured. Warm up with the step that you capture"
 
+Position = tuple[int, Any, int | None]
+"""A device, the graph that ran last there, and the number of its step."""
+
 _latest_runs: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
 """For each node of the tree, a token of the forward that last ran it. Every run of a node writes the same memory."""
 
@@ -37,22 +40,21 @@ def _manager(device: int) -> Any:
     return trees and trees.get_manager(device, create_if_none_exists=False)
 
 
-def position(device: int) -> tuple[Any, int | None]:
-    """The graph that ran last, and the number of its step."""
+def position(device: int | None) -> Position | None:
+    """A forward that Inductor has not made a CUDA graph of has no device, and no position."""
+    if device is None:
+        return None
     manager = _manager(device)
-    return (manager.current_node, manager.current_gen) if manager else (None, None)
+    return (device, manager.current_node, manager.current_gen) if manager else (device, None, None)
 
 
-class GraphedForward:
+class Graphed:
     """The place in the tree of the forward that has just run."""
 
-    __slots__ = ("_device", "_node", "_token")
-
-    def __init__(self, device: int, before: tuple[Any, int | None]) -> None:
+    def __init__(self, before: Position) -> None:
         """`before` is the `position` before that forward. Inductor may have run it without a graph after all."""
-        after = position(device)
-        self._device, self._token = device, object()
-        self._node = after[0] if after != before else None
+        self._device, self._token, after = before[0], object(), position(before[0])
+        self._node = after[1] if after and after != before else None
         if self._node is not None:
             _latest_runs[self._node] = self._token
 
@@ -68,7 +70,7 @@ class GraphedForward:
             )
 
     def _is_in_current_step(self) -> bool:
-        node = position(self._device)[0]
+        node = getattr(_manager(self._device), "current_node", None)
         while node is not None and node is not self._node:
             node = node.parent
         return node is not None and _latest_runs[node] is self._token

@@ -4,11 +4,13 @@ Private APIs:
 - `_will_engine_execute_node`, `_is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
+- `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,11 +19,13 @@ import torch
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
-everything_is_wanted: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+all_grads_are_needed: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
+_version_of = operator.attrgetter("_version")
 _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
+free_saved_tensors: Callable[[Any], None] = operator.methodcaller("maybe_clear_saved_tensors")
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -36,7 +40,7 @@ def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Any]
     return tangents
 
 
-def wanted_inputs(ctx: Any, edges: Iterable[tuple[int, int]]) -> int:
+def needed_grads(ctx: Any, edges: Iterable[tuple[int, int]]) -> int:
     """A bit for each input whose gradient the engine will use. `edges` pairs an edge's index with its input's."""
     wanted, nodes = 0, ctx.next_functions
     for edge, index in edges:
@@ -69,7 +73,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:
         return [version(tensor) for tensor in tensors]
 
@@ -88,7 +92,7 @@ def unpack_unchecked(ctx: Any) -> list[torch.Tensor]:
 
 
 def raise_second_time(ctx: Any) -> None:
-    """The engine's own error, since it has freed what `ctx` saved."""
+    """Makes the engine raise its own error about a second backward, by asking for the tensors that it has freed."""
     _ = ctx.saved_tensors
 
 

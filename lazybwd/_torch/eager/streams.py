@@ -11,19 +11,17 @@ from torch._dynamo.graph_bytecode_inputs import index_to_external_object_weakref
 
 Streams = list[tuple[int, Any]]
 
-_table: Any = index_to_external_object_weakref
+TABLE: Any = index_to_external_object_weakref
 _GONE = weakref.ref(set[None]())
 
 
 def current() -> Streams:
-    if not _table:
-        return []
-    references = _table.items() if isinstance(_table, dict) else enumerate(_table)
+    references = TABLE.items() if isinstance(TABLE, dict) else enumerate(TABLE)
     return [(index, value) for index, reference in references if (value := reference()) is not None]
 
 
 def restore(streams: Streams) -> None:
     for index, value in streams:
-        if isinstance(_table, list):
-            _table.extend([_GONE] * (index + 1 - len(_table)))
-        _table[index] = weakref.ref(value)
+        if isinstance(TABLE, list):
+            TABLE.extend([_GONE] * (index + 1 - len(TABLE)))
+        TABLE[index] = weakref.ref(value)

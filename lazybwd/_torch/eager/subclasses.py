@@ -1,4 +1,4 @@
-"""Tangents that are more than a strided block of memory: what kind each is, and the plain tensors inside it.
+"""Tangents that are more than a strided block of memory: what type each is, and the plain tensors inside it.
 
 Private APIs:
 - `_dispatch_keys`: one cheap call that tells an ordinary tensor from a negative view, a sparse or a vmapped one.
@@ -46,8 +46,8 @@ PLAIN = "a plain tensor"
 UNTRACEABLE = "a tensor that cannot be traced"
 
 
-def is_traceable(kind: Hashable) -> bool:
-    return kind.plain if isinstance(kind, Batched) else kind != UNTRACEABLE
+def is_traceable(type_: Hashable) -> bool:
+    return type_.plain if isinstance(type_, Batched) else type_ != UNTRACEABLE
 
 
 def is_described_by_strides(example: torch.Tensor) -> bool:
@@ -73,7 +73,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a variant takes it as it is."""
-    return type(tensor) is torch.Tensor and is_ordinary(tensor)
+    return type(tensor) is torch.Tensor and (_keys(tensor).raw_repr() in _ordinary_keys or is_ordinary(tensor))
 
 
 def _is_transformed(tensor: torch.Tensor) -> bool:
@@ -112,22 +112,23 @@ def _is_cache(attribute: str) -> bool:
     return attribute.endswith("_seqlen_tensor")
 
 
-def kind_of(tensor: Any) -> Hashable:
+def tangent_type(tensor: Any) -> Hashable:
+    """What a plan must be traced for to take it: PLAIN, a `Wrapper` or UNTRACEABLE."""
     if not isinstance(tensor, torch.Tensor) or is_ordinary(tensor):
         return PLAIN
     if is_wrapper(tensor):
         names, metadata = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
-        parts = tuple((name, kind_of(_part(tensor, name))) for name in names if not _is_cache(name))
-        if all(kind != UNTRACEABLE for _, kind in parts):
+        parts = tuple((name, tangent_type(_part(tensor, name))) for name in names if not _is_cache(name))
+        if all(type_ != UNTRACEABLE for _, type_ in parts):
             return Wrapper(type(tensor), _describe(metadata), parts)
     return UNTRACEABLE
 
 
-def traced_kind(traced: Any) -> Hashable:
-    """`kind_of` for one entry of AOTAutograd's `subclass_tangent_meta`."""
+def traced_type(traced: Any) -> Hashable:
+    """`tangent_type` for one entry of AOTAutograd's `subclass_tangent_meta`."""
     if not isinstance(traced, SubclassCreationMeta):
         return PLAIN
-    parts = tuple((name, traced_kind(part)) for name, part in traced.attrs.items() if not _is_cache(name))
+    parts = tuple((name, traced_type(part)) for name, part in traced.attrs.items() if not _is_cache(name))
     return Wrapper(traced.original_subclass_type, _describe(traced.meta), parts)  # type: ignore[arg-type]
 
 
@@ -144,7 +145,7 @@ def flatten(tensor: Any, traced: Any) -> list[Any]:
 
 
 def coerce(tensor: Any, traced: Any) -> torch.Tensor | None:
-    """The tangent as the kind that was traced, if its class knows how, as stock asks of it."""
+    """The tangent as the subclass that was traced, if its class knows how, as stock asks of it."""
     if not hasattr(tensor, "__coerce_same_metadata_as_tangent__"):
         return None
     wrapped = isinstance(traced, SubclassCreationMeta)

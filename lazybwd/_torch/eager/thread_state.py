@@ -57,9 +57,9 @@ def set_generator_state(device: torch.device, state: Any) -> None:
 @contextlib.contextmanager
 def callers_context() -> Iterator[None]:
     """A device's backward runs on its own thread. The caller's context variables, configs among them, wait in TLS."""
-    stashed = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+    context = torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
     with contextlib.ExitStack() as stack:
-        for variable, value in stashed.items() if stashed else ():
+        for variable, value in context.items() if context else ():
             stack.callback(variable.reset, variable.set(value))
         yield
 

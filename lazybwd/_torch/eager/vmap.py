@@ -1,7 +1,7 @@
 """Takes the tangents of a vmapped backward out of their vmap, and puts its gradients back in.
 
 Private APIs:
-- `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`: unwrap and rewrap both kinds of vmap.
+- `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`: unwrap and rewrap, for the legacy vmap too.
 - `temporarily_clear_interpreter_stack`, the dispatch key `VmapMode`: run outside every transform.
 """
 

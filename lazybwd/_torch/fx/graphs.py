@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from lazybwd._torch.fx import operators, retrace
 from lazybwd._torch.fx.shapes import spec_of
 
-_KEPT_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
+_PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
 
 
 def spec(node: Node) -> Any:
@@ -40,7 +40,7 @@ class SpecGraph:
         }
         result = SpecGraph(module.graph, attributes).copy()
         for node in result.graph.nodes:
-            traced, node.meta = node.meta, {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+            traced, node.meta = node.meta, {key: node.meta[key] for key in _PORTABLE_META if key in node.meta}
             node.meta["spec"] = spec_of(traced.get("val"))
             if node.op == "placeholder" and spec(node) is None:
                 node.meta["opaque"] = traced.get("val")
@@ -66,8 +66,8 @@ class SpecGraph:
         return {position for position, node in enumerate(self.inputs) if node in written}
 
     @property
-    def trusting_strides(self) -> list[Node]:
-        return [node for node in self.graph.nodes if operators.trusts_strides(node, self.attributes)]
+    def stride_sensitive(self) -> list[Node]:
+        return [node for node in self.graph.nodes if operators.is_stride_sensitive(node, self.attributes)]
 
     @property
     def has_effects(self) -> bool:

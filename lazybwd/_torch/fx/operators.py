@@ -1,4 +1,4 @@
-"""What kind of operator an FX node calls.
+"""What sort of operator an FX node calls.
 
 Private APIs:
 - `OpOverload._schema`, `HigherOrderOperator`: arguments by name, mutation, and operators with subgraphs.
@@ -137,7 +137,7 @@ def has_effect(node: Node, attributes: Any) -> bool:
     )
 
 
-def trusts_strides(node: Node, attributes: Any) -> bool:
+def is_stride_sensitive(node: Node, attributes: Any) -> bool:
     """It addresses memory itself, here or in a subgraph, and Inductor has no record of the strides that it expects."""
     return any(
         reads_storage(inner) or getattr(inner.target, "__name__", None) == "with_effects"
@@ -155,13 +155,13 @@ def _is_seeded(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 
 
-def draws(node: Node, attributes: Any) -> list[Node]:
+def rng_ops(node: Node, attributes: Any) -> list[Node]:
     """The operators that are known to draw random numbers, here or in a subgraph."""
-    return [inner for inner in _with_subgraphs(node, attributes) if _draws(inner)]
+    return [inner for inner in _with_subgraphs(node, attributes) if _is_rng(inner)]
 
 
-def _draws(node: Node) -> bool:
-    if draws_from_seed(node) or getattr(node.target, "__name__", "").endswith("rng_state"):
+def _is_rng(node: Node) -> bool:
+    if is_inductor_rng(node) or getattr(node.target, "__name__", "").endswith("rng_state"):
         return True
     return uses_generator(node) and not _name(node).startswith("inductor_")
 
@@ -170,7 +170,7 @@ def uses_generator(node: Node) -> bool:
     return _is_seeded(node) and _argument(node, "dropout_p") != 0
 
 
-def draws_from_seed(node: Node) -> bool:
+def is_inductor_rng(node: Node) -> bool:
     """Inductor's own random numbers. Run outside Inductor, these operators draw other ones."""
     return _name(node).startswith("inductor_rand")
 

@@ -10,7 +10,7 @@ Private APIs:
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -150,7 +150,7 @@ def known_facts(values: Iterable[Any]) -> list[Expr]:
 class SymbolTable:
     """Where in a list of values each symbol of their specs can be read."""
 
-    def __init__(self, specs: Sequence[Any], *, sizes_only: range = range(0)) -> None:
+    def __init__(self, specs: Sequence[Any], *, sizes_only: Container[int] = ()) -> None:
         places: list[tuple[Expr, int, str, int]] = [
             (spec.expr, index, "", 0)
             for index, spec in enumerate(specs)

@@ -5,9 +5,9 @@ out again from under Lightning's wrapper. The patches go on what the original fu
 them imports Dynamo, which reads the environment when it is imported.
 
 Private APIs:
-- `torch._TorchCompileInductorWrapper.__init__`: torch.compile builds one for the backend "inductor". While a route
+- `torch._TorchCompileInductorWrapper.__init__`: torch.compile builds one for the backend "inductor". While a rule
   applies, the new object becomes a `torch._TorchCompileWrapper` around lazybwd.
-- `torch._TorchCompileWrapper.__init__` and `.kwargs`: built for any other backend. For ours, it gains the routes'
+- `torch._TorchCompileWrapper.__init__` and `.kwargs`: built for any other backend. For ours, it gains the rules'
   options.
 - torch.compile's default for `backend`, and its local of that name: they tell "the default" from "inductor" by name.
 - `torch._C._dynamo.eval_frame.set_code_exec_strategy`: keeps Dynamo from tracing the patches when torch.compile is
@@ -29,9 +29,11 @@ from lazybwd.core.options import BACKENDS
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
+class EnableRule:
+    """What one call of `lazybwd.enable()` asked for."""
+
     backend: str | None
-    """None keeps the backend of the routes before this one."""
+    """None keeps the backend of the rules before this one."""
     default_only: bool
     options: Mapping[str, Any]
 
@@ -43,18 +45,18 @@ class _Default(str):
 _DEFAULT = _Default("inductor")
 
 _lock = threading.RLock()
-_routes: list[Route] = []
+_rules: list[EnableRule] = []
 _patches = contextlib.ExitStack()
 
 
-def add(route: Route) -> None:
+def add(rule: EnableRule) -> None:
     with _lock:
-        _install([*_routes, route])
+        _install([*_rules, rule])
 
 
-def remove(route: Route) -> None:
+def remove(rule: EnableRule) -> None:
     with _lock:
-        _install([other for other in _routes if other is not route])
+        _install([other for other in _rules if other is not rule])
 
 
 def remove_all() -> None:
@@ -62,15 +64,15 @@ def remove_all() -> None:
         _install([])
 
 
-def _install(routes: list[Route]) -> None:
-    """Replace the patches with those for `routes`, the last of which decides."""
+def _install(rules: list[EnableRule]) -> None:
+    """Replace the patches with those for `rules`, the last of which decides."""
     _patches.close()
-    _routes[:] = routes
-    if not routes:
+    _rules[:] = rules
+    if not rules:
         return
-    backend = next((route.backend for route in reversed(routes) if route.backend), "lazybwd")
-    options = {name: value for route in routes for name, value in route.options.items()}
-    default_only = routes[-1].default_only
+    backend = next((rule.backend for rule in reversed(rules) if rule.backend), "lazybwd")
+    options = {name: value for rule in rules for name, value in rule.options.items()}
+    default_only = rules[-1].default_only
     _patches.enter_context(_marking_an_omitted_backend())
     # `backend=None` asks for the default too, but needs a mark only where "inductor" is not rerouted anyway.
     if default_only and hasattr(torch.compiler, "set_default_backend"):

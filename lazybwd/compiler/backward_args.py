@@ -1,0 +1,94 @@
+"""The arguments of a plan's backward graph: which is which, and how their list is built."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, cast
+
+from lazybwd._torch.aot.traced import Traced
+from lazybwd._torch.eager import subclasses
+from lazybwd._torch.fx.graphs import spec
+from lazybwd._torch.fx.shapes import Expr, SymbolTable, TensorSpec
+from lazybwd.core.signature import ArgIndex, SavedIndex, Scope
+
+
+class SavedMetadata(NamedTuple):
+    """What the backward needs of one forward besides its saved values. It is empty for static, plain tensors."""
+
+    scalars: Sequence[Any] = ()
+    symbols: tuple[int, ...] = ()
+    """The values of the plan's symbols. They are read in the forward, because a tangent that has one may never come."""
+    strides: tuple[tuple[int, ...], ...] = ()
+    """Those of `BackwardArgs.dynamic_saved`."""
+    output_parts: tuple[tuple[ArgIndex, Any], ...] = ()
+    """The parts of subclass outputs that stand in when a tangent lacks them, such as jagged offsets."""
+
+
+class BackwardArgs:
+    """They are the `scalars`, the `saved` values and the `tangents`, with each subclass flattened into its `parts`.
+
+    Autograd holds the first `num_checked` saved values, and checks their versions. The rest are opaque objects, and
+    tensors that a custom Function put on its `ctx`.
+    """
+
+    def __init__(self, traced: Traced, scope: Scope) -> None:
+        self._traced, self._scope, nodes = traced, scope, traced.backward.inputs
+        counts = [len(subclasses.flatten(None, tangent)) for tangent in traced.tangents]
+        starts = list(itertools.accumulate(counts, initial=len(nodes) - sum(counts)))
+        self.scalars, self.saved, self.tangents = _ranges([0, traced.num_scalars, starts[0], len(nodes)])
+        if len(counts) != len(traced.slots) or not all("tangents" in nodes[arg].name for arg in self.tangents):
+            raise RuntimeError(f"AOTAutograd's backward takes {nodes} for {len(traced.slots)} tangents")
+        self.parts, self.num_checked = _ranges(starts), len(self.saved) - traced.num_unchecked
+        self.forward_outputs = dict(zip([*self.saved, *self.scalars], range(-starts[0], 0)))
+        """Which of the forward graph's outputs each one is, counted from the end."""
+        self.tangent_types = [subclasses.traced_type(tangent) for tangent in traced.tangents]
+        self.plain = all(type_ == subclasses.PLAIN for type_ in self.tangent_types)
+
+        self.specs = specs = [spec(node) for node in nodes]
+        self.symbols = SymbolTable(specs, sizes_only=self.tangents)
+        self.need_metadata = bool(self.scalars or self.symbols.symbols or not self.plain)
+        self.dynamic_saved = [arg for arg in self._sized(self.saved) if specs[arg].dynamic]
+        """Inductor tells their strides only for the first call's sizes, so each forward reads them again."""
+        self.dynamic_saved_sizes = self.symbols.evaluator([specs[arg].size for arg in self.dynamic_saved])
+        self.dynamic_saved_strides = self.symbols.evaluator([specs[arg].stride for arg in self.dynamic_saved])
+        self.tangent_bytes = self.symbols.evaluator([self._dense_bytes(parts) for parts in self.parts])
+
+    def _sized(self, args: Iterable[ArgIndex]) -> list[ArgIndex]:
+        """The tensors whose sizes are known once the forward has run."""
+        return [arg for arg in args if isinstance(self.specs[arg], TensorSpec) and self.symbols.knows(self.specs[arg])]
+
+    def _dense_bytes(self, args: Iterable[ArgIndex]) -> Expr:
+        return sum(math.prod(self.specs[arg].size) * self.specs[arg].dtype.itemsize for arg in self._sized(args))
+
+    def saved_among(self, args: Iterable[ArgIndex]) -> list[SavedIndex]:
+        return [SavedIndex(self.saved.index(arg)) for arg in args if arg in self.saved]
+
+    def in_order(self, scalars: Sequence[Any], saved: Sequence[Any], tangent_parts: Sequence[Any]) -> list[Any]:
+        return [*scalars, *saved, *tangent_parts]
+
+    def read_metadata(self, scalars: Sequence[Any], saved: Sequence[Any], outputs: Sequence[Any]) -> SavedMetadata:
+        values = self.in_order(scalars, saved, self._shaped_like_tangents(outputs))
+        strides = tuple([values[arg].stride() for arg in self.dynamic_saved])
+        parts = () if self.plain else tuple((a, values[a]) for a in self.tangents if subclasses.is_structure(values[a]))
+        return SavedMetadata(scalars, self.symbols.read(values), strides, parts)
+
+    def _shaped_like_tangents(self, outputs: Sequence[Any]) -> list[Any]:
+        types, parts = dict(self._scope.tangent_types), []
+        for index, (slot, traced) in enumerate(zip(self._traced.slots, self._traced.tangents)):
+            output, type_ = outputs[slot.position], types.get(index)
+            if isinstance(type_, subclasses.Batched):
+                parts.append(output.expand(type_.size, *output.shape))
+            elif type_ is None:
+                parts += subclasses.flatten(output, traced)
+            else:
+                parts += [None] * len(self.parts[index])  # Traced with static sizes, so it has no symbol to read.
+        return parts
+
+    def flatten(self, tangents: Sequence[Any], metadata: SavedMetadata) -> list[Any]:
+        parts = [part for pair in zip(tangents, self._traced.tangents) for part in subclasses.flatten(*pair)]
+        stand_ins = dict(metadata.output_parts)
+        return [stand_ins.get(arg) if part is None else part for arg, part in zip(self.tangents, parts)]
+
+
+def _ranges(bounds: Sequence[int]) -> list[Sequence[ArgIndex]]:
+    return [cast(Sequence[ArgIndex], range(*ends)) for ends in itertools.pairwise(bounds)]

@@ -1,0 +1,20 @@
+"""What the forwards and backwards of one region share."""
+
+from dataclasses import dataclass
+
+from lazybwd.core.options import Options
+from lazybwd.core.records import RegionRecord
+from lazybwd.higher_order.selector import HigherOrderSelector
+from lazybwd.planning.planner import Planner
+from lazybwd.runtime.region_info import RegionInfo
+from lazybwd.runtime.retention import Retention
+
+
+@dataclass(frozen=True)
+class RegionState:
+    info: RegionInfo
+    retention: Retention
+    planner: Planner
+    higher_order: HigherOrderSelector
+    options: Options
+    record: RegionRecord
