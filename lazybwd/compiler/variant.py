@@ -59,7 +59,7 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
             )
             accepts = shapes.guard()
         else:
-            run, accepts = inductor.uncompiled(backward.module()), _any_sizes
+            run, accepts = inductor.uncompiled(backward.module()), lambda _: True
     return Variant(run, accepts, signature, call.shapes, _record(plan, signature, call, time.perf_counter() - start))
 
 
@@ -67,7 +67,7 @@ def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
     backward, _ = specialised(plan, signature, call)
     eager_strides.for_running_uncompiled(backward)
     run = inductor.uncompiled(backward.module())
-    return Variant(run, _any_sizes, signature, call.shapes, _record(plan, signature, call, 0))
+    return Variant(run, lambda _: True, signature, call.shapes, _record(plan, signature, call, 0))
 
 
 def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float) -> VariantRecord:
@@ -107,7 +107,3 @@ def _leaves(plan: Plan) -> dict[int, TensorSpec]:
     if traced.gradients or plan.scope.tangent_types or not traced.flat:
         return {}
     return {index: traced.forward.inputs[index] for index in traced.leaves if traced.forward.inputs[index]}
-
-
-def _any_sizes(_: Sequence[int]) -> bool:
-    return True

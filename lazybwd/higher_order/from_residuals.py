@@ -43,9 +43,9 @@ class ResidualForm:
         with first.settings.compiling(shapes, "derivative"), first.settings.as_in_the_forward():
             cut = residuals.cut_with_fakes(graph.module, examples, shapes)
             self._shape, self._residuals, self._count = cut.shape, cut.residuals, first.traced.num_outputs
-            self._passed = [i for i, value in enumerate(cut.values) if i in cut.residuals or _needs_grad(value)]
+            self._differentiable = {i for i, value in enumerate(cut.values) if getattr(value, "requires_grad", False)}
+            self._passed = sorted({*self._differentiable, *cut.residuals})
             """The results that go through `_ResidualsFunction`."""
-            self._differentiable = [i for i in self._passed if cut.values[i].requires_grad]
             used = [first.traced.slots[slot].index for slot in bits(scope.defined_tangents, len(first.traced.slots))]
             self._trace(Scope(mask_of(used), scope.needed_grads), 0, examples, shapes)
             module = module_calling(lambda *args: tuple(self._laid_out(self._cut(*args))), len(graph), len(cut.values))
@@ -146,10 +146,6 @@ class ResidualForm:
             tangents = [like(values[index], bool(needs_grad >> index & 1), True) for index in used]
             module = residuals.trace_backward(self._cut, differentiate, (examples, given, tangents), shapes)
         return module, [*examples, *given, *tangents]
-
-
-def _needs_grad(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
 
 
 class _ResidualsFunction(torch.autograd.Function):

@@ -24,22 +24,26 @@ class ForwardState:
     def __init__(
         self, ctx: Any, start: Start, arguments: Sequence[Any], results: Results, graphed: Graphed | None
     ) -> None:
-        (self.region, self.dispatcher, self.inputs, inputs_to_save), (outputs, saved, self.metadata) = start, results
-        plan, hooked = self.dispatcher.plan, engine.saved_tensor_hooks()
-        self._graphed, self.streams = graphed, streams.current() if streams.TABLE else []
-        self._in_first_step, self.started = self.region.retention.before_first_backward, False
+        self.region, self.dispatcher, self.inputs, inputs_to_save = start
+        outputs, saved, self.metadata = results
+        self._graphed = graphed
+        self.streams = streams.current() if streams.TABLE else []
+        self._in_first_step = self.region.retention.before_first_backward
+        self.started = False
         self.finished_backwards: tuple[Scope, ...] = ()
         """Those that ran without `retain_graph`."""
         self._held_saved_tensors: list[torch.Tensor] | None = None
         """What autograd has freed, if `Retention` expects another backward to need it."""
 
+        plan, hooked = self.dispatcher.plan, engine.saved_tensor_hooks()
         tensors, self._unchecked = saved[: plan.args.num_checked], saved[plan.args.num_checked :]
         self._aliased: Sequence[SavedIndex] = ()
         """For each version sentinel, the saved tensor that aliases it. As in eager, what a hook packs has none."""
         if not hooked and (pairs := plan.aliases.version_sentinels(saved, arguments, outputs)):
             self._aliased, sentinels = zip(*pairs)
             tensors += sentinels
-        self._inputs_start, ctx.to_save = len(tensors), (*tensors, *inputs_to_save)
+        self._inputs_start = len(tensors)
+        ctx.to_save = (*tensors, *inputs_to_save)
         self._versions: Any = None if hooked else engine.versions(tensors)
         self._strides = [None if t.is_nested else t.stride() for t in ctx.to_save] if hooked else None
         if self.dispatcher.record.count_forward() == 1:

@@ -19,7 +19,8 @@ from lazybwd.runtime.tangents import run_unwrapped
 
 def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> Any:
     to_save: list[torch.Tensor] = []
-    inputs = region.retention.on_forward(dispatcher.plan, arguments, to_save)  # Here, so that copies have a history.
+    # Grad mode is off inside the Function, and the copy of a mutated input needs a history for `create_graph`.
+    inputs = region.retention.on_forward(dispatcher.plan, arguments, to_save)
     if detached := region.info.detached:
         arguments = [value.detach() if index in detached else value for index, value in enumerate(arguments)]
     return CompiledFunction.apply((region, dispatcher, inputs, to_save), *arguments)
@@ -33,9 +34,9 @@ class CompiledFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, start: Start, *arguments: Any) -> Any:
         ctx.set_materialize_grads(False)
-        info, plan = start[0].info, start[1].plan
-        before = cudagraphs.position(plan.traced.cudagraph_device) if info.cudagraphs else None
-        results = plan.run_forward(ctx, arguments)
+        region, dispatcher, _, _ = start
+        before = cudagraphs.position(dispatcher.plan.traced.cudagraph_device) if region.info.cudagraphs else None
+        results = dispatcher.plan.run_forward(ctx, arguments)
         ctx.forward_state = ForwardState(ctx, start, arguments, results, before and cudagraphs.Graphed(before))
         return results[0]
 
@@ -49,7 +50,8 @@ class CompiledFunction(torch.autograd.Function):
         defined, plain = 0, info.first.args.plain
         for slot, tangent in enumerate(tangents):
             if tangent is not None:
-                defined, plain = defined | 1 << slot, plain and subclasses.is_plain(tangent)
+                defined |= 1 << slot
+                plain = plain and subclasses.is_plain(tangent)
         tangent = None  # Only the list may hold a tangent, so that the variant can free it.
         needed = full.needed_grads if engine.all_grads_are_needed() else engine.needed_grads(ctx, info.edges)
         scope = full if defined == full.defined_tangents and needed == full.needed_grads else Scope(defined, needed)
@@ -64,11 +66,12 @@ class CompiledFunction(torch.autograd.Function):
 
 def _serve(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
     """`tangents` may be emptied."""
-    region, plan, finished = forward.region, forward.dispatcher.plan, forward.finished_backwards
-    info, create_graph = region.info, bool(scope.defined_tangents) and torch.is_grad_enabled()
+    region, info, plan = forward.region, forward.region.info, forward.dispatcher.plan
+    is_split = bool(forward.finished_backwards)
+    create_graph = bool(scope.defined_tangents) and torch.is_grad_enabled()
     if scope.defined_tangents and not forward.started:
         forward.on_first_backward(create_graph)
-    if finished and forward.repeats(scope) and info.first.reads_saved_values(scope):
+    if is_split and forward.repeats(scope) and info.first.reads_saved_values(scope):
         engine.raise_second_time(ctx)
     if not scope.defined_tangents and not info.has_effects:
         region.planner.policy.observe(NO_BACKWARD)
@@ -76,9 +79,9 @@ def _serve(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -
         forward.release_unread(ctx, NO_BACKWARD)
         return [None] * plan.traced.num_inputs
     region.planner.policy.observe(NO_BACKWARD if create_graph else scope)  # A derivative reads nothing that was saved.
-    if create_graph or finished or scope.tangent_types or scope.autocast or not info.first.has_backward:
+    if create_graph or is_split or scope.tangent_types or scope.autocast or not info.first.has_backward:
         region.record.count(beyond_stock=1)
-    elif scope is info.full_scope and plan is info.first:
+    elif scope is info.full_scope and plan is info.first:  # The usual step, which needs none of the checks below.
         return backward.from_saved(ctx, forward, scope, tangents)
     if not create_graph and plan.scope.covers(scope) and not (forward.freed and plan.reads_saved_values(scope)):
         return backward.from_saved(ctx, forward, scope, tangents)

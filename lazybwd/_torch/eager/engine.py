@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+Tensors = Sequence[torch.Tensor]
+
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
 all_grads_are_needed: Callable[[], bool] = torch.autograd._is_checkpoint_valid
@@ -71,7 +73,7 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+def versions(tensors: Tensors) -> list[int]:
     try:
         return list(map(_version_of, tensors))
     except RuntimeError:
@@ -128,12 +130,7 @@ def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
 
 
 def vjp(
-    outputs: Sequence[torch.Tensor],
-    inputs: Sequence[torch.Tensor],
-    tangents: Sequence[torch.Tensor],
-    *,
-    batched: bool = False,
-    create_graph: bool = False,
+    outputs: Tensors, inputs: Tensors, tangents: Tensors, *, batched: bool = False, create_graph: bool = False
 ) -> Sequence[torch.Tensor | None]:
     """`autograd.grad`, with None for what is not reached. `batched` tangents have a leading dimension to map over."""
 
