@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import assert_same, check, leaf, memory
+from support import assert_same, check, forwards_by_plan, leaf, memory
 from support.views import LAYOUTS, expanded, misaligned, sliced, transposed, view_chains
 
 import lazybwd
@@ -263,7 +263,8 @@ def test_forward_outputs_keep_eager_strides(inductor):
     def program(compile):
         return [y.stride() for y in compile(lambda x: (x.t().sin(), x.t() + 1, x.sum(0).expand(2, 4)))(leaf(3, 4))]
 
-    check(program, inductor)
+    check(program, inductor, reaches_backward=False)
+    assert forwards_by_plan() == [1]
 
 
 def test_saved_tensors_may_come_back_from_a_hook_with_other_strides(both):

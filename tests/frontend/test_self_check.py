@@ -80,7 +80,7 @@ def reorder_saved_tensors(monkeypatch):
 def test_a_moved_seam_warns_once_and_stock_runs(both, monkeypatch, move):
     move(monkeypatch)
     with pytest.warns(lazybwd.FallbackWarning, match="lazybwd supports torch") as warned:
-        check(two_regions, both)
+        check(two_regions, both, reaches_backward=False)
     assert sum(issubclass(warning.category, lazybwd.FallbackWarning) for warning in warned) == 1
     assert [lazybwd.stats()[name] for name in ("regions", "variants", "fallbacks")] == [2, 0, 2]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Heads, assert_same, check, grads, leaf, memory, operators_run
+from support import Heads, assert_same, check, forwards_by_plan, grads, leaf, memory, operators_run
 
 import lazybwd
 
@@ -238,4 +238,6 @@ def test_repeated_passed_through_and_integer_outputs(debug, used):
         total = sum(each.square().sum() for each in first if each is not None)
         return first, torch.autograd.grad(total, (x, w), allow_unused=True)
 
-    check(program, debug, 1e-4)
+    # The gradient of an input, or of a view of one, goes around the region.
+    check(program, debug, 1e-4, reaches_backward=used not in (2, 3))
+    assert forwards_by_plan()[0] == 1

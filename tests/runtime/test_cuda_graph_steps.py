@@ -54,7 +54,8 @@ def test_a_loop_warms_up_records_and_replays_as_in_stock(retain, compiled_loss):
     calls = {}
     for backend in ("inductor", "lazybwd"):
         with graph_trees() as trees:
-            check(loop(backend, retain, compiled_loss), functools.partial(torch.compile, mode="reduce-overhead"))
+            compile = functools.partial(torch.compile, mode="reduce-overhead")
+            check(loop(backend, retain, compiled_loss), compile, reaches_backward=backend == "lazybwd")
         calls[backend] = trees.calls
     assert calls["lazybwd"] == calls["inductor"]
     assert calls["lazybwd"][4:] == REPLAYED * (STEPS - 2)

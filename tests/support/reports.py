@@ -1,0 +1,26 @@
+"""What lazybwd says that it did, from `stats()` and `explain()`."""
+
+import lazybwd
+
+
+def counts(*names):
+    return [lazybwd.stats()[name] for name in names]
+
+
+def plans():
+    return [plan for region in lazybwd.explain().regions for plan in region["plans"]]
+
+
+def forwards_by_plan():
+    return [plan["forwards"] for plan in plans()]
+
+
+def backwards_served():
+    """Rises with each backward that runs a variant or a replay. Hits and misses leave out a borrowed variant."""
+    return sum(variant["calls"] for plan in plans() for variant in plan["variants"]) + lazybwd.stats()["replays"]
+
+
+def residual_forwards():
+    """For each region that has taken the residual form, how many forwards have run in it."""
+    regions = [region for region in lazybwd.explain().regions if region["name"].startswith("the unfolded forward")]
+    return [sum(plan["forwards"] for plan in region["plans"]) for region in regions]
