@@ -3,11 +3,12 @@
 from support.comparison import assert_same, check, eager
 from support.profiling import memory, operators_run
 from support.reports import backwards_served, counts, forwards_by_plan, residual_forwards
-from support.training import SETTLING_STEPS, Heads, grads, leaf, settle
+from support.training import SETTLING_STEPS, Heads, PassesNone, grads, leaf, settle
 
 __all__ = [
     "SETTLING_STEPS",
     "Heads",
+    "PassesNone",
     "assert_same",
     "backwards_served",
     "check",

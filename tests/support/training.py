@@ -1,4 +1,4 @@
-"""A two-headed model, and the steps that give it a later plan."""
+"""What the programs are made of: leaves, a two-headed model, and the steps that give it a later plan."""
 
 import torch
 from torch import nn
@@ -35,3 +35,15 @@ def settle(forward, head=0):
     """Trains through one output of `forward()` until the policy has acted on it."""
     for _ in range(SETTLING_STEPS):
         forward()[head].square().mean().backward()
+
+
+class PassesNone(torch.autograd.Function):
+    """The engine still runs the node before it, with an undefined tangent."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return None

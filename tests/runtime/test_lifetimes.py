@@ -1,0 +1,401 @@
+"""How long a forward holds its inputs and its saved tensors."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+from support import SETTLING_STEPS, Heads, PassesNone, assert_same, check, counts, leaf, memory, settle
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lazybwd
+
+SIZE = (64, 64)
+NBYTES = 64 * 64 * 4
+
+
+def one_tower(x, a):
+    """Like those below, it saves nothing that shares memory with `x`."""
+    return (x + a).exp()
+
+
+def two_towers(x, a, b):
+    return (x + a).cumsum(0).tanh(), (x + b).cumsum(0).tanh()
+
+
+def shared_trunk(x, a, b):
+    hidden = (x + a).cumsum(0).tanh()
+    return hidden.cumsum(0).tanh(), (hidden + b).cumsum(0).tanh()
+
+
+def on_a_temporary(fn, *weights):
+    """The result, and a weak reference to an input that the caller no longer holds."""
+    x = torch.randn(SIZE)
+    return fn(x, *weights), weakref.ref(x)
+
+
+def ordinary_step(fn, *weights):
+    sum(fn(torch.randn(SIZE), *weights)).sum().backward()
+
+
+def second_derivative(y, weight):
+    (first,) = torch.autograd.grad(y.mean(), weight, create_graph=True)
+    return torch.autograd.grad(first.sum(), weight)
+
+
+@contextlib.contextmanager
+def no_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def test_after_one_replay_every_forward_holds_its_inputs_until_its_backward(debug):
+    fn, a, x = debug(one_tower), leaf(*SIZE), torch.randn(SIZE)
+    ordinary_step(fn, a)
+    second_derivative(fn(x, a), a)
+    for _ in range(2):
+        y, reference = on_a_temporary(fn, a)
+        assert reference() is not None
+        y.sum().backward()
+        assert reference() is None
+
+
+def test_a_later_plan_holds_its_inputs_until_its_backward(debug):
+    model = Heads(width=64)
+    fn = debug(lambda x: model((x + 1).cumsum(0)))
+    settle(lambda: fn(torch.randn(SIZE)))
+    outputs, reference = on_a_temporary(fn)
+    assert reference() is not None
+    outputs[0].square().mean().backward()
+    assert reference() is None
+    assert counts("plans") == [2]
+
+
+def test_a_checkpoint_can_recompute_a_forward_from_before_the_first_backward(debug):
+    def program(compile):
+        fn, a = compile(one_tower), leaf(*SIZE)
+        early = checkpoint(lambda x: fn(x * 2, a), torch.rand(SIZE), use_reentrant=False)
+        ordinary_step(fn, a)
+        return torch.autograd.grad(early.sum(), a)
+
+    check(program, debug)
+
+
+def test_a_late_create_graph_gets_its_temporary_input_from_the_checkpoint(debug):
+    def program(compile):
+        fn, a = compile(one_tower), leaf(*SIZE)
+        ordinary_step(fn, a)
+        return second_derivative(checkpoint(lambda x: fn(x * 2, a), torch.rand(SIZE), use_reentrant=False), a)
+
+    check(program, debug)
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_backward_without_tangents_compiles_nothing_and_frees_what_any_backward_would(debug, retain):
+    fn, a = debug(lambda x, a: (x + a).cumsum(0).sin(), options={"keep_inputs": False}), leaf(*SIZE)
+
+    def step():
+        y = fn(torch.randn(SIZE), a)
+        PassesNone.apply(y).sum().backward(retain_graph=retain)
+        return y
+
+    step()
+    assert memory(step).held == (2 if retain else 1) * NBYTES
+    assert a.grad is None
+    assert counts("plans", "variants") == [1, 0]
+
+
+def test_a_backward_without_tangents_does_not_count_as_the_first(debug):
+    fn, a = debug(one_tower), leaf(*SIZE)
+    PassesNone.apply(fn(torch.randn(SIZE), a)).sum().backward()
+    y, reference = on_a_temporary(fn, a)
+    assert y.requires_grad
+    assert reference() is not None
+
+
+@pytest.mark.parametrize(
+    ("region", "keep", "held"),
+    [(two_towers, "auto", True), (two_towers, False, False), (shared_trunk, "auto", False)],
+    ids=["independent outputs", "keep_inputs off", "shared trunk"],
+)
+def test_only_an_independent_output_holds_the_inputs_from_a_backward_to_the_next_forward(debug, region, keep, held):
+    fn, weights, x = debug(region, options={"keep_inputs": keep}), (leaf(*SIZE), leaf(*SIZE)), torch.randn(SIZE)
+    ordinary_step(fn, *weights)
+    outputs, reference = fn(x, *weights), weakref.ref(x)
+    outputs[0].sum().backward()
+    del x
+    assert (reference() is not None) == held
+    fn(torch.randn(SIZE), *weights)
+    assert reference() is None
+    assert counts("variants") == [2]
+
+
+def test_a_backward_through_every_output_for_some_gradients_frees_the_inputs(debug):
+    fn, weights, x = debug(two_towers), (leaf(*SIZE), leaf(*SIZE)), torch.randn(SIZE)
+    ordinary_step(fn, *weights)
+    loss, reference = sum(fn(x, *weights)).sum(), weakref.ref(x)
+    loss.backward(inputs=[weights[0]])
+    del x
+    assert reference() is None
+    assert counts("plans") == [1]
+
+
+@pytest.mark.parametrize("hooks", [False, True], ids=["plain", "saved through hooks"])
+@pytest.mark.parametrize(("keep", "ordinary_steps"), [("auto", 0), (True, 1)], ids=["first forward", "keep_inputs"])
+def test_a_separate_backward_finds_a_temporary_input(debug, keep, ordinary_steps, hooks):
+    def program(compile):
+        fn, a, b = compile(shared_trunk, options={"keep_inputs": keep}), leaf(*SIZE), leaf(*SIZE)
+        for _ in range(ordinary_steps):
+            ordinary_step(fn, a, b)
+        copying = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
+        with copying if hooks else contextlib.nullcontext():
+            first, second = fn(torch.randn(SIZE), a, b)
+        first.mean().backward(retain_graph=compile is not debug)
+        second.mean().backward()
+        return a.grad, b.grad
+
+    check(program, debug)
+    assert counts("replays") == [1]
+
+
+def separate_step(fn, *weights):
+    for output in fn(torch.randn(SIZE), *weights):
+        output.sum().backward()
+
+
+def test_once_backwards_come_separately_a_later_part_may_have_create_graph(debug):
+    def program(compile):
+        fn, a, b = compile(shared_trunk), leaf(*SIZE), leaf(*SIZE)
+        for later_part in (torch.autograd.grad, second_derivative):
+            first, second = fn(torch.randn(SIZE), a, b)
+            first.mean().backward(retain_graph=compile is not debug)
+            result = later_part(second.mean(), b)
+        return result
+
+    check(program, debug)
+
+
+def test_the_last_separate_backward_frees_the_saved_tensors(debug):
+    fn = debug(lambda x, a, b: ((x + a).cumsum(0).sin().sum(), (x + b).cumsum(0).sin().sum()))
+    x, weights = torch.randn(SIZE), (leaf(*SIZE), leaf(*SIZE))
+
+    def step(parts, last_has_create_graph=False):
+        outputs = fn(x, *weights)
+        for part in range(parts):
+            create_graph = last_has_create_graph and part == 1
+            torch.autograd.grad(outputs[part], weights[part], create_graph=create_graph, retain_graph=False)
+        return outputs
+
+    step(2)
+    step(2, last_has_create_graph=True)
+    held = [memory(lambda: step(1)), memory(lambda: step(2)), memory(lambda: step(2, last_has_create_graph=True))]
+    assert [each.held // NBYTES for each in held] == [2, 0, 0]
+
+
+def test_a_forward_whose_second_backward_never_comes_dies_without_the_collector(debug):
+    fn, weights = debug(two_towers), (leaf(*SIZE), leaf(*SIZE))
+    separate_step(fn, *weights)
+    with no_collector():
+        outputs, reference = on_a_temporary(fn, *weights)
+        outputs[0].sum().backward()
+        storage = weakref.ref(outputs[1].untyped_storage())
+        assert reference() is not None
+        del outputs
+        assert (reference(), storage()) == (None, None)
+    assert counts("replays") == [1]
+
+
+def test_a_change_between_separate_backwards_is_an_error_only_for_the_part_that_reads_it(debug):
+    fn, a, b = debug(lambda a, b: (a.sin(), b.sin())), leaf(3), leaf(3)
+    for output in fn(a, b):
+        output.sum().backward()
+    for changed in (a, b):
+        first, second = fn(a, b)
+        first.sum().backward()
+        changed.detach().add_(1)
+        if changed is a:
+            assert_same(torch.autograd.grad(second.sum(), b)[0], b.cos())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        second.sum().backward()
+    assert counts("replays") == [1]
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_replay_frees_the_graph_unless_it_is_retained(debug, retain):
+    model, x = Heads(), torch.randn(256, 32)
+    fn, weight = debug(model), model.side[0].weight
+    settle(lambda: fn(x))
+    loss = fn(x)[1].mean()
+    first = torch.autograd.grad(loss, weight, retain_graph=retain)
+    assert counts("replays") == [1]
+    if retain:
+        assert_same(torch.autograd.grad(loss, weight), first)
+    else:
+        with pytest.raises(RuntimeError, match="Trying to backward through the graph a second time"):
+            torch.autograd.grad(loss, weight)
+
+
+class Doubles(nn.Module):
+    """Its gradient depends on the old value of `scale`, and not on `calls`."""
+
+    def __init__(self, scale_length=4, calls_length=1):
+        super().__init__()
+        self.scale, self.calls = nn.Buffer(torch.rand(scale_length)), nn.Buffer(torch.zeros(calls_length))
+
+    def forward(self, a):
+        y = (a + self.scale[:4]).exp()
+        self.scale.mul_(2)
+        self.calls.add_(1)
+        return y
+
+
+LARGE = 32 * 1024
+
+
+@pytest.mark.parametrize(("length", "keep"), [(4, False), (LARGE, True)], ids=["small", "large with keep_inputs"])
+def test_an_overwritten_buffer_is_replayed_from_its_old_value(debug, length, keep):
+    def program(compile):
+        model, a = Doubles(length), leaf(4)
+        return second_derivative(compile(model, options={"keep_inputs": keep})(a), a), list(model.buffers())
+
+    check(program, debug)
+
+
+def test_without_keep_inputs_a_large_overwritten_buffer_is_not_copied_and_a_replay_names_it(debug):
+    fn, a = debug(Doubles(LARGE), options={"keep_inputs": False}), leaf(4)
+    fn(a)
+    assert memory(lambda: fn(a)).held < LARGE
+    with pytest.warns(lazybwd.FallbackWarning), pytest.raises(RuntimeError, match=r"scale has been freed.*keep_inputs"):
+        second_derivative(fn(a), a)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("kind", ["buffer", "argument"])
+def test_an_overwritten_input_that_no_gradient_depends_on_is_not_copied_and_is_no_obstacle(debug, kind, keep):
+    model, calls, a = Doubles(calls_length=1024 if kind == "buffer" else 1), torch.zeros(1024), leaf(4)
+    fn = debug(lambda a, calls: (calls.add_(1), model(a))[1], options={"keep_inputs": keep})
+    y = fn(a, calls)
+    assert_same(second_derivative(y, a)[0], y / 4)
+    assert (calls[0], model.calls[0]) == (1, 1)
+    assert memory(lambda: fn(a, calls)).held < calls.nbytes
+
+
+def test_without_keep_inputs_an_overwritten_argument_is_never_replayed_from_its_new_value(debug):
+    fn, a, x = debug(lambda x, a: (x.mul_(2) + a).exp(), options={"keep_inputs": False}), leaf(4), torch.rand(4)
+    with pytest.warns(lazybwd.FallbackWarning), pytest.raises(RuntimeError, match=r"x has been freed.*keep_inputs"):
+        second_derivative(fn(x, a), a)
+
+
+def test_a_region_with_an_output_that_has_no_derivative_holds_its_inputs_whatever_the_option(debug):
+    def program(compile):
+        fn, x = compile(lambda x: (x.log(), torch.special.zeta(x, 2.0)), options={"keep_inputs": False}), leaf(5)
+        return torch.autograd.grad(fn(x.exp() + 2)[0].sum(), x)
+
+    check(program, debug)
+
+
+def test_each_saved_tensor_is_freed_after_its_last_use_in_the_backward(debug):
+    fn = debug(lambda *xs: sum(x.cumsum(0).sin().sum() for x in xs))
+    inputs = [leaf(*SIZE) for _ in range(8)]
+    torch.autograd.grad(fn(*inputs), inputs)
+    # Eight activations give way to eight gradients.
+    assert memory(lambda: torch.autograd.grad(fn(*inputs), inputs)).peak < 13 * NBYTES
+    assert counts("saved_bytes") == [[8 * NBYTES]]
+
+
+def test_a_tangent_is_freed_after_its_last_use_in_the_backward(debug):
+    fn, x = debug(lambda x: x.cumsum(0).cumsum(0)), leaf(*SIZE)
+
+    def step():
+        loss = (fn(x) * 2).sum()
+        return memory(lambda: torch.autograd.grad(loss, x)).peak
+
+    step()
+    assert step() < 2.5 * NBYTES
+    assert counts("variants") == [1]
+
+
+def test_an_overwritten_argument_that_no_gradient_depends_on_is_not_held(debug):
+    fn = debug(lambda x, a: (x.add_(1), a.exp())[1], options={"keep_inputs": False})
+    y, reference = on_a_temporary(fn, leaf(3))
+    assert reference() is None
+    y.sum().backward()
+    assert counts("variants") == [1]
+
+
+def test_an_input_that_is_changed_and_dropped_between_separate_backwards_is_an_error(debug):
+    x = torch.randn(SIZE)
+    first, second = debug(two_towers)(x, leaf(*SIZE), leaf(*SIZE))
+    first.sum().backward()
+    x.add_(1)
+    del x
+    with pytest.raises(RuntimeError, match="modified by an inplace operation: x"):
+        second.sum().backward()
+
+
+def test_a_replay_for_every_output_and_gradient_frees_the_inputs(debug):
+    a = leaf(*SIZE)
+    y, reference = on_a_temporary(debug(one_tower), a)
+    torch.autograd.grad(y, a, torch.randn(2, *SIZE), is_grads_batched=True)
+    assert reference() is None
+    assert counts("replays") == [1]
+
+
+@pytest.mark.parametrize("first_part", ["reads nothing", "has no tangent"])
+def test_a_separate_backward_that_reads_no_saved_tensor_leaves_them_for_the_next(debug, first_part):
+    fn, weights = debug(lambda x, a, b: (*two_towers(x, a, b), a * 2)), (leaf(*SIZE), leaf(*SIZE))
+    x = torch.randn(SIZE)
+    for output in fn(x, *weights)[:2]:
+        output.sum().backward()
+    first, second, doubled = fn(x, *weights)
+    if first_part == "has no tangent":
+        first.sum().backward()
+        doubled = PassesNone.apply(doubled)
+    doubled.sum().backward()
+    assert_same(*(torch.autograd.grad(y.mean(), weights[1]) for y in (second, two_towers(x, *weights)[1])))
+    assert counts("replays") == [1]
+
+
+class SineOnTheContext(torch.autograd.Function):
+    """What it puts on `ctx` is saved without autograd."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.sums = x.cumsum(0)
+        return ctx.sums.sin().sum()
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return (tangent * ctx.sums.cos()).flip(0).cumsum(0).flip(0)
+
+
+def test_tensors_on_a_custom_functions_context_last_until_the_last_separate_backward(debug):
+    fn = debug(lambda a, b: (SineOnTheContext.apply(a), SineOnTheContext.apply(b)))
+    inputs = leaf(*SIZE), leaf(*SIZE)
+    expected = [torch.autograd.grad(SineOnTheContext.apply(x), x) for x in inputs]
+
+    def step():
+        outputs = fn(*inputs)
+        assert_same([torch.autograd.grad(y, x) for y, x in zip(outputs, inputs)], expected, 1e-4)
+        return outputs
+
+    step()
+    assert memory(step).held < NBYTES
+    assert counts("replays") == [1]
+
+
+@pytest.mark.parametrize("backward", ["has create_graph", "has no tangent"])
+def test_forwards_stop_saving_activations_that_no_backward_reads(debug, backward):
+    calls, a = torch.zeros(1), leaf(256, 64)
+    fn = debug(lambda a: (calls.add_(1), a.cumsum(0).sin())[1])  # The mutation rules out the residual form.
+    for _ in range(SETTLING_STEPS):
+        if backward == "has create_graph":
+            torch.autograd.grad(fn(a).sum(), a, create_graph=True)
+        else:
+            PassesNone.apply(fn(a)).sum().backward()
+    assert [plan["saved_bytes"] // a.nbytes for plan in lazybwd.explain().regions[0]["plans"]] == [1, 0]
