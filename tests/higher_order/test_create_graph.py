@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, assert_same, check, grads, leaf, memory, operators_run
+from support import SETTLING_STEPS, assert_same, check, counts, grads, leaf, memory, operators_run, residual_forwards
+from support.joint_passes import assume_every_size, joint_passes
 from torch import nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -21,10 +22,6 @@ def network(*middle):
     return nn.Sequential(nn.Linear(2, 32), nn.Tanh(), *middle, nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 1))
 
 
-def unfolded():
-    return [region["name"] for region in lazybwd.explain().regions if region["name"].startswith("the unfolded forward")]
-
-
 def test_derivatives_up_to_the_fourth(debug):
     def program(compile):
         x = leaf(5)
@@ -40,12 +37,14 @@ def test_the_higher_backwards_are_compiled(inductor):
     fn, x = inductor(lambda x: x.sin().exp()), leaf(64)
     assert_same(slope(slope(fn(x), x), x), slope(slope(x.sin().exp(), x), x))
     assert not {"aten::sin", "aten::cos", "aten::exp"} & set(operators_run(lambda: slope(slope(fn(x), x), x)))
+    assert counts("replays") == [4]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_gradgradcheck_with_two_outputs(debug, dynamic):
     fn = debug(lambda x, w: (F.softmax(x @ w, -1), (x * x).sum(0)), dynamic=dynamic, options={"max_variants": 32})
     assert torch.autograd.gradgradcheck(fn, (leaf(2, 3, dtype=torch.double), leaf(3, 4, dtype=torch.double)))
+    assert lazybwd.stats()["replays"] > 0
 
 
 def test_one_derivative_serves_every_size(debug):
@@ -106,6 +105,7 @@ def test_every_order_sees_the_mask_of_the_forward(both):
     state = torch.get_rng_state()
     assert_same(slope(slope(y, x), x), y)
     assert torch.equal(torch.get_rng_state(), state)
+    assert counts("replays") == [2]
 
 
 def test_create_graph_through_a_checkpoint_and_under_autocast(debug):
@@ -130,7 +130,8 @@ def test_ordinary_steps_between_penalties_hold_only_the_input_in_addition(debug)
         y = fn(x + 0)
         (y.sum() + (slope(y, x).square().sum() if step % 4 == 0 else 0)).backward()
     assert memory(lambda: fn(x + 0)).held <= ordinary + x.nbytes
-    assert not unfolded()
+    assert lazybwd.stats()["replays"] > SETTLING_STEPS
+    assert not residual_forwards()
 
 
 def test_a_late_create_graph_whose_data_is_gone_is_right_until_it_is_differentiated(debug):
@@ -160,7 +161,7 @@ def test_a_region_that_changes_inputs_which_share_memory_cannot_be_replayed(debu
         first.sum().backward()
 
 
-def train_on_second_derivatives(compile, model, rows=lambda step: 256, **keywords):
+def train_on_second_derivatives(compile, model, rows=lambda step: 256, after_each_step=lambda: None, **keywords):
     fn, results = compile(model, **keywords), []
     for step in range(STEPS_TO_UNFOLD):
         model.zero_grad()
@@ -169,6 +170,7 @@ def train_on_second_derivatives(compile, model, rows=lambda step: 256, **keyword
         du = slope(u, x)
         (u[:, 0] * du[:, 1] - slope(du[:, 0], x)[:, 0]).square().mean().backward()
         results.append(grads(model))
+        after_each_step()
     return results
 
 
@@ -176,10 +178,15 @@ def train_on_second_derivatives(compile, model, rows=lambda step: 256, **keyword
 def test_a_steady_second_derivative_unfolds_and_stops_replaying(debug, dynamic):
     def program(compile):
         rows = (lambda step: 256 + step) if dynamic else (lambda step: 256)
-        return train_on_second_derivatives(compile, network(), rows, dynamic=dynamic)
+        return train_on_second_derivatives(compile, network(), rows, note_replays, dynamic=dynamic)
 
+    def note_replays():
+        replays.append(lazybwd.stats()["replays"])
+
+    replays = []
     check(program, debug)
-    assert len(unfolded()) == 2
+    assert len(residual_forwards()) == 2
+    assert replays[-1] == replays[-3] > 0
 
 
 def test_an_unfolded_region_runs_no_more_matmuls_than_eager(debug):
@@ -195,6 +202,7 @@ def test_an_unfolded_region_runs_no_more_matmuls_than_eager(debug):
         return sum(name in ("aten::mm", "aten::addmm") for name in operators_run(step))
 
     assert program(debug) <= program(lambda fn: fn)
+    assert any(residual_forwards())
 
 
 def test_an_unfolded_region_serves_every_other_backward_and_folds_again(debug):
@@ -208,10 +216,13 @@ def test_an_unfolded_region_serves_every_other_backward_and_folds_again(debug):
         (batched,) = torch.autograd.grad(outputs[0], x, rows, is_grads_batched=True, create_graph=True)
         weight = slope(outputs[1], model[0].weight)
         (batched.square().mean() + weight.square().mean() + outputs[2].mean()).backward()
-        return grads(model), type(fn(x).grad_fn).__name__ != "_JunctionBackward"
+        before[:] = residual_forwards()
+        return grads(model), fn(x)
 
+    before = []
     check(program, debug, 1e-3)
-    assert unfolded()
+    assert before[0] > 3
+    assert residual_forwards() == before
 
 
 class StraightThrough(torch.autograd.Function):
@@ -240,15 +251,22 @@ def scaled_without_grad(x):
 
 
 @pytest.mark.parametrize(
-    "layer",
-    [lambda x: x * x.detach().cos(), scaled_without_grad, lambda x: x * StraightThrough.apply(x), F.dropout, F.relu_],
+    ("layer", "takes_residual_form"),
+    [
+        (lambda x: x * x.detach().cos(), True),
+        (scaled_without_grad, True),
+        (lambda x: x * StraightThrough.apply(x), False),
+        (F.dropout, True),
+        (F.relu_, True),
+    ],
     ids=["detach", "no_grad", "custom_function", "dropout", "in_place"],
 )
-def test_steady_higher_derivatives_respect_what_autograd_is_told(debug, layer):
+def test_steady_higher_derivatives_respect_what_autograd_is_told(debug, layer, takes_residual_form):
     def program(compile):
         return train_on_second_derivatives(compile, network(nn.Linear(32, 32), Lambda(layer)))
 
     check(program, debug, 1e-4)
+    assert any(residual_forwards()) == takes_residual_form
 
 
 def test_a_steady_gradient_penalty_through_inductor(inductor):
@@ -263,7 +281,7 @@ def test_a_steady_gradient_penalty_through_inductor(inductor):
         return grads(model)
 
     check(program, inductor, 1e-4)
-    assert unfolded()
+    assert any(residual_forwards())
 
 
 def test_a_late_create_graph_finds_a_temporary_input_whose_memory_the_plan_saved(debug):
@@ -275,3 +293,61 @@ def test_a_late_create_graph_finds_a_temporary_input_whose_memory_the_plan_saved
         return grads(model)
 
     check(program, debug, 1e-4)
+
+
+def test_a_derivative_is_compiled_again_for_a_tangent_that_begins_to_require_a_gradient(debug):
+    def program(compile):
+        fn, x, tangent = compile(lambda x: x.sin()), leaf(3), leaf(3)
+        slope(fn(x), x)
+        (first,) = torch.autograd.grad(fn(x), x, tangent, create_graph=True)
+        return torch.autograd.grad(first.sum(), (x, tangent))
+
+    check(program, debug)
+
+
+def test_each_output_gets_its_own_derivative_and_takes_a_tangent_that_starts_within_its_storage(debug):
+    def program(compile):
+        fn, x = compile(lambda x: (x.sin(), x.exp())), leaf(4)
+        firsts = [torch.autograd.grad(fn(x)[i], x, torch.randn(5)[1:], create_graph=True)[0] for i in (0, 1, 0)]
+        return [slope(first, x) for first in firsts]
+
+    check(program, debug)
+    assert counts("regions") == [5]
+
+
+def test_an_uncompiled_derivative_counts_an_input_computed_from_another_once(debug):
+    def program(compile):
+        x, rows = leaf(4), torch.randn(2, 3, 4)
+        y = compile(lambda a, b: (a * b).sin())(x, x.exp())
+        (first,) = torch.vmap(torch.vmap(lambda row: torch.autograd.grad(y, x, row, create_graph=True)))(rows)
+        return first, torch.autograd.grad(first.sum(), x)
+
+    with pytest.warns(lazybwd.FallbackWarning, match="cannot trace"):
+        check(program, debug, 1e-4)
+
+
+def test_a_derivative_that_assumed_a_size_serves_no_other(debug):
+    def program(compile):
+        fn = compile(lambda x: x.sin().sum(), dynamic=True)
+        with joint_passes() as passes:
+            fn(leaf(3))
+            passes.append(assume_every_size)
+            return [slope(fn(x), x) for x in (leaf(5), leaf(7), leaf(5))]
+
+    check(program, debug)
+    assert counts("regions") == [3]
+
+
+def test_a_derivative_that_fails_to_compile_runs_uncompiled_and_is_not_tried_again(debug):
+    fn, x, attempts = debug(lambda x: x.sin()), leaf(3), []
+
+    def fail(_):
+        attempts.append(None)
+        raise ValueError("injected")
+
+    with joint_passes() as passes, pytest.warns(lazybwd.FallbackWarning, match="uncompiled.*ValueError: injected"):
+        fn(x)
+        passes.append(fail)
+        for _ in range(2):
+            assert_same(slope(slope(fn(x), x), x), -x.sin())
+    assert len(attempts) == 1

@@ -6,7 +6,18 @@ import weakref
 
 import pytest
 import torch
-from support import SETTLING_STEPS, Heads, check, grads, leaf, memory, settle
+from support import (
+    SETTLING_STEPS,
+    Heads,
+    backwards_served,
+    check,
+    counts,
+    forwards_by_plan,
+    grads,
+    leaf,
+    memory,
+    settle,
+)
 from support.views import expanded, transposed
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -32,7 +43,7 @@ def test_an_unused_head_holds_no_more_than_one_detached_by_hand(both, dynamic):
     before = memory(lambda: fn(x)).held
     assert held(lambda: fn(x)) == held(lambda: edited(x)) < before / 2
     first, slim, _ = lazybwd.stats()["saved_bytes"]
-    assert slim < first / 2
+    assert 0 < slim < first / 2
 
 
 def test_a_slim_plan_of_dynamic_size_serves_other_sizes(both):
@@ -127,11 +138,18 @@ def test_checkpointing_around_a_region_that_has_a_slim_plan(debug, reentrant):
         fn = compile(model)
         in_flight = checkpoint(fn, x, use_reentrant=reentrant)
         settle(lambda: fn(x))
+        before[:] = forwards_by_plan()
         settle(lambda: checkpoint(fn, x, use_reentrant=reentrant))
         in_flight[1].mean().backward()
         return grads(model), x.grad
 
+    before = []
     check(program, debug)
+    first, slim = (after - earlier for after, earlier in zip(forwards_by_plan(), before))
+    assert before[1] > 0
+    # A reentrant checkpoint may run the slim plan. It gives the unused head zeros, which brings the first plan back.
+    assert (first, slim) == ((SETTLING_STEPS, 1) if reentrant else (2 * SETTLING_STEPS + 1, 0))
+    assert lazybwd.stats()["replays"] == reentrant
 
 
 @pytest.mark.parametrize(("keep", "kept"), [("auto", [True, False]), (True, [True, True]), (False, [False, False])])
@@ -145,6 +163,7 @@ def test_when_inputs_are_kept(debug, keep, kept):
         y.sum().backward()
         assert reference() is None
     assert alive == kept
+    assert (backwards_served(), *counts("saved_bytes")) == (2, [y.nbytes])
 
 
 def test_over_2000_mixed_steps_compiles_stop_and_nothing_accumulates(debug):
@@ -167,7 +186,7 @@ def test_over_2000_mixed_steps_compiles_stop_and_nothing_accumulates(debug):
         later_variants, survivors = train(1000)
     finally:
         gc.unfreeze()
-    assert later_variants == variants
+    assert later_variants == variants > 0
     assert not any(type(each) is torch.Tensor for each in survivors)
     assert len(survivors) <= 100
 
@@ -176,6 +195,7 @@ def test_steps_leave_no_cycles_for_the_collector(debug):
     model = Heads()
     fn = debug(model)
     settle(lambda: fn(torch.randn(256, 32)))
+    assert lazybwd.stats()["plans"] == 2
     gc.disable()
     try:
         x = torch.randn(256, 32)
