@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, leaf, memory, operators_run
+from support import backwards_served, check, counts, leaf, memory, operators_run
 from support.views import expanded, sliced, transposed
 
 from lazybwd.passes import column_sums
@@ -43,6 +43,7 @@ def test_only_columns_that_divide_into_blocks_take_two_sums(debug, everything_is
 
 def test_a_small_sum_stays_whole(debug):
     assert sums_run(debug(lambda x, b: x + b), leaf(96, 8), leaf(8)) == 1
+    assert backwards_served() == 1
 
 
 def test_sums_that_move_up_still_follow_what_they_read(both, everything_is_large):
@@ -61,8 +62,22 @@ def test_a_gradient_takes_the_memory_of_a_gathered_tangent(inductor):
     def norm(x, gain, bias):
         return F.layer_norm(x, (256,), gain, bias)
 
-    fn, inputs = inductor(norm), [leaf(*size, dtype=torch.float64) for size in ((2, 32, 64, 256), (256,), (256,))]
+    def note_operators(graph):
+        operators[:] = [node.target for node in graph.nodes]
+
+    fn, operators = inductor(norm, options={"post_grad_custom_post_pass": note_operators}), []
+    inputs = [leaf(*size, dtype=torch.float64) for size in ((2, 32, 64, 256), (256,), (256,))]
     tangent = torch.randn_like(inputs[0], memory_format=torch.channels_last)
     torch.testing.assert_close(*(torch.autograd.grad(each(*inputs), inputs, tangent) for each in (fn, norm)))
     y = fn(*inputs)
     assert memory(lambda: torch.autograd.grad(y, inputs, tangent)).peak < 1.1 * tangent.nbytes
+    assert counts("variants", "copies") == [1, 0]
+    assert torch.ops.prims.inductor_force_stride_order.default in operators
+
+
+def test_block_sums_move_up_past_a_matmul_that_they_do_not_read(debug, everything_is_large):
+    fn, inputs = debug(lambda x, w, bias: (x + bias).sin() @ w + x.cos() @ w), (leaf(96, 8), leaf(8, 8), leaf(8))
+    torch.autograd.grad(fn(*inputs), inputs, torch.ones(96, 8))
+    y = fn(*inputs)
+    ran = operators_run(lambda: torch.autograd.grad(y, inputs, torch.ones(96, 8)))
+    assert [name for name in ran if name in ("aten::mm", "aten::sum")][-3:] == ["aten::sum", "aten::mm", "aten::sum"]

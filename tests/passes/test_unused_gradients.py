@@ -1,9 +1,11 @@
 """What eager never reaches is None, and costs nothing."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Heads, assert_same, check, forwards_by_plan, grads, leaf, memory, operators_run
+from support import Heads, assert_same, backwards_served, check, forwards_by_plan, grads, leaf, memory, operators_run
 
 import lazybwd
 
@@ -39,6 +41,7 @@ def test_the_zeros_option_gives_zeros_without_the_dead_work(debug):
     fn = debug(model, options={"unused_gradients": "zeros"})
     fn(x)[0].sum().backward()
     assert all(gradient is not None and not gradient.any() for gradient in grads(model.side))
+    assert_same(grads(model.trunk), torch.autograd.grad(model(x)[0].sum(), list(model.trunk.parameters())))
     assert operators_run(fn(x)[0].sum().backward).count("aten::mm") == 3
 
 
@@ -63,6 +66,26 @@ def test_hooks_upstream_of_an_unused_input_never_get_none(debug, where):
     del hidden
     used.sum().backward()
     assert_same(seen, [torch.zeros(3)])
+    assert backwards_served() == 1
+
+
+def test_a_hook_on_an_unused_input_that_has_been_freed_gets_zeros(debug):
+    fn, hidden, seen = debug(lambda x, h: (x.sin(), h * 2), options={"keep_inputs": False}), leaf(3) * 2, []
+    hidden.register_hook(seen.append)
+    used, reference = fn(leaf(3), hidden)[0], weakref.ref(hidden.untyped_storage())
+    del hidden
+    assert reference() is None
+    used.sum().backward()
+    assert_same(seen, [torch.zeros(3)])
+    assert backwards_served() == 1
+
+
+def test_a_hook_behind_an_earlier_region_gets_zeros_and_its_neighbour_there_gets_none(debug):
+    hooked, neighbour, seen = leaf(3), leaf(3), []
+    hooked.register_hook(seen.append)
+    hidden = debug(lambda a, b: a * b)(hooked, neighbour)
+    debug(lambda x, h: (x.sin(), h.cos()))(leaf(3), hidden)[0].sum().backward()
+    assert_same((seen, neighbour.grad), ([torch.zeros(3)], None))
 
 
 def test_none_passes_through_a_graph_break_and_eager_code(debug):
@@ -77,6 +100,7 @@ def test_none_passes_through_a_graph_break_and_eager_code(debug):
         return x.grad, w.grad
 
     check(program, debug)
+    assert backwards_served() == 2
 
 
 def test_module_and_tensor_hooks_see_what_they_see_in_eager(debug):
@@ -141,7 +165,13 @@ def test_unused_parts_of_one_operator(both, dynamic):
 def test_the_gradients_of_a_convolution_that_nobody_wants_are_not_computed(debug):
     model, x = torch.nn.Conv2d(16, 16, 5), leaf(1, 16, 5, 5)
     fn, tangent = debug(model), torch.randn(1, 16, 1, 1)
-    assert_same(torch.autograd.grad(fn(x), x, tangent), torch.autograd.grad(model(x), x, tangent))
+    fn(x).backward(tangent, inputs=[x])
+    y = fn(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiler:
+        gradient = torch.autograd.grad(y, x, tangent)
+    assert_same(gradient, torch.autograd.grad(model(x), x, tangent))
+    masks = [event.concrete_inputs[-1] for event in profiler.events() if event.name == "aten::convolution_backward"]
+    assert masks == [[True, False, False]]
     assert lazybwd.explain().regions[0]["plans"][0]["variants"][0]["no_gradient"] == ["weight", "bias"]
 
 
@@ -151,6 +181,7 @@ def test_an_input_that_no_output_depends_on_is_not_visited(debug):
     scale.sum().backward()
     debug(lambda x, scale: x * scale.detach())(x, scale).sum().backward()
     assert_same(x.grad, scale.detach())
+    assert backwards_served() == 1
 
 
 def test_mutated_inputs_and_outputs_that_are_views(both):
@@ -195,6 +226,7 @@ def test_a_language_model_with_unused_logits_holds_no_spare_vocabulary_sized_ten
     fn, shared = inductor(lambda table, head: language_model(table, table if tied else head)), (table, head)
     assert_same(*(torch.autograd.grad(f(*shared)[0], shared) for f in (fn, language_model)))
     assert memory(lambda: torch.autograd.grad(fn(*shared)[0], shared)).peak < 2.2 * table.nbytes
+    assert backwards_served() == 2
 
 
 @pytest.mark.parametrize(
@@ -217,12 +249,14 @@ def test_a_hook_further_upstream_gets_none_unless_zeros_are_asked_for(debug, opt
     fn = debug(lambda x, h: (x.sin(), h.cos()), options={"unused_gradients": option})
     fn(leaf(3), upstream + 1)[0].sum().backward()
     assert_same(seen, [received])
+    assert backwards_served() == 1
 
 
 def test_a_custom_function_upstream_of_an_unused_input_runs_on_zeros(debug):
     x, y = leaf(3), leaf(3)
     debug(lambda a, b: (a.sin(), b.cos()))(leaf(3), Affine.apply(x, y)[0])[0].sum().backward()
     assert_same(x.grad, torch.ones(3))
+    assert backwards_served() == 1
 
 
 @pytest.mark.parametrize("used", range(5))
