@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, assert_same, check, leaf, settle
+from support import (
+    SETTLING_STEPS,
+    Heads,
+    PassesNone,
+    assert_same,
+    backwards_served,
+    check,
+    forwards_by_plan,
+    leaf,
+    settle,
+)
 from support.views import expanded, transposed
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -70,6 +80,7 @@ def test_flex_attention(debug, monkeypatch):
         torch.manual_seed(0)
         results.append(every_use(fn, [leaf(2, 2, 6, 16) for _ in range(3)]))
     assert_same(*results, 1e-4)
+    assert backwards_served() == 3
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
@@ -122,6 +133,7 @@ def test_anomaly_mode_ignores_an_unused_nan_and_finds_a_used_one(debug):
         with pytest.raises(RuntimeError, match="nan"), pytest.warns(UserWarning, match="Error detected"):
             fn(x)[1].backward()
     assert x.grad == 2
+    assert backwards_served() == 2
 
 
 @pytest.fixture
@@ -141,6 +153,7 @@ def test_deterministic_mode_turned_on_after_the_forward_is_refused_as_in_stock(d
     deterministic()
     with pytest.raises(RuntimeError, match="before the forward"):
         y.sum().backward()
+    assert forwards_by_plan() == [1]
 
 
 def test_complex_numbers(both):
@@ -202,3 +215,25 @@ def test_a_forward_with_an_effect_is_not_replayed_for_a_separate_backward(debug)
     first.sum().backward()
     with pytest.raises(RuntimeError, match=r"retain_graph=True.*side effects"):
         second.sum().backward()
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_region_with_an_effect_stays_with_its_first_plan(debug, where):
+    model, x = Heads(), leaf(256, 32)
+
+    def noting(x):
+        if where == "forward":
+            note(x.detach())
+        return model(Noted.apply(x) if where == "backward" else x)
+
+    fn = debug(noting)
+    settle(lambda: fn(x))
+    assert forwards_by_plan() == [SETTLING_STEPS]
+
+
+def test_an_effect_in_a_backward_runs_even_without_any_tangent(debug):
+    y = debug(lambda w: Noted.apply(w))(leaf(3))
+    calls.clear()
+    PassesNone.apply(y).sum().backward()
+    assert calls == [0]
+    assert backwards_served() == 1

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import check, leaf
+from support import backwards_served, check, forwards_by_plan, leaf
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lazybwd
@@ -113,6 +113,7 @@ def test_without_a_clone_the_change_is_eagers_error_if_the_backward_reads_it(bot
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             reads_it.sum().backward(retain_graph=True)
         assert torch.allclose(torch.autograd.grad(does_not.sum(), x)[0], -x.sin())
+    assert backwards_served() == 2
 
 
 @pytest.mark.filterwarnings("ignore:TwoTensor does not implement")
@@ -131,6 +132,7 @@ def test_changing_an_output_is_eagers_error_if_the_backward_reads_it(both, size,
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             reads_it.sum().backward(retain_graph=True)
         assert torch.allclose(torch.autograd.grad(hidden.sum(), x)[0], w.sum(1).expand(size))
+    assert backwards_served() == 1
 
 
 def test_changing_an_output_that_is_saved_in_place_of_eagers_tensor_is_an_error(inductor):
@@ -142,6 +144,7 @@ def test_changing_an_output_that_is_saved_in_place_of_eagers_tensor_is_an_error(
     hidden.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         reads_it.sum().backward()
+    assert forwards_by_plan() == [1]
 
 
 def test_a_change_between_separate_backwards_is_noticed(inductor):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import assert_same, check, forwards_by_plan, leaf, memory
+from support import assert_same, backwards_served, check, counts, forwards_by_plan, leaf, memory
 from support.views import LAYOUTS, expanded, misaligned, sliced, transposed, view_chains
 
 import lazybwd
@@ -60,6 +60,7 @@ def test_a_matmul_reads_a_transposed_or_sliced_tangent_in_place(inductor):
         assert_same(torch.autograd.grad(fn(x, w), (x, w), tangent), torch.autograd.grad(x @ w, (x, w), tangent), 1e-4)
         y = fn(x, w)
         assert memory(lambda: torch.autograd.grad(y, (x, w), tangent)).allocated < tangent.nbytes  # noqa: B023
+    assert counts("variants", "copies") == [2, 0]
 
 
 def test_a_tangent_that_a_matmul_would_copy_anyway_shares_the_dense_variant(debug):
@@ -109,6 +110,7 @@ def test_a_gradient_leaves_in_the_layout_of_its_leaf(inductor):
     x.grad, y = None, fn(x, other)
     assert memory(lambda: y.backward(tangent)).allocated == x.nbytes
     assert x.grad.stride() == x.stride()
+    assert backwards_served() == 2
 
 
 @pytest.mark.parametrize("make", [torch.randn, transposed])
@@ -175,6 +177,7 @@ def test_a_backward_that_works_in_place_does_not_write_to_the_tangent(both):
     before = tangent.clone()
     (gradient,) = torch.autograd.grad(both(lambda x: ScalesInPlace.apply(x))(x), x, tangent)
     assert_same((tangent, gradient), (before, 2 * before))
+    assert backwards_served() == 1
 
 
 class ReadsStorage(torch.autograd.Function):
@@ -194,11 +197,14 @@ def test_as_strided_in_a_backward_sees_the_strides_that_it_asked_for(both):
         return [torch.autograd.grad(fn(x), x, make(4, 4)) for make in LAYOUTS]
 
     check(program, both)
+    # On the debug backend the tangents are read in place. Through Inductor they are copied before the call.
+    assert lazybwd.stats()["copies" if both.keywords["backend"] == "lazybwd" else "bytes_not_copied"] > 0
 
 
 @torch.library.custom_op("lazybwd_tests::row_sums", mutates_args=())
 def row_sums(matrix: torch.Tensor) -> torch.Tensor:
     assert matrix.stride() == (matrix.shape[1], 1)
+    assert matrix.data_ptr() % 16 == 0
     return matrix.cumsum(1)
 
 
@@ -223,6 +229,12 @@ def test_a_custom_operator_gets_the_strides_that_it_demands(both):
     check(program, both)
 
 
+def test_a_custom_operator_gets_an_aligned_copy_of_a_misaligned_tangent(debug):
+    fn, x, tangent = debug(lambda x: NeedsRows.apply(x)), leaf(5, 4), misaligned(5, 4)
+    assert_same(torch.autograd.grad(fn(x)[0], x, tangent)[0], tangent.cumsum(1))
+    assert counts("copies") == [1]
+
+
 @pytest.mark.parametrize(
     ("dtype", "make"),
     [
@@ -237,6 +249,7 @@ def test_lazy_and_sparse_tangents_are_converted(both, dtype, make):
     fn, x, tangent = both(lambda x: x * x + x), leaf(5, 4, dtype=dtype), make()
     fn(x).backward(torch.randn_like(x))
     assert_same(torch.autograd.grad(fn(x), x, tangent), torch.autograd.grad(x * x + x, x, tangent.to_dense()))
+    assert backwards_served() == 2
 
 
 @pytest.mark.parametrize(
@@ -288,3 +301,4 @@ def test_size_one_strides_of_a_weight_recompile_nothing(both):
         got = torch.autograd.grad(after, model.weight, before.detach())
     assert after.stride() == before.stride()
     assert_same(got, torch.autograd.grad(model(x), model.weight, before.detach()), 1e-4)
+    assert backwards_served() == 2

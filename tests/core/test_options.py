@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import check, leaf
+from support import backwards_served, check, leaf
 
 import lazybwd
 
@@ -35,6 +35,7 @@ def test_inductor_options_hold_for_a_backward_compiled_later(inductor):
     assert len(graphs) == 1
     y.sum().backward()
     assert len(graphs) == 2
+    assert backwards_served() == 1
 
 
 def test_a_config_patched_around_the_forward_holds_for_its_backward(inductor):
@@ -43,6 +44,7 @@ def test_a_config_patched_around_the_forward_holds_for_its_backward(inductor):
         y = inductor(lambda x: x.sin())(leaf(4))
     y.sum().backward()
     assert len(graphs) == 2
+    assert backwards_served() == 1
 
 
 def test_reduce_overhead_is_accepted_without_a_gpu(inductor):

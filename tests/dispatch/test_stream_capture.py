@@ -5,7 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
-from support import SETTLING_STEPS, Heads, assert_same, leaf, settle
+from support import (
+    SETTLING_STEPS,
+    Heads,
+    assert_same,
+    backwards_served,
+    forwards_by_plan,
+    leaf,
+    residual_forwards,
+    settle,
+)
 from support.views import transposed
 
 import lazybwd
@@ -46,9 +55,8 @@ def test_a_region_does_not_unfold_inside_a_capture(debug):
     with compiling_nothing():
         for _ in range(SETTLING_STEPS):
             step()
-    regions = lazybwd.stats()["regions"]
     step()
-    assert lazybwd.stats()["regions"] > regions
+    assert residual_forwards() == [1]
 
 
 def test_a_new_layout_is_copied_inside_a_capture_and_read_in_place_after_it(debug):
@@ -66,6 +74,7 @@ def test_a_borrowed_variant_is_kept_inside_a_capture(debug):
     torch.autograd.grad(forward(x, y), x, torch.ones(4))
     with compiling_nothing():
         assert_same(torch.autograd.grad(forward(x, y), x, torch.ones(4))[0], y)
+    assert (lazybwd.stats()["variants"], backwards_served()) == (1, 3)
 
 
 def test_other_outputs_run_uncompiled_inside_a_capture_and_are_compiled_after_it(debug):
@@ -97,3 +106,15 @@ def test_the_first_backward_compiles_wherever_it_comes_as_in_stock(debug):
     with capturing():
         debug(lambda x: x.sin())(leaf(4)).sum().backward()
     assert lazybwd.stats()["variants"] == 1
+
+
+def test_a_capture_does_not_switch_to_a_plan_that_exists_either(debug):
+    forward, x = debug(Heads()), torch.randn(256, 32)
+    settle(lambda: forward(x))
+    for _ in range(2):
+        sum(output.square().mean() for output in forward(x)).backward()
+    first, slim = forwards_by_plan()
+    with compiling_nothing():
+        for _ in range(2):
+            settle(lambda: forward(x))
+    assert forwards_by_plan() == [first + 2 * SETTLING_STEPS, slim]

@@ -5,15 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Heads, assert_same, check, grads, leaf
+from support import Heads, assert_same, check, counts, grads, leaf
 from support.views import LAYOUTS, expanded, sliced, transposed
 from torch.utils.checkpoint import checkpoint
 
 import lazybwd
-
-
-def counts(*names):
-    return [lazybwd.stats()[name] for name in names]
 
 
 def assert_slope_of_sine(fn, tangent, **keywords):
@@ -52,7 +48,7 @@ def test_one_variant_serves_every_size_and_pitch(inductor):
     fn = inductor(lambda x: x.sin(), dynamic=True)
     for rows, columns, pitch in [(12, 5, 12), (9, 5, 12), (9, 4, 8), (2, 2, 3), (4, 7, 30)]:
         assert_slope_of_sine(fn, torch.randn(rows, pitch)[:, :columns])
-    assert counts("variants") == [1]
+    assert counts("variants", "hits") == [1, 4]
 
 
 def test_a_variant_checks_what_inductor_assumed(inductor):
@@ -107,7 +103,7 @@ def test_what_a_copy_cannot_serve_runs_uncompiled_and_warns_once(both):
     with pytest.warns(lazybwd.FallbackWarning, match="max_variants=1") as warned:
         check(program, both)
     assert sum(issubclass(warning.category, lazybwd.FallbackWarning) for warning in warned) == 1
-    assert counts("variants", "fallbacks") == [1, 3]
+    assert counts("variants", "fallbacks", "hits") == [1, 3, 0]
 
 
 def test_a_backward_that_redraws_a_mask_is_compiled_even_past_the_bound(inductor):
@@ -119,6 +115,7 @@ def test_a_backward_that_redraws_a_mask_is_compiled_even_past_the_bound(inductor
     fn(x)[0].sum().backward()
     y = fn(x)[1]
     assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
+    assert counts("variants") == [2]
 
 
 def test_retain_graph_may_come_and_go(both):
@@ -133,6 +130,7 @@ def test_retain_graph_may_come_and_go(both):
         return grads(model)
 
     check(program, both)
+    assert counts("variants") == [2]
 
 
 def test_a_single_call_for_fewer_gradients_compiles_nothing_and_a_second_does(debug):
@@ -150,6 +148,7 @@ def test_a_call_for_fewer_gradients_does_not_mind_changes_to_what_it_does_not_re
     y = fn(x, w)
     x.detach().add_(1)
     assert_same(torch.autograd.grad(y, x, torch.ones(3))[0], w.detach())
+    assert counts("variants") == [2]
 
 
 def test_threads_that_miss_together_compile_each_variant_once(debug):
@@ -186,3 +185,32 @@ def test_a_backward_inside_a_compiled_training_step(debug):
         return [fn(leaf(4, 5), make(4, 5)) for make in LAYOUTS]
 
     check(program, debug)
+
+
+@pytest.mark.parametrize("other", ["output", "gradient", "layout"])
+def test_a_call_for_fewer_gradients_borrows_no_variant_that_would_be_wrong(debug, other):
+    def program(compile):
+        fn, inputs = compile(lambda a, b, c: (a * b * c, a + b + c)), [leaf(4, 5) for _ in range(3)]
+        torch.autograd.grad(fn(*inputs)[0], inputs[:2], torch.randn(4, 5))
+        output, wanted = fn(*inputs)[other == "output"], inputs[2 * (other == "gradient")]
+        return torch.autograd.grad(output, wanted, (transposed if other == "layout" else torch.randn)(4, 5))
+
+    check(program, debug)
+    assert counts("variants") == [2]
+
+
+def test_only_a_tangent_that_is_read_in_place_counts_as_bytes_not_copied(debug):
+    fn = debug(lambda x: x.sin(), options={"max_variants": 2})
+    for make in (torch.randn, transposed, transposed, sliced):
+        assert_slope_of_sine(fn, make(4, 5))
+    assert counts("bytes_not_copied", "copies") == [2 * 4 * 5 * 4, 1]
+
+
+def test_a_backward_that_computes_no_gradient_compiles_nothing(debug):
+    def program(compile):
+        x, w = leaf(3), leaf(3)
+        first, _ = compile(lambda x, w: (x.sin(), w.cos()))(x, w)
+        return torch.autograd.grad(first.sum(), w, allow_unused=True)
+
+    check(program, debug, reaches_backward=False)
+    assert counts("plans", "variants") == [1, 0]

@@ -10,7 +10,7 @@ import warnings
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from support import SETTLING_STEPS, Heads, check, grads, leaf, operators_run
+from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, operators_run
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -34,6 +34,7 @@ def ddp_whose_ranks_use_different_heads(compile):
     for head in [0] * SETTLING_STEPS + [dist.get_rank()] * 2:
         model.zero_grad()
         fn(data(256, 32))[head].square().mean().backward()
+    assert compile is eager or counts("plans", "replays") == [2, dist.get_rank()]
     return grads(model)
 
 
@@ -68,6 +69,7 @@ def fsdp_with_an_unused_head(compile):
         model.zero_grad()
         model(data(256, 32))[head].square().mean().backward()
         results.append([None if p.grad is None else p.grad.full_tensor() for p in model.parameters()])
+    assert compile is eager or counts("plans", "replays") == [2, 1]
     return results
 
 
@@ -89,6 +91,7 @@ def dtensor_with_a_slim_plan_and_a_revived_head(compile):
     for head in [0] * SETTLING_STEPS + [1]:
         y = fn(x, w)[head]
         results += torch.autograd.grad(y, (x, w), torch.ones_like(y), allow_unused=True)
+    assert compile is eager or counts("plans", "replays") == [2, 1]
     return [None if gradient is None else gradient.full_tensor() for gradient in results]
 
 
@@ -162,7 +165,6 @@ if __name__ == "__main__":
         torch.compiler.reset()
         try:
             check(program, functools.partial(torch.compile, backend=backend, fullgraph=True), 1e-4)
-            assert lazybwd.stats()["variants"] + lazybwd.stats()["replays"] > 0
             outcomes[f"{program.__name__}-{backend}"] = "ok"
         except Exception:
             outcomes[f"{program.__name__}-{backend}"] = traceback.format_exc()

@@ -124,3 +124,20 @@ fn(x).backward(torch.ones(3, 4).t())
     artifacts = [line for line in trace.read_text().splitlines() if '"name": "lazybwd_variant"' in line]
     assert len(artifacts) == 2
     assert all('"frame_id": 0' in line for line in artifacts)
+
+
+def test_the_report_counts_each_backward_that_stock_refuses(debug):
+    fn, x, w = debug(lambda x, w: (x.sin(), w.cos())), leaf(3), leaf(3)
+
+    def refused():
+        return lazybwd.explain().regions[0]["beyond_stock"]
+
+    fn(x, w)[0].sum().backward()
+    assert refused() == 0
+    torch.autograd.grad(fn(x, w)[0].sum(), x, create_graph=True)
+    assert refused() == 1
+    torch.autograd.grad(fn(x, w)[0], x, torch.ones(2, 3), is_grads_batched=True)
+    assert refused() == 2
+    for output in fn(x, w):
+        output.sum().backward()
+    assert refused() == 3

@@ -20,7 +20,7 @@ from gpu_support import (
     randn,
     take_gradients,
 )
-from support import SETTLING_STEPS, Heads, assert_same, check, eager
+from support import SETTLING_STEPS, Heads, assert_same, backwards_served, check, eager
 from torch import nn
 
 import lazybwd
@@ -122,6 +122,7 @@ def test_bf16_autocast_is_as_accurate_as_eager(inductor, head):
             assert got.dtype == want.dtype
             rounding = torch.finfo(torch.bfloat16).eps * truth.norm()
             assert (got - truth).norm() <= max(2 * (want - truth).norm(), rounding)
+    assert backwards_served() == 1
 
 
 def test_an_fp32_island_keeps_its_precision_in_the_backward(inductor):

@@ -20,7 +20,7 @@ from gpu_support import (
     randn,
     take_gradients,
 )
-from support import SETTLING_STEPS, Heads, assert_same, check, eager
+from support import SETTLING_STEPS, Heads, assert_same, backwards_served, check, eager
 from torch._inductor import cudagraph_trees
 
 import lazybwd
@@ -153,10 +153,12 @@ def test_a_replay_never_reads_an_input_whose_memory_a_later_graph_has_reused(gra
         assert "keep_inputs" in str(refusal)
     else:
         assert_same(actual, expected)
+    assert backwards_served() >= 3 * ROUNDS
 
 
 def test_dropout_draws_a_recorded_forwards_mask_again(graphed):
     assert_dropout_is_replayed(graphed, steps=ROUNDS + 1)
+    assert lazybwd.stats()["replays"] > ROUNDS
 
 
 @cuda_only
@@ -240,6 +242,7 @@ def test_a_backward_never_reads_what_a_later_step_has_overwritten(graphed, marke
             step(forward, interrupted=True)
     else:
         assert_same(step(forward, interrupted=True), step(saves_an_intermediate, interrupted=True))
+    assert backwards_served() > 2 * ROUNDS
 
 
 def checkpointed_attention(dropout):

@@ -1,11 +1,12 @@
 """Where the steps of `mode="reduce-overhead"` begin and end, as PyTorch's real manager of CUDA graphs sees them."""
 
 import functools
+import weakref
 
 import pytest
 import torch
 import torch.utils.checkpoint
-from support import Heads, assert_same, check, eager, leaf
+from support import SETTLING_STEPS, Heads, assert_same, backwards_served, check, counts, eager, forwards_by_plan, leaf
 from support.stand_ins.graph_trees import graph_trees
 
 import lazybwd
@@ -82,10 +83,15 @@ def test_a_step_whose_only_backward_has_no_kernels_ends(trees, graphed):
         output = forward(leaf(4, 4), torch.randn(4, 4))
         output.backward(torch.randn(4, 4))
     assert trees.calls[-2:] == ["replay forward at 0"] * 2
+    assert forwards_by_plan() == [STEPS]
 
 
-@pytest.mark.parametrize("max_variants", [1, 8])
-def test_retain_graph_comes_and_goes(trees, graphed, max_variants):
+@pytest.mark.parametrize(
+    ("region", "max_variants"),
+    [(region, 1), (region, 8), (lambda x: x.tanh(), 8)],
+    ids=["one variant", "room for more", "nothing to donate"],
+)
+def test_retain_graph_comes_and_goes(trees, graphed, region, max_variants):
     """With room for one variant, the graph that was recorded without `retain_graph` must serve it too."""
     options = {"triton.cudagraphs": True, "max_variants": max_variants}
 
@@ -99,6 +105,7 @@ def test_retain_graph_comes_and_goes(trees, graphed, max_variants):
 
     check(program, graphed)
     assert trees.calls[-4:] == REPLAYED * 2
+    assert counts("variants") == [min(max_variants, 2)]
 
 
 def test_a_compiled_function_may_come_between_two_backwards(trees, graphed):
@@ -141,6 +148,7 @@ def test_marking_each_step_lets_a_forward_come_between_two_backwards(graphed):
     for _ in range(STEPS):
         torch.compiler.cudagraph_mark_step_begin()
         assert_same(interrupted_step(forward, forward), interrupted_step(region, region))
+    assert backwards_served() == 2 * STEPS
 
 
 def test_a_backward_that_reads_only_its_inputs_outlives_its_step(graphed):
@@ -181,3 +189,37 @@ def test_checkpointed_attention_without_dropout_saves_no_generator(graphed):
 
     check(program, graphed)
     assert 0 < lazybwd.stats()["saved_bytes"][0] < torch.get_rng_state().nbytes
+
+
+def test_a_graphed_region_stays_with_its_first_plan(graphed):
+    forward, x = graphed(Heads()), torch.randn(256, 32)
+    for _ in range(SETTLING_STEPS):
+        torch.autograd.grad(forward(x)[0].square().mean(), forward.main.weight)
+    assert forwards_by_plan() == [SETTLING_STEPS]
+
+
+def test_separate_backwards_replay_once_and_are_then_graphed(trees, graphed):
+    def program(compile):
+        forward, gradients = compile(lambda x, y: (region(x), region(y))), []
+        for order in [(0, 1), (1, 0)] * STEPS:
+            torch.compiler.cudagraph_mark_step_begin()
+            inputs = leaf(4, 4), leaf(4, 4)
+            losses = [mean_square(output) for output in forward(*inputs)]
+            gradients += [torch.autograd.grad(losses[part], inputs[part])[0].clone() for part in order]
+        return gradients
+
+    check(program, graphed, 1e-4)
+    # The first step's two variants, and one for each part, whether it comes first or last.
+    assert counts("replays", "variants") == [1, 4]
+    assert trees.calls[-3:] == [*REPLAYED, "replay backward at 2"]
+
+
+def test_an_independent_output_does_not_hold_the_inputs_of_a_graphed_forward(graphed):
+    forward, weights = graphed(lambda x, a, b: (region(x + a), region(x + b))), (leaf(4, 4), leaf(4, 4))
+    for _ in range(2):
+        x = torch.randn(4, 4)
+        outputs, reference = forward(x, *weights), weakref.ref(x)
+        torch.autograd.grad(outputs[0].sum(), weights[0])
+        del x
+    assert reference() is None
+    assert backwards_served() == 2

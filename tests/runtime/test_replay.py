@@ -3,7 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, Heads, assert_same, check, eager, grads, leaf, operators_run, settle
+from support import (
+    SETTLING_STEPS,
+    Heads,
+    assert_same,
+    backwards_served,
+    check,
+    counts,
+    eager,
+    forwards_by_plan,
+    grads,
+    leaf,
+    operators_run,
+    settle,
+)
 from torch import nn
 
 import lazybwd
@@ -115,6 +128,7 @@ def test_a_changed_saved_tensor_is_eagers_error(debug):
     y.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+    assert forwards_by_plan() == [1]
 
 
 def test_without_kept_inputs_a_replay_works_while_they_live_and_then_names_the_option(debug):
@@ -153,6 +167,7 @@ def test_separate_backwards_may_begin_after_the_plan_has_slimmed(debug):
         return actor.grad, critic.grad
 
     check(program, debug, 1e-4)
+    assert counts("plans", "replays") == [2, 1]
 
 
 @pytest.mark.parametrize("retain", [False, True])
@@ -166,6 +181,7 @@ def test_input_gradients_first_and_weight_gradients_later_each_pay_for_themselve
         second = operators_run(lambda: got.extend(torch.autograd.grad(y, weights, tangent)))  # noqa: B023
         assert_same(got, want)
     assert [(part.count("aten::mm"), part.count("aten::addmm")) for part in (first, second)] == [(3, 0), (5, 0)]
+    assert counts("variants", "replays") == ([2, 0] if retain else [3, 1])
 
 
 def test_the_same_output_twice_is_eagers_error_even_where_separate_backwards_work(debug):
@@ -176,6 +192,7 @@ def test_the_same_output_twice_is_eagers_error_even_where_separate_backwards_wor
         with pytest.raises(RuntimeError, match="second time"):
             first.sum().backward()
         second.sum().backward()
+    assert replays() == 1
 
 
 def test_twice_through_a_region_that_saves_nothing_is_fine_as_in_eager(debug):
@@ -187,6 +204,7 @@ def test_twice_through_a_region_that_saves_nothing_is_fine_as_in_eager(debug):
         return x.grad
 
     check(program, debug)
+    assert (backwards_served(), replays()) == (2, 0)
 
 
 def logged_zeta(x):
@@ -257,6 +275,7 @@ def test_separate_backwards_through_a_shared_trunk_succeed(debug):
         return grads(model)
 
     check(program, debug)
+    assert replays() == 1
 
 
 def test_a_change_that_moves_no_version_goes_unnoticed_by_a_replay(debug):
@@ -266,6 +285,7 @@ def test_a_change_that_moves_no_version_goes_unnoticed_by_a_replay(debug):
     side = fn(x)[1]
     model.side[0].bias.data.add_(1)
     assert_same(torch.autograd.grad(side.mean(), weight), torch.autograd.grad(model(x)[1].mean(), weight))
+    assert replays() == 1
 
 
 def test_an_inference_tensor_that_the_plan_does_not_save_is_a_fine_input(debug):
@@ -277,3 +297,48 @@ def test_an_inference_tensor_that_the_plan_does_not_save_is_a_fine_input(debug):
         return first, torch.autograd.grad(first[0].sum(), x)
 
     check(program, debug)
+    assert replays() == 1
+
+
+def test_an_uncompiled_replay_draws_the_forwards_mask_and_frees_the_graph(debug):
+    x, rows = leaf(64), torch.randn(2, 3, 64)
+    y = debug(lambda x: F.dropout(x.exp()))(x)
+    with pytest.warns(lazybwd.FallbackWarning, match="cannot trace"):
+        (gradients,) = torch.vmap(torch.vmap(lambda row: torch.autograd.grad(y, x, row)))(rows)
+    assert_same(gradients, rows * y)
+    with pytest.raises(RuntimeError, match="Trying to backward through the graph a second time"):
+        y.sum().backward()
+
+
+def test_a_backward_that_can_neither_replay_nor_use_its_saved_tensors_says_why(debug):
+    fn = debug(lambda x, a, b: ((x + a).exp(), (x + b).exp()), options={"keep_inputs": False})
+    a, b = leaf(3), leaf(3)
+    first, second = fn(torch.randn(3), a, b)
+    first.sum().backward(inputs=[a])
+    with pytest.raises(RuntimeError, match=r"a second time without retain_graph=True.*x has been freed"):
+        second.sum().backward()
+    with pytest.raises(RuntimeError, match=r"has create_graph=True.*x has been freed"):
+        torch.autograd.grad(second.sum(), b, create_graph=True)
+
+
+def test_a_separate_backward_that_reads_no_saved_tensor_needs_no_replay(debug):
+    def program(compile):
+        a, b = leaf(3), leaf(3)
+        for output in compile(lambda a, b: (a.sin(), b * 2))(a, b):
+            output.sum().backward()
+        return a.grad, b.grad
+
+    check(program, debug)
+    assert replays() == 0
+
+
+def test_a_region_with_an_output_that_cannot_be_differentiated_still_gives_eagers_errors(debug):
+    fn, start = debug(logged_zeta), (torch.rand(5) + 2).requires_grad_()
+    x = start + 0
+    changed, twice = fn(x)[0], fn(start + 0)[0]
+    twice.backward()
+    with pytest.raises(RuntimeError, match="Trying to backward through the graph a second time"):
+        twice.backward()
+    x.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation: x"):
+        changed.backward()

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from support import leaf
+from support import backwards_served, counts, leaf
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index, store_user_object_weakrefs
 
 seen = []
@@ -36,3 +36,4 @@ def test_the_table_of_streams_is_put_back(debug, create_graph):
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x, create_graph=create_graph)[0], x.cos())
     store_user_object_weakrefs()
     assert set(seen) == {stream}
+    assert (backwards_served(), *counts("replays")) == (2, 2 * create_graph)

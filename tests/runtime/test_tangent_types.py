@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, leaf
+from support import assert_same, backwards_served, check, counts, leaf
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
@@ -42,6 +42,7 @@ def test_nested_vmaps_replay_uncompiled(debug):
 
     with pytest.warns(lazybwd.FallbackWarning, match="cannot trace"):
         check(program, debug)
+    assert counts("variants", "replays") == [0, 1]
 
 
 def test_inductors_random_numbers_are_never_replayed_uncompiled(inductor):
@@ -88,6 +89,7 @@ def test_a_subclass_that_cannot_be_traced_replays_uncompiled(debug):
 
     with pytest.warns(lazybwd.FallbackWarning, match="cannot trace"):
         check(program, debug)
+    assert counts("variants", "replays") == [0, 1]
 
 
 def pair(*size):
@@ -176,3 +178,5 @@ def test_compiled_autograd(debug, from_the_start):
         with compiled_autograd():
             y.t()[0].sum().backward()
         assert_same((x.grad, w.grad), want)
+    assert bool(lazybwd.explain().regions[0]["left_to_stock"]) == from_the_start
+    assert backwards_served() == (0 if from_the_start else 3)
