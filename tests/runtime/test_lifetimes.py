@@ -308,15 +308,14 @@ def test_each_saved_tensor_is_freed_after_its_last_use_in_the_backward(debug):
     assert counts("saved_bytes") == [[8 * NBYTES]]
 
 
-def test_a_tangent_is_freed_after_its_last_use_in_the_backward(debug):
-    fn, x = debug(lambda x: x.cumsum(0).cumsum(0)), leaf(*SIZE)
-
-    def step():
-        loss = (fn(x) * 2).sum()
+def test_a_tangent_is_freed_as_early_in_the_backward_as_in_stock(debug):
+    def peak(backend):
+        fn, x = debug(lambda x: x.cumsum(0).cumsum(0), backend=backend), leaf(*SIZE)
+        warm_up, loss = ((fn(x) * 2).sum() for _ in range(2))
+        torch.autograd.grad(warm_up, x)
         return memory(lambda: torch.autograd.grad(loss, x)).peak
 
-    step()
-    assert step() < 2.5 * NBYTES
+    assert peak("lazybwd_eager") <= peak("aot_eager")
     assert counts("variants") == [1]
 
 
