@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Heads, assert_same, check, counts, grads, leaf
+from support import Heads, assert_same, backwards_served, check, counts, grads, leaf
 from support.views import LAYOUTS, expanded, sliced, transposed
 from torch.utils.checkpoint import checkpoint
 
@@ -173,6 +173,7 @@ def test_stock_inductor_in_the_same_process_is_untouched(inductor):
         x, w = leaf(3), leaf(3)
         compile(heads)(x, w)[0].sum().backward()
         assert_same(w.grad, unused)
+    assert backwards_served() == 2
 
 
 def test_a_backward_inside_a_compiled_training_step(debug):

@@ -283,6 +283,7 @@ def test_an_overwritten_input_that_no_gradient_depends_on_is_not_copied_and_is_n
     assert_same(second_derivative(y, a)[0], y / 4)
     assert (calls[0], model.calls[0]) == (1, 1)
     assert memory(lambda: fn(a, calls)).held < calls.nbytes
+    assert counts("replays") == [1]
 
 
 def test_without_keep_inputs_an_overwritten_argument_is_never_replayed_from_its_new_value(debug):
