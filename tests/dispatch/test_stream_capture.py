@@ -45,7 +45,7 @@ def test_a_later_plan_waits_until_the_capture_is_over(debug):
     assert lazybwd.stats()["plans"] == 2
 
 
-def test_a_region_does_not_unfold_inside_a_capture(debug):
+def test_a_region_does_not_take_the_residual_form_inside_a_capture(debug):
     forward, x = debug(Heads()), leaf(256, 32)
 
     def step():

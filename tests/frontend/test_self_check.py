@@ -66,9 +66,8 @@ def reorder_saved_tensors(monkeypatch):
 
     def reversing(function):
         def run(ctx, inputs):
-            result = runner(function)(ctx, inputs)
-            ctx.save_for_backward(*reversed(ctx.to_save))
-            return result
+            outputs, scalars, saved = runner(function)(ctx, inputs)
+            return outputs, scalars, saved[::-1]
 
         return run
 

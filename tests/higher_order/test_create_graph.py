@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lazybwd
 
-STEPS_TO_UNFOLD = SETTLING_STEPS + 1
+STEPS_TO_RESIDUAL_FORM = SETTLING_STEPS + 1
 
 
 def slope(y, x):
@@ -163,7 +163,7 @@ def test_a_region_that_changes_inputs_which_share_memory_cannot_be_replayed(debu
 
 def train_on_second_derivatives(compile, model, rows=lambda step: 256, after_each_step=lambda: None, **keywords):
     fn, results = compile(model, **keywords), []
-    for step in range(STEPS_TO_UNFOLD):
+    for step in range(STEPS_TO_RESIDUAL_FORM):
         model.zero_grad()
         x = leaf(rows(step), 2)
         u = fn(x)
@@ -175,7 +175,7 @@ def train_on_second_derivatives(compile, model, rows=lambda step: 256, after_eac
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_steady_second_derivative_unfolds_and_stops_replaying(debug, dynamic):
+def test_a_steady_second_derivative_takes_the_residual_form_and_stops_replaying(debug, dynamic):
     def program(compile):
         rows = (lambda step: 256 + step) if dynamic else (lambda step: 256)
         return train_on_second_derivatives(compile, network(), rows, note_replays, dynamic=dynamic)
@@ -189,7 +189,7 @@ def test_a_steady_second_derivative_unfolds_and_stops_replaying(debug, dynamic):
     assert replays[-1] == replays[-3] > 0
 
 
-def test_an_unfolded_region_runs_no_more_matmuls_than_eager(debug):
+def test_the_residual_form_runs_no_more_matmuls_than_eager(debug):
     def program(compile):
         model, x = network(), leaf(256, 2)
         fn = compile(model)
@@ -197,7 +197,7 @@ def test_an_unfolded_region_runs_no_more_matmuls_than_eager(debug):
         def step():
             slope(fn(x), x).square().mean().backward(inputs=list(model.parameters()))
 
-        for _ in range(STEPS_TO_UNFOLD):
+        for _ in range(STEPS_TO_RESIDUAL_FORM):
             step()
         return sum(name in ("aten::mm", "aten::addmm") for name in operators_run(step))
 
@@ -205,11 +205,11 @@ def test_an_unfolded_region_runs_no_more_matmuls_than_eager(debug):
     assert any(residual_forwards())
 
 
-def test_an_unfolded_region_serves_every_other_backward_and_folds_again(debug):
+def test_the_residual_form_serves_every_other_backward_and_then_gives_way(debug):
     def program(compile):
         model, x = network(nn.LayerNorm(32)), leaf(256, 2)
         fn = compile(model)
-        for _ in range(STEPS_TO_UNFOLD):
+        for _ in range(STEPS_TO_RESIDUAL_FORM):
             slope(fn(x), x).square().mean().backward()
         outputs = [fn(x) for _ in range(3)]
         rows = torch.randn(2, 256, 1)
@@ -273,7 +273,7 @@ def test_a_steady_gradient_penalty_through_inductor(inductor):
     def program(compile):
         model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.Softplus(), nn.Flatten(), nn.Linear(8 * 14 * 14, 1))
         fn = compile(model)
-        for _ in range(STEPS_TO_UNFOLD):
+        for _ in range(STEPS_TO_RESIDUAL_FORM):
             model.zero_grad()
             x = leaf(8, 2, 16, 16)
             y = fn(x)

@@ -342,3 +342,26 @@ def test_a_region_with_an_output_that_cannot_be_differentiated_still_gives_eager
     x.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation: x"):
         changed.backward()
+
+
+def test_a_replay_with_retain_graph_frees_nothing(debug):
+    def program(compile):
+        x = leaf(256, 32)
+        fn = compile(Heads())
+        settle(lambda: fn(x))
+        main, side = fn(x)
+        return [torch.autograd.grad(each.sum(), x, retain_graph=True) for each in (side, side, main)]
+
+    check(program, debug)
+    assert lazybwd.stats()["replays"] == 2
+
+
+def test_a_region_that_changes_an_inputs_metadata_cannot_be_replayed(debug):
+    def fn(x, w):
+        torch.ops.aten.t_(x)  # Dynamo breaks the graph at the method.
+        return (x @ w).sin(), (x @ w).cos()
+
+    first, second = debug(fn)(torch.randn(3, 4), leaf(3, 2))
+    first.sum().backward()
+    with pytest.raises(RuntimeError, match="it changes an input's metadata"):
+        second.sum().backward()

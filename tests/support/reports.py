@@ -16,11 +16,11 @@ def forwards_by_plan():
 
 
 def backwards_served():
-    """Rises with each backward that runs a variant or a replay. Hits and misses leave out a borrowed variant."""
+    """Rises with each backward that runs a variant or a replay."""
     return sum(variant["calls"] for plan in plans() for variant in plan["variants"]) + lazybwd.stats()["replays"]
 
 
 def residual_forwards():
     """For each region that has taken the residual form, how many forwards have run in it."""
-    regions = [region for region in lazybwd.explain().regions if region["name"].startswith("the unfolded forward")]
+    regions = [each for each in lazybwd.explain().regions if each["name"].startswith("the forward with residuals")]
     return [sum(plan["forwards"] for plan in region["plans"]) for region in regions]
