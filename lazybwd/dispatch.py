@@ -80,10 +80,11 @@ class Dispatcher:
         """Each input's gradient. Both lists are emptied, so that each tensor is freed after its last use."""
         args, subclass_grads = self.plan.args, self.plan.traced.gradients
         values = args.in_order(metadata.scalars, saved, tangents if args.plain else args.flatten(tangents, metadata))
-        del saved[:], tangents[:]
+        saved.clear()
+        tangents.clear()
         for arg, stride, copy in call.restrides:
             values[arg] = (copied if copy else restrided)(values[arg], stride)
-        values = [*call.symbols, *map(values.__getitem__, call.reads)]
+        values = call.symbols + [values[arg] for arg in call.reads]
         self._region.count_call(call.variant.record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
         flat = call.variant.run(values)
         return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat

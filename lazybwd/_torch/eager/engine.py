@@ -23,7 +23,6 @@ graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_ta
 _current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
 all_grads_are_needed: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
-_version_of = operator.attrgetter("_version")
 _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
@@ -75,7 +74,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def versions(tensors: Tensors) -> list[int]:
     try:
-        return list(map(_version_of, tensors))
+        return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [version(tensor) for tensor in tensors]
 
