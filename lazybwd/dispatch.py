@@ -62,12 +62,14 @@ class Dispatcher:
         self.first_symbols = self.first_symbols or metadata.symbols
         self.record.note_saved_bytes(self.plan.bytes_held(saved, inputs), stock_saves)
 
-    def prepare(self, scope: Scope, metadata: SavedMetadata, tangents: Sequence[Any], donates: bool) -> PreparedCall:
+    def prepare(
+        self, scope: Scope, metadata: SavedMetadata, tangents: Sequence[Any], donates: bool, may_borrow: bool = True
+    ) -> PreparedCall:
         self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
         key = (scope.defined_tangents, scope.needed_grads, (donates, metadata.symbols, metadata.strides, *layouts))
-        call = self._recent.get(key) or self._borrow(*key)
+        call = self._recent.get(key) or (self._borrow(*key) if may_borrow else None)
         if call is None:
             call = self._find(scope, metadata, parts, donates)
             if not cudagraphs.is_capturing():  # A capture makes do with existing variants, which later calls must not.

@@ -77,6 +77,17 @@ def test_a_borrowed_variant_is_kept_inside_a_capture(debug):
     assert (lazybwd.stats()["variants"], backwards_served()) == (1, 3)
 
 
+def test_a_borrowed_variant_is_given_up_inside_a_capture_if_what_it_reads_has_changed(debug):
+    forward, x, y = debug(lambda x, y: x * y), leaf(4), leaf(4)
+    forward(x, y).backward(torch.ones(4))
+    first, second = forward(x, y), forward(x, y)
+    x.detach().add_(1)
+    with compiling_nothing(), pytest.warns(lazybwd.FallbackWarning, match="being captured"):
+        assert_same(torch.autograd.grad(first, x, torch.ones(4))[0], y)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(second, y, torch.ones(4))
+
+
 def test_other_outputs_run_uncompiled_inside_a_capture_and_are_compiled_after_it(debug):
     forward, x = debug(lambda x: (x.sin(), x.exp())), leaf(4)
     forward(x)[0].sum().backward()
