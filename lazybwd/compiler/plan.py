@@ -11,8 +11,9 @@ from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
 from lazybwd.compiler.saved_aliases import SavedAliases
-from lazybwd.core.signature import ALL, ArgIndex, Scope, bits
-from lazybwd.passes.prune import Pruned, prune
+from lazybwd.core.signature import ALL, ArgIndex, Scope
+from lazybwd.passes.prune import Pruned, is_known_scalar, prune
+from lazybwd.passes.reach import Reach
 
 Results = tuple[Sequence[Any], list[Any], SavedMetadata]
 """A forward's outputs, its saved values, and the rest of what its backward needs."""
@@ -36,21 +37,27 @@ class Plan:
         self.input_names = graph.input_names if self.has_own_inputs else numbered
         self.args = BackwardArgs(traced, scope)
         self.aliases = SavedAliases(traced, self.args, graph.cloned if traced.num_inputs == len(graph) else ())
+        self.tangent_slots: dict[int, int] = {
+            arg: slot
+            for slot, parts in enumerate(self.args.parts)
+            for arg in parts
+            if isinstance(self.args.specs[arg], TensorSpec) and self.args.specs[arg].differentiable
+        }
+        """The backward's arguments that hold a tangent's values, each with its slot."""
+        ranges = map(subclasses.flat_range, traced.gradients) if traced.gradients else None
+        self.gradient_outputs = dict(enumerate(ranges or (range(i, i + 1) for i in range(traced.num_inputs))))
+        """For each input, the backward's outputs that make up its gradient."""
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
     def _pruned(self, defined_tangents: int, needed_grads: int) -> Pruned:
-        args, subclass_grads = self.args, self.traced.gradients
-        tangents: dict[int, bool] = {
-            arg: bool(defined_tangents >> slot & 1)
-            for slot, parts in enumerate(args.parts)
-            for arg in parts
-            if isinstance(args.specs[arg], TensorSpec) and args.specs[arg].differentiable
-        }
-        gradients = {
-            index: subclasses.flat_range(subclass_grads[index]) if subclass_grads else range(index, index + 1)
-            for index in bits(needed_grads, len(subclass_grads) if subclass_grads else self.traced.num_inputs)
-        }
-        return prune(self.traced.backward, args.symbols.symbols, tangents, gradients)
+        tangents = {arg: bool(defined_tangents >> slot & 1) for arg, slot in self.tangent_slots.items()}
+        wanted = {index: outputs for index, outputs in self.gradient_outputs.items() if needed_grads >> index & 1}
+        return prune(self.traced.backward, self.args.symbols.symbols, tangents, wanted)
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        is_size = functools.partial(is_known_scalar, symbols=set(self.args.symbols.symbols))
+        return Reach(self.traced.backward, self.tangent_slots, self.gradient_outputs, is_size)
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> Results:
         outputs, scalars, saved = self.aliases.run_forward(ctx, inputs)

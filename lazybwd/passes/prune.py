@@ -59,6 +59,11 @@ def prune(
     return Pruned(SpecGraph(graph, backward.attributes), reads, gradients, removed)
 
 
+def is_known_scalar(node: Node, symbols: set[Expr]) -> bool:
+    scalar = spec(node)
+    return isinstance(scalar, ScalarSpec) and scalar.type is int and symbols_in([scalar.expr]) <= symbols
+
+
 class _Flow:
     """Which nodes follow a tangent, which of them are reached, and which are zero."""
 
@@ -75,8 +80,7 @@ class _Flow:
                 self._visit(node)
 
     def is_known_scalar(self, node: Node) -> bool:
-        scalar = spec(node)
-        return isinstance(scalar, ScalarSpec) and scalar.type is int and symbols_in([scalar.expr]) <= self._symbols
+        return is_known_scalar(node, self._symbols)
 
     def _visit(self, node: Node) -> None:
         sources: Any = node.args[1] if node.target is GATE else node.all_input_nodes
