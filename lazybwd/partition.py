@@ -1,4 +1,4 @@
-"""Region graph + scope -> plan: one joint graph for just those outputs and gradients, and its own min-cut."""
+"""Region graph + scope -> plan: the whole joint graph, cut so that the backward for that scope is the cheap one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,28 +11,46 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
-from lazybwd.core.signature import NO_BACKWARD, Scope
+from lazybwd.core.signature import ALL, NO_BACKWARD, Scope, mask_of
+from lazybwd.cut.saved_values import Bet, Chooser
 
 
 def first_plan(
     graph: RegionGraph, module: GraphModule, examples: Sequence[Any], settings: Settings
 ) -> Plan | Callable[..., Any]:
     """A region that needs no backward has no plan, only a compiled function."""
+    scope, chooser = Scope(), _chooser(graph, None, settings)
     try:
-        scope, forward = Scope(), compile_forward(module, examples, settings, Scope(), {})
+        forward = compile_forward(module, examples, settings, scope, {}, chooser)
     except UntraceableBackward:
         # Some output has no derivative. The first backward will show which outputs are needed.
-        scope, forward = NO_BACKWARD, compile_forward(graph.copy_to_compile(), examples, settings, NO_BACKWARD, {})
-    return Plan(graph, scope, settings, forward, None) if isinstance(forward, CompiledForward) else forward
+        scope = NO_BACKWARD
+        forward = compile_forward(graph.copy_to_compile(), examples, settings, scope, {}, chooser)
+    return Plan(graph, scope, scope, settings, forward, None) if isinstance(forward, CompiledForward) else forward
 
 
-def later_plan(graph: RegionGraph, scope: Scope, inputs: Sequence[Any], tangents: Any, settings: Settings) -> Plan:
-    """`tangents` are only read where `scope.tangent_types` names a subclass."""
+def later_plan(
+    graph: RegionGraph, first: Plan, scope: Scope, inputs: Sequence[Any], tangents: Any, settings: Settings
+) -> Plan:
+    """`tangents` are only read where `scope.tangent_types` names a subclass. May raise NoGain."""
+    is_whole = first.has_backward and not scope.tangent_types
+    serves = Scope(ALL, ALL, scope.autocast) if is_whole else scope
+    chooser = _chooser(graph, _bet(first, scope) if serves != scope else None, settings)
     shapes, _, examples = graph.examples(inputs)
     wrapped = [slot for slot, type_ in scope.tangent_types if not isinstance(type_, subclasses.Batched)]
     with settings.compiling(shapes, "plan"), settings.as_in_the_forward():
         fakes = {slot: shapes.example_like(tangents[slot]) for slot in wrapped}
-        forward = compile_forward(graph.copy_to_compile(), examples, settings, scope, fakes)
+        forward = compile_forward(graph.copy_to_compile(), examples, settings, serves, fakes, chooser)
     if not isinstance(forward, CompiledForward):
         raise CannotTrace("traced again, it needs no backward")
-    return Plan(graph, scope, settings, forward, graph.check(shapes))
+    return Plan(graph, scope, serves, settings, forward, graph.check(shapes))
+
+
+def _chooser(graph: RegionGraph, bet: Bet | None, settings: Settings) -> Chooser:
+    return Chooser(bet, tuple(graph.cloned), len(graph), settings.users_outputs)
+
+
+def _bet(first: Plan, scope: Scope) -> Bet:
+    defined = [arg for arg, slot in first.tangent_slots.items() if scope.defined_tangents >> slot & 1]
+    needed = [outputs for index, outputs in first.gradient_outputs.items() if scope.needed_grads >> index & 1]
+    return Bet(mask_of(map(first.args.tangents.index, defined)), mask_of(each for part in needed for each in part))

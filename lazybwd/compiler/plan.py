@@ -24,19 +24,29 @@ _NO_METADATA = SavedMetadata()
 
 class Plan:
     def __init__(
-        self, graph: RegionGraph, scope: Scope, settings: Settings, forward: CompiledForward, accepts: Check | None
+        self,
+        graph: RegionGraph,
+        scope: Scope,
+        serves: Scope,
+        settings: Settings,
+        forward: CompiledForward,
+        accepts: Check | None,
     ) -> None:
         """`accepts` is for a plan that may assume more of the region's inputs than Dynamo's guards do."""
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
+        self.serves = serves
+        """What its backward can do. For more than `scope`, it recomputes a part of the forward."""
         self.traced = traced = forward.traced
-        self.has_backward = bool(scope.defined_tangents)
+        self.has_backward = bool(serves.defined_tangents)
         """A first plan has none if its joint graph could not be traced whole. Every backward then replays."""
         self.has_own_inputs = traced.num_inputs == len(graph) and not traced.mutates_metadata
         """Whether the node's inputs are the graph's. AOTAutograd merges mutated inputs that share memory."""
         numbered = [f"input {index}" for index in range(traced.num_inputs)]
         self.input_names = graph.input_names if self.has_own_inputs else numbered
         self.args = BackwardArgs(traced, scope)
-        self.aliases = SavedAliases(traced, self.args, graph.cloned if traced.num_inputs == len(graph) else ())
+        self.aliases = SavedAliases(traced, self.args)
+        self.saved_inputs = frozenset(index for _, index in self.aliases.inputs)
+        """The inputs that it saves where they lie."""
         self.tangent_slots: dict[int, int] = {
             arg: slot
             for slot, parts in enumerate(self.args.parts)
@@ -60,7 +70,7 @@ class Plan:
         return Reach(self.traced.backward, self.tangent_slots, self.gradient_outputs, is_size)
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> Results:
-        outputs, scalars, saved = self.aliases.run_forward(ctx, inputs)
+        outputs, scalars, saved = self.traced.run_forward(ctx, inputs)
         metadata = self.args.read_metadata(scalars, saved, outputs) if self.args.need_metadata else _NO_METADATA
         return outputs, saved, metadata
 
@@ -82,9 +92,9 @@ class Plan:
             sizes.pop(part.untyped_storage().data_ptr(), None)
         return sum(sizes.values())
 
-    def reads_saved_values(self, scope: Scope) -> bool:
-        reads = self.pruned(scope.defined_tangents, scope.needed_grads).reads
-        return not self.has_backward or bool(self.args.saved_among(reads))
+    def saved_read_for(self, scope: Scope) -> int:
+        """A bit for each saved value that the backward for `scope` reads."""
+        return self.reach.reads_for(scope.defined_tangents, scope.needed_grads) >> len(self.args.scalars)
 
     def input_aliased_by(self, arg: ArgIndex) -> int | None:
         return self.traced.input_owners.get(self.traced.forward.bases[self.args.forward_outputs[arg]])

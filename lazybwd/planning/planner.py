@@ -11,6 +11,7 @@ from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Scope
+from lazybwd.cut.saved_values import NoGain
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import CompileBudget, Role
@@ -27,12 +28,12 @@ class Planner:
         self.first = self._active = Dispatcher(first, record, full, max_variants)
         self._all = [self.first]
         self._chosen: dict[Scope, Dispatcher] = {}
+        self._without_gain = 0
 
-    def for_forward(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> Dispatcher:
-        """`to_keep` are the inputs that only a later plan would have to keep."""
+    def for_forward(self, inputs: Sequence[Any]) -> Dispatcher:
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if self.policy.step() and not engine.is_recomputing() and not cudagraphs.is_capturing():
-            self._reconsider(inputs, to_keep)
+            self._reconsider(inputs)
         active = self._active
         if active is self.first or engine.is_checkpointing():
             return self.first  # A checkpoint's recomputation cannot tell which plan ran, and must save the same.
@@ -40,34 +41,41 @@ class Planner:
             return self._narrowest(self._accepting(inputs), active.plan.scope) or self.first
         return active
 
-    def _reconsider(self, inputs: Sequence[Any], to_keep: Sequence[int]) -> None:
+    def _reconsider(self, inputs: Sequence[Any]) -> None:
         target = self.policy.review()
         if target is None:
             return
         scope, settled = target
+        if scope.tangent_types and self.first.plan.traced.forward.generators:
+            return  # Such a plan serves nothing else, and a replay may not find the same random numbers.
         if settled and scope not in self._chosen and len(self._chosen) < REMEMBERED_SCOPES:
             self.policy.review_soon()  # In case the compile is interrupted, or is not allowed now.
             if logs.optional_compiles_allowed() and not engine.is_checkpointing():
-                self._chosen[scope] = self._choose(scope, inputs, to_keep)
+                self._chosen[scope] = self._choose(scope, inputs)
         if settled and scope in self._chosen:
             self._active = self._chosen[scope]
         elif not self._active.plan.scope.covers(scope):
             self._active = self._narrowest(self._all, scope) or self._active
 
-    def _choose(self, scope: Scope, inputs: Sequence[Any], to_keep: Sequence[int]) -> Dispatcher:
+    def _choose(self, scope: Scope, inputs: Sequence[Any]) -> Dispatcher:
         serving = self._narrowest(self._all, scope)
-        if scope.tangent_types or len(self._all) >= _MAX_OPTIONAL_PLANS:
+        if scope.tangent_types or len(self._all) + self._without_gain >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
-        input_bytes = {index: inputs[index].numel() * inputs[index].element_size() for index in to_keep}
-        if serving and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope, input_bytes):
+        if serving and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope):
             return serving
+
+        def find() -> Dispatcher | None:
+            return next((each for each in self._all if each.plan.scope == scope), None)
+
+        def build() -> Dispatcher:
+            try:
+                return self._build(scope, inputs, (), self.first.plan.settings)
+            except NoGain:
+                self._without_gain += 1
+                return serving or self._build(Scope(ALL, ALL, scope.autocast), inputs, (), self.first.plan.settings)
+
         try:
-            return self.budget.attempt(
-                Role.PLAN,
-                scope,
-                lambda: next((each for each in self._all if each.plan.scope == scope), None),
-                lambda: self._build(scope, inputs, (), self.first.plan.settings),
-            )
+            return self.budget.attempt(Role.PLAN, scope, find, build)
         except CannotTrace as cause:
             self._record.fall_back(f"the forward saves more than the backward reads, because {cause}")
             return serving or self._active
@@ -96,7 +104,8 @@ class Planner:
         return min((each for each in candidates if each.plan.scope.covers(scope)), key=width, default=None)
 
     def _build(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any], settings: Settings) -> Dispatcher:
-        plan, first = partition.later_plan(self._graph, scope, inputs, tangents, settings), self.first.plan
+        first = self.first.plan
+        plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings)
         if not first.traced.forward.same_rng_ops(plan.traced.forward):
             raise CannotTrace("another plan would draw other random numbers than its first")
         if plan.traced.slots != first.traced.slots:

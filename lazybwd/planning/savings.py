@@ -13,16 +13,13 @@ from lazybwd.core.signature import Scope
 from lazybwd.planning.policy import WORTH_BYTES, WORTH_SHARE
 
 
-def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope, input_bytes: dict[int, int]) -> bool:
+def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope) -> bool:
     """Whether a plan for `scope` would clearly save less than `current`, which serves it, at the sizes `symbols`.
 
-    That speeds the forward too, which no longer writes those bytes. `input_bytes` has the inputs that it must keep.
+    That speeds the forward too, which no longer writes those bytes. The frontier of what it leaves out is not counted.
     """
     everything = _bytes_needed(current, symbols, current.scope)
-    already_saved = set(map(current.input_aliased_by, current.args.saved))
-    new_inputs = sum(size for index, size in input_bytes.items() if index not in already_saved)
-    gain = everything - _bytes_needed(current, symbols, scope) - (new_inputs if current.scope == Scope() else 0)
-    return gain >= max(WORTH_BYTES, WORTH_SHARE * everything)
+    return everything - _bytes_needed(current, symbols, scope) >= max(WORTH_BYTES, WORTH_SHARE * everything)
 
 
 def _bytes_needed(plan: Plan, symbols: Sequence[int], scope: Scope) -> int:

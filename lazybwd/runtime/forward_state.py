@@ -1,16 +1,20 @@
 """One forward, from its call until its last backward: what it saved, and which backwards have used it up."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import engine, streams
+from lazybwd._torch.eager import cudagraphs, engine, streams
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
 from lazybwd.core.restride import restrided
-from lazybwd.core.signature import SavedIndex, Scope
+from lazybwd.core.signature import ALL, SavedIndex, Scope, bits
 from lazybwd.dispatch import Dispatcher
+from lazybwd.runtime.evidence import Evidence, checksums
+from lazybwd.runtime.leftovers import Held, Leftovers
 from lazybwd.runtime.replay_inputs import ReplayInputs
 from lazybwd.runtime.state import RegionState
 
@@ -21,19 +25,25 @@ Start = tuple[RegionState, Dispatcher, ReplayInputs, list[torch.Tensor]]
 class ForwardState:
     """It lives on `ctx`. Autograd holds the plan's checked tensors, their version sentinels, and then the inputs."""
 
+    started = False
+    finished_backwards: tuple[Scope, ...] = ()
+    """Those that ran without `retain_graph`."""
+    freed_in_step = 0
+    _leftovers: Leftovers | None = None
+    _saved_sums: dict[int, torch.Tensor] | None = None
+    _unpacked: list[torch.Tensor] | None = None
+
     def __init__(
         self, ctx: Any, start: Start, arguments: Sequence[Any], results: Results, graphed: Graphed | None
     ) -> None:
         self.region, self.dispatcher, self.inputs, inputs_to_save = start
         outputs, saved, self.metadata = results
-        self._graphed = graphed
+        self._graphed, info = graphed, self.region.info
         self.streams = streams.current() if streams.TABLE else []
         self._in_first_step = self.region.retention.before_first_backward
-        self.started = False
-        self.finished_backwards: tuple[Scope, ...] = ()
-        """Those that ran without `retain_graph`."""
-        self._held_saved_tensors: list[torch.Tensor] | None = None
-        """What autograd has freed, if `Retention` expects another backward to need it."""
+        self._outputs = info.has_independent_outputs and [weakref.ref(outputs[p]) for p in info.tangent_positions]
+        # Then no plan saves for every output, and only the outputs themselves can show that a replay went astray.
+        self._output_sums = None if info.first.has_backward else checksums(outputs, ALL)
 
         plan, hooked = self.dispatcher.plan, engine.saved_tensor_hooks()
         tensors, self._unchecked = saved[: plan.args.num_checked], saved[plan.args.num_checked :]
@@ -47,13 +57,8 @@ class ForwardState:
         self._versions: Any = None if hooked else engine.versions(tensors)
         self._strides = [None if t.is_nested else t.stride() for t in ctx.to_save] if hooked else None
         if self.dispatcher.record.count_forward() == 1:
-            # The first plan's inputs do not count, because it keeps them only until the first backward.
-            held = saved[: plan.args.num_checked] if plan is self.region.info.first else ctx.to_save
-            self.dispatcher.measure(held, arguments, self.metadata, self.region.planner.first.record.saved_bytes)
-
-    @property
-    def freed(self) -> bool:
-        return bool(self.finished_backwards) and self._held_saved_tensors is None
+            stock_saves = self.region.planner.first.record.saved_bytes
+            self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)
 
     def on_first_backward(self, create_graph: bool) -> None:
         self.started, region = True, self.region
@@ -66,34 +71,78 @@ class ForwardState:
         tangents, grads = scope.defined_tangents, scope.needed_grads
         return any(tangents & each.defined_tangents and grads & each.needed_grads for each in self.finished_backwards)
 
-    def holds_saved_after(self, scope: Scope) -> bool:
-        return not self.freed and self.region.retention.holds_saved_tensors(scope, self.finished_backwards)
+    @property
+    def available(self) -> int:
+        """A bit for each saved value that is still there."""
+        if not self.finished_backwards:
+            return ALL
+        held = self._leftovers and self._leftovers.get()
+        return held.mask if held else 0
 
-    def take_saved(self, ctx: Any, scope: Scope, reads: Sequence[SavedIndex], retained: bool, hold: bool) -> list[Any]:
+    def can_serve(self, scope: Scope) -> bool:
+        """Whether the backward can run from the saved values."""
+        plan, available = self.dispatcher.plan, self.available
+        if available == ALL or not plan.serves.covers(scope):
+            return plan.serves.covers(scope)
+        reads = plan.args.saved_among(plan.pruned(scope.defined_tangents, scope.needed_grads).reads)
+        return all(available >> index & 1 for index in reads)
+
+    def to_hold_after(self, scope: Scope) -> int:
+        """A bit for each saved value that outlives this backward, although it has no `retain_graph`."""
+        region = self.region
+        if region.retention.expects_a_split:
+            return self.available if region.info.leaves_work(scope, self.finished_backwards) else 0
+        if not self._outputs or region.info.cudagraphs or not self.dispatcher.plan.serves.covers(Scope()):
+            return 0
+        return self.available & self.dispatcher.plan.saved_read_for(Scope(sum(1 << s for s in self._waiting(scope))))
+
+    def _independent_of(self, scope: Scope) -> int:
+        done = scope.defined_tangents
+        for earlier in self.finished_backwards:
+            done |= earlier.defined_tangents
+        return self.region.info.independent_of(done) if self._outputs and done else 0
+
+    def _waiting(self, scope: Scope) -> dict[int, torch.Tensor]:
+        """By their slots, the outputs that the user still has, and that eager could take a backward of next."""
+        slots, references = self._independent_of(scope), self._outputs or ()
+        return {slot: output for slot in bits(slots, len(references)) if (output := references[slot]()) is not None}
+
+    def take_saved(self, ctx: Any, scope: Scope, reads: Sequence[SavedIndex], retained: bool, hold: int) -> list[Any]:
         """The plan's saved values, for a backward that `reads` some of them. Unless `retained`, it releases them."""
         count = self.dispatcher.plan.args.num_checked
-        tensors: list[Any] = self._unpack(ctx, reads) if reads or hold else []
-        saved = [*(tensors[:count] or [None] * count), *self._unchecked]
+        tensors, unchecked = self._unpack(ctx, reads) if reads or hold else ([], self._unchecked)
+        saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
         if not retained:
-            self._release(ctx, scope, tensors, hold)
+            self._release(ctx, scope, Held(hold, tensors, unchecked), reads)
         return saved
 
     def release_unread(self, ctx: Any, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""
         if not engine.graph_is_retained():
-            held = self._held_saved_tensors
-            self._release(ctx, scope, held or (), held is not None and self.holds_saved_after(scope))
+            held = self._leftovers and self._leftovers.get()
+            self._release(ctx, scope, held._replace(mask=self.to_hold_after(scope)) if held else Held(0, [], []), ())
 
-    def restore_inputs(self, ctx: Any, scope: Scope) -> list[Any]:
-        """The inputs as the forward got them, or CannotReplay."""
-        in_autograd = self.inputs.saved and not self.finished_backwards
-        unpacked = self._unpack(ctx, ())[self._inputs_start :] if in_autograd else ()
+    @contextlib.contextmanager
+    def unpacking_once(self, ctx: Any) -> Iterator[None]:
+        """For a backward that may look at the saved tensors several times, which a checkpoint does not allow."""
+        if self._versions is None and not self.finished_backwards:
+            self._unpacked = self._unpack(ctx, ())[0]
+        try:
+            yield
+        finally:
+            self._unpacked = None
+
+    def for_replay(self, ctx: Any, scope: Scope) -> tuple[list[Any], Evidence]:
+        """The inputs as the forward got them, and what it made of them. May raise CannotReplay."""
+        plan, available = self.dispatcher.plan, self.available
+        tensors, unchecked = self._unpack(ctx, ()) if available else ([], [])
         streams.restore(self.streams)
-        inputs = self.inputs.restore(unpacked, self.region.info.inputs_read_for(scope))
-        self.before_reading(inputs)
-        return inputs
+        inputs = self.inputs.restore(tensors[self._inputs_start :], self.region.info.inputs_read_for(scope))
+        saved = [*tensors[: plan.args.num_checked], *unchecked] if available == ALL else None
+        self.before_reading([*inputs, *(saved or ())])
+        return inputs, Evidence(saved, self._saved_sums, self._output_sums, through_hooks=self._versions is None)
 
     def before_reading(self, values: Iterable[Any]) -> None:
         """Tells CUDA graphs that a backward begins, and raises if they have overwritten any of `values`."""
@@ -102,10 +151,13 @@ class ForwardState:
         if self._graphed and not torch.is_grad_enabled():  # After `create_graph`, the step's real backward is to come.
             self._graphed.begin_backward()
 
-    def _unpack(self, ctx: Any, reads: Sequence[SavedIndex]) -> list[torch.Tensor]:
-        """All that autograd holds. As in eager, only a change to what the backward `reads` is an error."""
-        if self._held_saved_tensors is not None:
-            tensors = list(self._held_saved_tensors)
+    def _unpack(self, ctx: Any, reads: Sequence[SavedIndex]) -> tuple[list[Any], list[Any]]:
+        """All that autograd holds, and the rest. As in eager, only a change to what is read is an error."""
+        unchecked = self._unchecked
+        if self._unpacked is not None:
+            return list(self._unpacked), unchecked
+        if held := self._leftovers and self._leftovers.get():
+            tensors, unchecked = list(held.tensors), held.unchecked
         else:
             try:
                 tensors = list(ctx.saved_tensors)
@@ -114,23 +166,56 @@ class ForwardState:
                     raise
                 tensors = engine.unpack_unchecked(ctx)
             else:
-                if self._strides is None:
-                    return tensors
-                return [t if stride is None else restrided(t, stride) for t, stride in zip(tensors, self._strides)]
-        read, indices = set(reads), [*range(self.dispatcher.plan.args.num_checked), *self._aliased]
-        for tensor, version, index in zip(tensors, self._versions or (), indices):
+                if self._strides is not None:
+                    tensors = [
+                        t if stride is None else restrided(t, stride) for t, stride in zip(tensors, self._strides)
+                    ]
+                return tensors, unchecked
+        read = set(reads)
+        for tensor, version, index in zip(tensors, self._versions or (), self._indices()):
             if index in read:
                 engine.check_version(tensor, version, "a tensor that the backward reads")
-        return tensors
+        return tensors, unchecked
 
-    def _release(self, ctx: Any, scope: Scope, tensors: Sequence[torch.Tensor], hold: bool) -> None:
-        """Frees what a backward without `retain_graph` frees, except what `Retention` holds for a split backward."""
-        region = self.region
-        if scope is not region.info.full_scope and region.info.leaves_work(scope, self.finished_backwards):
-            region.retention.on_work_left(scope, self.inputs, tensors[self._inputs_start :], self._in_first_step)
-        # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
-        self._held_saved_tensors = [tensor.detach() for tensor in tensors[: self._inputs_start]] if hold else None
-        if self._unchecked and not hold:
+    def _indices(self) -> list[int]:
+        """For each checked tensor and each sentinel, the saved value that it stands for."""
+        return [*range(self.dispatcher.plan.args.num_checked), *self._aliased]
+
+    def _release(self, ctx: Any, scope: Scope, saved: Held, reads: Sequence[SavedIndex]) -> None:
+        """Frees what a backward without `retain_graph` frees, except what may be needed if it was only a part."""
+        info = self.region.info
+        if scope is not info.full_scope and info.leaves_work(scope, self.finished_backwards):
+            self._leave(scope, saved, reads)
+        else:
+            self.let_go()
+        if self._unchecked:
             self._unchecked = [None] * len(self._unchecked)
         self.finished_backwards += (scope,)
         engine.free_saved_tensors(ctx)
+
+    def _leave(self, scope: Scope, saved: Held, reads: Sequence[SavedIndex]) -> None:
+        retention, plan, (mask, tensors, unchecked) = self.region.retention, self.dispatcher.plan, saved
+        hold_inputs, prepare = retention.on_work_left(self, self._in_first_step, bool(self._independent_of(scope)))
+        if hold_inputs:
+            self.inputs.hold(tensors[self._inputs_start :])
+        else:
+            self.inputs.release(keep_rng=prepare)
+        if not self.finished_backwards:
+            self.freed_in_step = retention.step
+            if prepare and tensors and mask != ALL and not cudagraphs.is_capturing():
+                # After the first step, summing what this backward reads as well would cost too much.
+                skipped = {index for index, _ in plan.aliases.inputs}.union(() if self._in_first_step else reads)
+                values = [*tensors[: plan.args.num_checked], *unchecked]
+                self._saved_sums = checksums(values, ~sum(1 << index for index in skipped))
+        self._leftovers = None
+        if mask:
+            # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
+            tensors = [each.detach() if mask >> i & 1 else None for i, each in zip(self._indices(), tensors)]
+            unchecked = [each if mask >> i & 1 else None for i, each in enumerate(unchecked, plan.args.num_checked)]
+            outputs = None if retention.expects_a_split else list(self._waiting(scope).values())
+            self._leftovers = Leftovers(Held(mask, tensors, unchecked), outputs)
+
+    def let_go(self) -> None:
+        """No further backward is expected."""
+        self._leftovers = self._saved_sums = self._output_sums = None
+        self.inputs.release()

@@ -9,7 +9,7 @@ from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, subclasses, thread_state
 from lazybwd.core.signature import NO_BACKWARD, Scope
 from lazybwd.dispatch import Dispatcher
-from lazybwd.runtime import backward, replay
+from lazybwd.runtime import backward, fallbacks, replay
 from lazybwd.runtime.forward_state import ForwardState, Start
 from lazybwd.runtime.gradients import with_zeros_where_needed
 from lazybwd.runtime.replay_inputs import CannotReplay
@@ -20,7 +20,7 @@ from lazybwd.runtime.tangents import run_unwrapped
 def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> Any:
     to_save: list[torch.Tensor] = []
     # Grad mode is off inside the Function, and the copy of a mutated input needs a history for `create_graph`.
-    inputs = region.retention.on_forward(dispatcher.plan, arguments, to_save)
+    inputs = region.retention.on_forward(dispatcher, arguments, to_save)
     if detached := region.info.detached:
         arguments = [value.detach() if index in detached else value for index, value in enumerate(arguments)]
     return CompiledFunction.apply((region, dispatcher, inputs, to_save), *arguments)
@@ -71,7 +71,7 @@ def _serve(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -
     create_graph = bool(scope.defined_tangents) and torch.is_grad_enabled()
     if scope.defined_tangents and not forward.started:
         forward.on_first_backward(create_graph)
-    if is_split and forward.repeats(scope) and info.first.reads_saved_values(scope):
+    if is_split and forward.repeats(scope) and (info.first.saved_read_for(scope) or not info.first.has_backward):
         engine.raise_second_time(ctx)
     if not scope.defined_tangents and not info.has_effects:
         region.planner.policy.observe(NO_BACKWARD)
@@ -83,41 +83,14 @@ def _serve(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -
         region.record.count(beyond_stock=1)
     elif scope is info.full_scope and plan is info.first:  # The usual step, which needs none of the checks below.
         return backward.from_saved(ctx, forward, scope, tangents)
-    if not create_graph and plan.scope.covers(scope) and not (forward.freed and plan.reads_saved_values(scope)):
+    is_served = forward.can_serve(scope)
+    if is_split:
+        region.retention.on_split_backward(forward.freed_in_step, must_replay=not (is_served or create_graph))
+    if is_served and not create_graph:
         return backward.from_saved(ctx, forward, scope, tangents)
-    try:
-        return (replay.differentiably if create_graph else replay.first_order)(ctx, forward, scope, tangents)
-    except CannotReplay as cause:
-        return (_only_first_order if create_graph else _at_full_precision)(ctx, forward, scope, tangents, cause)
-
-
-def _at_full_precision(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any], cause: CannotReplay) -> Any:
-    """If the plan lacks only the backward's autocast state, it runs without that."""
-    as_traced = scope._replace(autocast=())
-    if forward.freed or not forward.dispatcher.plan.scope.covers(as_traced):
-        raise replay.refusal(forward, scope, cause) from None
-    forward.region.record.fall_back(f"a backward under autocast runs at full precision, because {cause}")
-    return backward.from_saved(ctx, forward, as_traced, tangents)
-
-
-def _only_first_order(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any], cause: CannotReplay) -> Any:
-    """As in stock, the first derivative is right, and differentiating it is an error."""
-    refusal, info = replay.refusal(forward, scope, cause), forward.region.info
-    # The engine runs the node that raises only if it leads to whatever is being differentiated, so it takes the inputs.
-    inputs = [None if index in info.mutated else forward.inputs.alive(index) for _, index in info.edges]
-    all_alive = all(isinstance(each, torch.Tensor) for each in inputs)
-    if not all_alive or forward.freed or not forward.dispatcher.plan.scope.covers(scope):
-        raise refusal from None
-    forward.region.record.fall_back(f"a backward with create_graph=True cannot be differentiated, because {cause}")
-    return _NotDifferentiable.apply(str(refusal), (ctx, forward, scope, tangents), *inputs, *tangents)
-
-
-class _NotDifferentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, message: str, call: tuple[Any, ForwardState, Scope, list[Any]], *_: Any) -> Any:
-        ctx.message = message
-        return tuple(backward.from_saved(*call))
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise RuntimeError(ctx.message)
+    with forward.unpacking_once(ctx):
+        try:
+            return (replay.differentiably if create_graph else replay.first_order)(ctx, forward, scope, tangents)
+        except CannotReplay as cause:
+            run = fallbacks.only_first_order if create_graph else fallbacks.as_traced
+            return run(ctx, forward, scope, tangents, cause)

@@ -51,12 +51,11 @@ class Region:
 
     def __call__(self, *inputs: Any) -> Any:
         state = self.state
-        to_keep = state.retention.on_call()
         if not self._can_repartition:
             return self._forward_of(state.planner.first)(*inputs)
         if state.higher_order.streak.length and (form := state.higher_order.residual_form_for(inputs)):
             return form(inputs)
-        return self._forward_of(state.planner.for_forward(inputs, to_keep))(*inputs)
+        return self._forward_of(state.planner.for_forward(inputs))(*inputs)
 
     def _bind(self, dispatcher: Dispatcher) -> Callable[..., Any]:
         return dispatcher.plan.forward.bind(functools.partial(node.apply, self.state, dispatcher))
@@ -66,4 +65,7 @@ class Region:
         mine = self.state.record
         names = [*mine.inputs, *(f"value {index}" for index in range(len(examples) - len(mine.inputs)))]
         record = RegionRecord(f"the {role.value} of {mine.name}", mine.source, inputs=names, origin=mine.origin)
+        if role is not Role.RESIDUAL_DERIVATIVE:  # Its inputs are just what eager would have saved.
+            users_outputs = self.state.info.first.traced.num_outputs if role is Role.RESIDUAL_FORWARD else 0
+            settings = settings.beyond_stock(users_outputs)
         return compile_region(module, examples, settings, self.state.options, record, role)

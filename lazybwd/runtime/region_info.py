@@ -10,8 +10,7 @@ from lazybwd._torch.fx.graphs import spec
 from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
-from lazybwd.core.signature import Autocast, Scope, mask_of
-from lazybwd.planning.policy import REMEMBERED_SCOPES
+from lazybwd.core.signature import Autocast, Scope, bits, mask_of
 
 
 class RegionInfo:
@@ -32,18 +31,21 @@ class RegionInfo:
         self.cudagraphs = first.settings.cudagraphs
 
         self.mutated, self.generators = traced.mutated, traced.forward.generators
-        self.long_lived = traced.parameters | traced.leaves
-        """Parameters, buffers and leaves that need a gradient, which live as long as the autograd graph anyway."""
+        self.long_lived = (traced.parameters - traced.requires_grad) | traced.leaves
+        """Buffers, and leaves that need a gradient, which live as long as the autograd graph anyway."""
         self.unmutated = [index for index in tensors if first.has_own_inputs and index not in self.mutated]
         self.transient = [index for index in self.unmutated if index not in self.long_lived]
+        self.traced_as_leaves = sorted(traced.leaves - traced.parameters - set(self.mutated))
+        """Dynamo does not guard that, so a block that first got a leaf may get an activation at its next call."""
         self.non_leaves = [index for index in traced.requires_grad - traced.leaves if index not in self.mutated]
         self.affect_gradients = first.inputs_behind(first.args.forward_outputs)
         """A bit for each input whose value some gradient depends on."""
         self.overwritten = [i for i in self.mutated if self.affect_gradients >> i & 1 or i not in self.long_lived]
         """The mutated inputs for which a replay needs the old value, or at least a tensor that may not live on."""
 
-        self.inputs_read_for = functools.lru_cache(REMEMBERED_SCOPES)(self._inputs_read_for)
-        self.has_independent_outputs = functools.lru_cache(REMEMBERED_SCOPES)(self._has_independent_outputs)
+        self._shared_work = {tangents for tangents, _ in first.reach.readers if tangents}
+        """For each piece of the backward that reads a saved value, the tangents that reach it."""
+        self.has_independent_outputs = any(self.independent_of(1 << slot) for slot in range(len(traced.slots)))
         self.follows_autocast = functools.cache(self._follows_autocast)
 
     def leaves_work(self, scope: Scope, earlier: tuple[Scope, ...]) -> bool:
@@ -51,16 +53,18 @@ class RegionInfo:
         done, full = functools.reduce(Scope.union, earlier, scope), self.full_scope
         return done.defined_tangents != full.defined_tangents or done.needed_grads != full.needed_grads
 
-    def _inputs_read_for(self, scope: Scope) -> int:
-        return self.first.inputs_behind(self.first.pruned(scope.defined_tangents, scope.needed_grads).reads)
+    def inputs_read_for(self, scope: Scope) -> int:
+        saved = self.first.args.saved
+        return self.first.inputs_behind(saved[index] for index in bits(self.first.saved_read_for(scope), len(saved)))
 
-    def _has_independent_outputs(self, scope: Scope) -> bool:
-        """Whether the unused outputs lead to gradients, and to none of those that the used ones do."""
-        defined, full = scope.defined_tangents, self.full_scope
-        if defined in (0, full.defined_tangents):
-            return False
-        used, unused = (self.first.pruned(mask, full.needed_grads).gradients for mask in (defined, ~defined))
-        return not self.first.has_backward or (bool(unused) and not used & unused)
+    def independent_of(self, defined_tangents: int) -> int:
+        """The tangents that eager could still take after a backward of these, which has freed none of their work."""
+        reading = freed = 0
+        for tangents in self._shared_work:
+            reading |= tangents
+            if tangents & defined_tangents:
+                freed |= tangents
+        return reading & ~freed
 
     def _follows_autocast(self, state: Autocast) -> bool:
         """Whether eager's backward would compute anything in another precision under this state."""

@@ -1,20 +1,23 @@
 """What a forward records so that it can be replayed: its inputs, their versions, and the generators' states.
 
-Long-lived inputs are simply held. Every other one is held weakly and, if `Retention` says so, saved by autograd too.
+Long-lived inputs are simply held. Every other one is held weakly, and kept in the way that `Retention` says.
 """
 
 import contextlib
+import enum
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import cudagraphs, engine, thread_state
+from lazybwd._torch.eager import aliases, cudagraphs, engine, subclasses, thread_state
 from lazybwd.compiler.region_graph import duplicate
 from lazybwd.runtime.region_info import RegionInfo
 
 _GONE = weakref.ref(torch.empty(0))
+_ALWAYS_COPIED_BYTES = 64 * 1024
+"""A mutated buffer up to this size, such as spectral norm's vector, is always copied."""
 
 
 class CannotReplay(Exception):
@@ -23,46 +26,93 @@ class CannotReplay(Exception):
     way_out = " Keep that code out of the region with torch.compiler.disable."
 
 
-class InputFreed(CannotReplay):
+class InputLost(CannotReplay):
+    """Its message has the way out."""
+
     way_out = ""
+
+
+class Keep(enum.Enum):
+    NOTHING = enum.auto()
+    IF_CHEAP = enum.auto()
+    INPUTS = enum.auto()
+    """Autograd saves them, so that they go through the user's saved-tensor hooks."""
+    COPIES = enum.auto()
+    """As INPUTS, with copies of those that a first-order backward in stock would not read."""
 
 
 class ReplayInputs:
     def __init__(
-        self, info: RegionInfo, inputs: Sequence[Any], keep: bool, copy_up_to: int, to_save: list[Any]
+        self,
+        info: RegionInfo,
+        inputs: Sequence[Any],
+        keep: Keep,
+        cheap_bytes: float,
+        saved_by_plan: frozenset[int],
+        to_save: list[Any],
     ) -> None:
         """Call this before the forward runs. What autograd should save is added to `to_save`."""
         self._info = info
         self._values = values = list(inputs)
         self._versions = engine.versions([values[index] for index in info.unmutated])
         self._rng_states: Any = info.generators and list(map(thread_state.generator_state, info.generators))
-        self.hooked = info.non_leaves and [i for i in info.non_leaves if engine.has_gradient_hook(values[i])]
-        """The inputs that are not leaves, and that had a gradient hook."""
+        self._stand_ins: dict[int, torch.Tensor] = {}
+        """What takes the place of an input that has died. Their versions say nothing."""
+        self._copies: dict[int, torch.Tensor] = {}
+        """What takes the place of an input in any case."""
         self.saved: list[int] = []
         """The inputs in `to_save`."""
-        for index in info.transient:
+        transient, non_leaves = info.transient, info.non_leaves
+        if computed := info.traced_as_leaves and [i for i in info.traced_as_leaves if not values[i].is_leaf]:
+            transient, non_leaves = transient + computed, non_leaves + computed
+        self._transient = transient
+        self.hooked = non_leaves and [index for index in non_leaves if engine.has_gradient_hook(values[index])]
+        """The inputs that are not leaves, and that had a gradient hook."""
+
+        if keep is Keep.IF_CHEAP:
+            if info.overwritten or not saved_by_plan.issuperset(transient):
+                self._keep_if_cheap([i for i in (*transient, *info.overwritten) if i not in saved_by_plan], cheap_bytes)
+        elif keep is not Keep.NOTHING:
+            self._keep(keep, to_save)
+        for index in transient:
+            values[index] = weakref.ref(values[index])
+        for index in info.overwritten:
             tensor = values[index]
-            if keep:
-                if tensor.is_inference():  # Autograd refuses to save it, so it stays held here.
-                    continue
+            if index not in self._copies and index not in self.saved and self._is_small_buffer(index):
+                self._copies[index] = duplicate(tensor)
+            values[index] = _GONE if info.affect_gradients >> index & 1 else weakref.ref(tensor)
+
+    def _is_small_buffer(self, index: int) -> bool:
+        return index in self._info.long_lived and _nbytes(self._values[index]) <= _ALWAYS_COPIED_BYTES
+
+    def _old_value(self, index: int) -> torch.Tensor:
+        # `.data` has no history, which would lead back to this forward once the mutation is recorded.
+        tensor = self._values[index]
+        return duplicate(tensor) if self._info.affect_gradients >> index & 1 else tensor.data
+
+    def _keep_if_cheap(self, indices: list[int], cheap_bytes: float) -> None:
+        tensors = [self._values[index] for index in indices]
+        if all(map(subclasses.is_ordinary, tensors)) and sum(map(_nbytes, tensors)) <= cheap_bytes:
+            for index, tensor in zip(indices, tensors):
+                if index in self._info.mutated:
+                    self._copies[index] = self._old_value(index)
+                else:
+                    self._stand_ins[index] = aliases.with_todays_history(tensor)
+
+    def _keep(self, keep: Keep, to_save: list[Any]) -> None:
+        info, values = self._info, self._values
+        if keep is Keep.COPIES:
+            unread = [index for index in info.unmutated if index not in info.first.saved_inputs]
+            self._copies = {index: duplicate(values[index]) for index in unread if info.affect_gradients >> index & 1}
+        for index in (*self._transient, *info.overwritten):
+            if index in self._copies or (index in info.mutated and self._is_small_buffer(index)):
+                continue
+            tensor = self._old_value(index) if index in info.mutated else values[index]
+            if tensor.is_inference():  # Autograd refuses to save it.
+                self._stand_ins[index] = tensor
+            else:
                 to_save.append(tensor)
                 self.saved.append(index)
-            values[index] = weakref.ref(tensor)
-        for index in info.overwritten:
-            tensor, value_matters = values[index], info.affect_gradients >> index & 1
-            if index in info.long_lived and tensor.numel() * tensor.element_size() <= copy_up_to:
-                values[index] = duplicate(tensor)
-            elif keep:
-                # `.data` has no history, which would lead back to this forward once the mutation is recorded.
-                to_save.append(duplicate(tensor) if value_matters else tensor.data)
-                values[index] = weakref.ref(to_save[-1])
-                self.saved.append(index)
-            else:
-                values[index] = _GONE if value_matters else weakref.ref(tensor)
-
-    @property
-    def can_rewind_rng(self) -> bool:
-        return all(state is not None for state in self._rng_states)
 
     def alive(self, index: int) -> Any:
         value = self._values[index]
@@ -73,27 +123,33 @@ class ReplayInputs:
 
     def hold(self, unpacked: Sequence[torch.Tensor]) -> None:
         """Holds every input that is still there. `unpacked` is `to_save` as autograd gave it back, if it did."""
-        copies = dict(zip(self.saved, unpacked))
-        for index in (*self._info.transient, *self._info.overwritten):
-            if (original := self.alive(index)) is not None:
-                self._values[index] = original
-            elif index in copies:
-                self._values[index] = _Unpacked(copies[index])
+        self._stand_ins |= dict(zip(self.saved, unpacked))
+        self._stand_ins |= {index: tensor for index in self._transient if (tensor := self.alive(index)) is not None}
+
+    def release(self, keep_rng: bool = False) -> None:
+        """A loss may live for the whole run, and its node with it."""
+        self._stand_ins = self._copies = {}
+        if self._rng_states and not keep_rng:
+            self._rng_states = None
 
     def restore(self, unpacked: Sequence[torch.Tensor], read: int) -> list[Any]:
         """The inputs as the forward got them. Only those with a bit in `read` must be unchanged."""
-        info, names, copies = self._info, self._info.first.input_names, dict(zip(self.saved, unpacked))
+        info, names = self._info, self._info.first.input_names
+        if self._rng_states is None:
+            raise InputLost("its generator's state has been freed. Pass retain_graph=True to the earlier backward")
+        if any(state is None for state in self._rng_states):
+            raise CannotReplay("it may draw random numbers, and its forward was captured in a CUDA graph")
         values = [self.alive(index) for index in range(len(self._values))]
         for index, before in zip(info.unmutated, self._versions):
-            if read >> index & 1 and isinstance(values[index], torch.Tensor):
-                engine.check_version(values[index], before, f"{names[index]}, which lazybwd must replay from,")
-        for index in (*info.transient, *info.overwritten):
-            if isinstance(values[index], _Unpacked):
-                values[index] = values[index].tensor
-            elif values[index] is None and index in copies:
-                values[index] = copies[index]
-            elif values[index] is None:
-                raise InputFreed(
+            tensor = None if index in self._copies else values[index]
+            if read >> index & 1 and tensor is not None and engine.version(tensor) != before:
+                raise InputLost(f"{engine.CHANGED}: {names[index]}. Change it after the backward, or change a copy")
+        stand_ins = self._stand_ins | dict(zip(self.saved, unpacked))
+        for index in {*self._transient, *info.overwritten, *self._copies}:
+            if index in self._copies or values[index] is None:
+                values[index] = self._copies.get(index, stand_ins.get(index))
+            if values[index] is None:
+                raise InputLost(
                     f"its input {names[index]} has been freed. lazybwd keeps the inputs of later forwards if "
                     "keep_inputs is 'auto'; pass options={'keep_inputs': True} to keep them from the start"
                 )
@@ -109,8 +165,5 @@ class ReplayInputs:
             yield
 
 
-class _Unpacked:
-    """A tensor that came back from a saved-tensor hook, so that its version says nothing."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+def _nbytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

@@ -21,7 +21,7 @@ CHANGED = "modified by an inplace operation"
 
 class Training(RuleBasedStateMachine):
     backend = "lazybwd_eager"
-    replays = 0
+    later_plans = 0
 
     def __init__(self):
         super().__init__()
@@ -34,14 +34,15 @@ class Training(RuleBasedStateMachine):
         self.in_flight = []
 
     def teardown(self):
-        type(self).replays += lazybwd.stats()["replays"]
+        type(self).later_plans += lazybwd.stats()["plans"] > 1
+        assert lazybwd.stats()["replays"] == 0
 
     @rule()
     def forward(self):
         x = torch.randn(ROWS, 32, requires_grad=True)
         got, want = self.compiled(x * 2), self.reference(x * 2)
         assert_same((got, list(self.model.buffers())), (want, list(self.reference.buffers())), 1e-3)
-        self.in_flight.append({"x": x, "got": got, "want": want, "stale": False})
+        self.in_flight.append({"x": x, "got": got, "want": want})
 
     @precondition(lambda self: self.in_flight)
     @rule(which=st.integers(0, 3), heads=HEADS, wanted=WANTED, layout=st.sampled_from(LAYOUTS), retain=st.booleans())
@@ -60,12 +61,7 @@ class Training(RuleBasedStateMachine):
                 return None
 
         got, want = gradients(self.model, call["got"]), gradients(self.reference, call["want"])
-        if got is None or want is None:
-            # Eager refuses a changed weight. Only a replay may also refuse a changed bias.
-            assert got is None
-            assert want is None or (call["stale"] and 1 in heads)
-        else:
-            assert_same(got, want, 1e-3)
+        assert_same(got, want, 1e-3)
 
     @rule(heads=HEADS, wanted=WANTED)
     def steady_steps(self, heads, wanted):
@@ -78,8 +74,6 @@ class Training(RuleBasedStateMachine):
     def update(self, name):
         for model in (self.model, self.reference):
             model.get_parameter(name).detach().mul_(0.9)
-        for call in self.in_flight:
-            call["stale"] |= name.endswith("bias")
 
 
 @pytest.mark.parametrize(
@@ -95,4 +89,4 @@ def test_random_programs_match_eager(backend, programs):
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=limits)
-    assert machine.replays > 0
+    assert machine.later_plans > 0

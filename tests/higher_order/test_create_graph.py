@@ -134,8 +134,11 @@ def test_ordinary_steps_between_penalties_hold_only_the_input_in_addition(debug)
     assert not residual_forwards()
 
 
+TOO_LARGE_TO_KEEP = 128 * 1024
+
+
 def test_a_late_create_graph_whose_data_is_gone_is_right_until_it_is_differentiated(debug):
-    fn, w, data = debug(lambda data, w: (data + w).exp()), leaf(3), torch.randn(3)
+    fn, w, data = debug(lambda data, w: (data + w).exp()), leaf(TOO_LARGE_TO_KEEP), torch.randn(TOO_LARGE_TO_KEEP)
     fn(data, w).sum().backward()
     with pytest.warns(lazybwd.FallbackWarning, match="keep_inputs"):
         first = slope(fn(data + 0, w), w)
@@ -146,7 +149,7 @@ def test_a_late_create_graph_whose_data_is_gone_is_right_until_it_is_differentia
 
 
 def test_a_late_create_graph_whose_differentiable_input_is_gone_names_the_option(debug):
-    fn, x = debug(lambda x: x.exp()), leaf(3)
+    fn, x = debug(lambda x: x.exp()), leaf(TOO_LARGE_TO_KEEP)
     fn(x + 0).sum().backward()
     with pytest.raises(RuntimeError, match=r"create_graph=True.*input x has been freed.*keep_inputs"):
         slope(fn(x + 0), x)

@@ -10,7 +10,12 @@ import lazybwd
 
 
 def two_heads(a, b):
-    return a.sin(), b.cumsum(0).sin()
+    return a.sin(), chain(b)
+
+
+def chain(x):
+    """It saves two activations, and its frontier is one."""
+    return x.cumsum(0).sin().cumsum(0).sin()
 
 
 def two_inputs():
@@ -48,28 +53,23 @@ def test_the_plan_does_not_change_for_a_forward_that_is_repeated_under_hooks_ins
     assert forwards_by_plan() == [SETTLING_STEPS]
 
 
-@pytest.mark.parametrize(("replayed", "plans"), [(False, 1), (True, 2)])
-def test_the_inputs_that_only_a_later_plan_would_hold_count_against_it(debug, replayed, plans):
-    (a, b), x = two_inputs(), torch.randn(4, 256, 64)
-    fn = debug(lambda x: two_heads(a, b + x.sum(0)))
-    if replayed:
-        for output in fn(x):
-            output.square().mean().backward()
-    settle(lambda: fn(x))
-    settle(lambda: fn(x))
-    assert counts("plans") == [plans]
+def test_a_plan_whose_frontier_is_as_large_as_what_it_leaves_out_is_not_compiled(debug):
+    fn, inputs = debug(lambda a, b: (a.sin(), b.cumsum(0).sin())), two_inputs()
+    for _ in range(2):
+        settle(lambda: fn(*inputs))
+    assert forwards_by_plan() == [2 * SETTLING_STEPS]
 
 
-def test_a_head_that_comes_back_for_good_replays_once_and_a_plan_that_returns_is_not_compiled_again(debug):
+def test_a_head_that_comes_back_for_good_gets_the_first_plan_and_a_plan_that_returns_is_not_compiled_again(debug):
     fn, inputs = debug(two_heads), two_inputs()
     settle(lambda: fn(*inputs))
     for _ in range(2):
         sum(output.square().mean() for output in fn(*inputs)).backward()
-    assert counts("plans", "replays") == [2, 1]
+    assert counts("plans", "replays") == [2, 0]
     slim = forwards_by_plan()[1]
     for _ in range(2):
         settle(lambda: fn(*inputs))
-    assert counts("plans", "replays") == [2, 1]
+    assert counts("plans", "replays") == [2, 0]
     assert forwards_by_plan()[1] > slim
 
 
@@ -112,7 +112,7 @@ def test_a_later_plan_that_assumed_a_size_serves_no_other(debug):
 
 
 def test_plans_that_only_save_memory_stop_at_five(debug):
-    fn, inputs = debug(lambda *xs: [x.cumsum(0).sin() for x in xs]), [leaf(256, 64) for _ in range(5)]
+    fn, inputs = debug(lambda *xs: [chain(x) for x in xs]), [leaf(256, 64) for _ in range(5)]
     for head in range(5):
         for _ in range(2):
             settle(lambda: fn(*inputs), head)

@@ -32,7 +32,7 @@ def held(forward, head=0):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_an_unused_head_holds_no_more_than_one_detached_by_hand(both, dynamic):
+def test_beyond_one_detached_by_hand_an_unused_head_holds_only_copies_of_its_small_inputs(both, dynamic):
     model, x = Heads(), torch.randn(256, 32)
 
     def by_hand(x):
@@ -41,7 +41,8 @@ def test_an_unused_head_holds_no_more_than_one_detached_by_hand(both, dynamic):
 
     fn, edited = both(model, dynamic=dynamic), both(by_hand, dynamic=dynamic)
     before = memory(lambda: fn(x)).held
-    assert held(lambda: fn(x)) == held(lambda: edited(x)) < before / 2
+    small_inputs = sum(parameter.nbytes for parameter in model.side.parameters())
+    assert held(lambda: fn(x)) == held(lambda: edited(x)) + small_inputs < before / 2
     first, slim, _ = lazybwd.stats()["saved_bytes"]
     assert 0 < slim < first / 2
 
@@ -56,12 +57,12 @@ def test_a_slim_plan_of_dynamic_size_serves_other_sizes(both):
         return grads(model)
 
     check(program, both, 1e-4)
-    assert [lazybwd.stats()[name] for name in ("regions", "plans", "replays")] == [1, 2, 1]
+    assert [lazybwd.stats()[name] for name in ("regions", "plans", "replays")] == [1, 2, 0]
 
 
 def test_input_gradients_save_masks_and_not_activations(unpadded):
-    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(64, 64), nn.ReLU())))
-    fn, x = unpadded(model), leaf(256, 64)
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(128, 128), nn.ReLU())))
+    fn, x = unpadded(model), leaf(256, 128)
     before = memory(lambda: fn(x)).held
     for _ in range(SETTLING_STEPS):
         assert torch.allclose(*(torch.autograd.grad(f(x).sum(), x)[0] for f in (fn, model)), atol=1e-5)
@@ -106,16 +107,18 @@ def test_a_later_plan_honours_checkpointed_sections(debug, keywords, activations
         return grads(model), grads(other), x.grad
 
     check(program, debug)
-    assert lazybwd.stats()["saved_bytes"][1] == activations * 256 * 32 * 4
+    # The unused head's frontier is one more activation, and its small weights.
+    assert lazybwd.stats()["saved_bytes"][1] // (256 * 32 * 4) == activations + 1
 
 
-def test_an_auxiliary_loss_every_16th_step_stops_replaying(debug):
+def test_an_auxiliary_loss_every_16th_step_brings_the_first_plan_back_for_good(debug):
     model, x = Heads(), torch.randn(256, 32)
     fn = debug(model)
     for step in range(1, 161):
         main, side = fn(x)
         (main.sum() + (side.sum() if step % 16 == 0 else 0)).backward()
-    assert [lazybwd.stats()[name] for name in ("plans", "replays")] == [2, 2]
+    assert forwards_by_plan()[1] < 32
+    assert counts("plans", "replays") == [2, 0]
 
 
 def test_each_backward_uses_the_plan_that_ran_its_forward(both):
@@ -149,7 +152,7 @@ def test_checkpointing_around_a_region_that_has_a_slim_plan(debug, reentrant):
     assert before[1] > 0
     # A reentrant checkpoint may run the slim plan. It gives the unused head zeros, which brings the first plan back.
     assert (first, slim) == ((SETTLING_STEPS, 1) if reentrant else (2 * SETTLING_STEPS + 1, 0))
-    assert lazybwd.stats()["replays"] == reentrant
+    assert lazybwd.stats()["replays"] == 0
 
 
 @pytest.mark.parametrize(("keep", "kept"), [("auto", [True, False]), (True, [True, True]), (False, [False, False])])

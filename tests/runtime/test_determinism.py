@@ -23,10 +23,10 @@ def from_saved_tensors(fn, x):
     return lambda: torch.autograd.grad(y, x), 0
 
 
-def a_head_that_the_plan_dropped(fn, x):
+def a_head_that_the_plan_bet_against(fn, x):
     settle(lambda: fn(x))
     y = fn(x)[1].sum()
-    return lambda: torch.autograd.grad(y, x), 1
+    return lambda: torch.autograd.grad(y, x), 0
 
 
 def the_second_of_separate_backwards(fn, x):
@@ -57,7 +57,7 @@ def a_derivative_of_residuals(fn, x):
     "way",
     [
         from_saved_tensors,
-        a_head_that_the_plan_dropped,
+        a_head_that_the_plan_bet_against,
         the_second_of_separate_backwards,
         vmapped_tangents,
         a_recomputed_derivative,

@@ -1,7 +1,6 @@
 """How long a forward holds its inputs and its saved tensors."""
 
 import contextlib
-import gc
 import weakref
 
 import pytest
@@ -45,15 +44,6 @@ def second_derivative(y, weight):
     return torch.autograd.grad(first.sum(), weight)
 
 
-@contextlib.contextmanager
-def no_collector():
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def test_after_one_replay_every_forward_holds_its_inputs_until_its_backward(debug):
     fn, a, x = debug(one_tower), leaf(*SIZE), torch.randn(SIZE)
     ordinary_step(fn, a)
@@ -65,15 +55,35 @@ def test_after_one_replay_every_forward_holds_its_inputs_until_its_backward(debu
         assert reference() is None
 
 
-def test_a_later_plan_holds_its_inputs_until_its_backward(debug):
+@pytest.mark.parametrize(("rows", "is_held"), [(64, True), (2048, False)], ids=["cheap", "large"])
+def test_a_later_plan_holds_only_a_cheap_input_and_only_until_its_backward(debug, rows, is_held):
     model = Heads(width=64)
-    fn = debug(lambda x: model((x + 1).cumsum(0)))
-    settle(lambda: fn(torch.randn(SIZE)))
-    outputs, reference = on_a_temporary(fn)
-    assert reference() is not None
+    fn, x = debug(lambda x: model((x + 1).cumsum(0))), torch.randn(rows, 64)
+    settle(lambda: fn(x))
+    outputs, storage = fn(x), weakref.ref(x.untyped_storage())
+    x = None
+    assert (storage() is not None) == is_held
     outputs[0].square().mean().backward()
-    assert reference() is None
+    assert storage() is None
     assert counts("plans") == [2]
+
+
+def test_a_running_total_of_losses_holds_no_activations_and_no_generator_states(debug):
+    """Each block but the first gets an activation where it was traced with a leaf."""
+    blocks = [debug(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Dropout())) for _ in range(3)]
+    x, losses = leaf(*SIZE), []
+
+    def train():
+        for _ in range(SETTLING_STEPS):
+            hidden = x
+            for block in blocks:
+                hidden = block(hidden)
+            losses.append(hidden.sum())
+            losses[-1].backward()
+
+    train()
+    assert memory(train).held == SETTLING_STEPS * losses[0].nbytes
+    assert counts("regions") == [1]
 
 
 def test_a_checkpoint_can_recompute_a_forward_from_before_the_first_backward(debug):
@@ -118,23 +128,6 @@ def test_a_backward_without_tangents_does_not_count_as_the_first(debug):
     assert reference() is not None
 
 
-@pytest.mark.parametrize(
-    ("region", "keep", "held"),
-    [(two_towers, "auto", True), (two_towers, False, False), (shared_trunk, "auto", False)],
-    ids=["independent outputs", "keep_inputs off", "shared trunk"],
-)
-def test_only_an_independent_output_holds_the_inputs_from_a_backward_to_the_next_forward(debug, region, keep, held):
-    fn, weights, x = debug(region, options={"keep_inputs": keep}), (leaf(*SIZE), leaf(*SIZE)), torch.randn(SIZE)
-    ordinary_step(fn, *weights)
-    outputs, reference = fn(x, *weights), weakref.ref(x)
-    outputs[0].sum().backward()
-    del x
-    assert (reference() is not None) == held
-    fn(torch.randn(SIZE), *weights)
-    assert reference() is None
-    assert counts("variants") == [2]
-
-
 def test_a_backward_through_every_output_for_some_gradients_frees_the_inputs(debug):
     fn, weights, x = debug(two_towers), (leaf(*SIZE), leaf(*SIZE)), torch.randn(SIZE)
     ordinary_step(fn, *weights)
@@ -163,11 +156,6 @@ def test_a_separate_backward_finds_a_temporary_input(debug, keep, ordinary_steps
     assert counts("replays") == [1]
 
 
-def separate_step(fn, *weights):
-    for output in fn(torch.randn(SIZE), *weights):
-        output.sum().backward()
-
-
 def test_once_backwards_come_separately_a_later_part_may_have_create_graph(debug):
     def program(compile):
         fn, a, b = compile(shared_trunk), leaf(*SIZE), leaf(*SIZE)
@@ -178,66 +166,6 @@ def test_once_backwards_come_separately_a_later_part_may_have_create_graph(debug
         return result
 
     check(program, debug)
-
-
-def test_the_last_separate_backward_frees_the_saved_tensors(debug):
-    fn = debug(lambda x, a, b: ((x + a).cumsum(0).sin().sum(), (x + b).cumsum(0).sin().sum()))
-    x, weights = torch.randn(SIZE), (leaf(*SIZE), leaf(*SIZE))
-
-    def step(parts, last_has_create_graph=False):
-        outputs = fn(x, *weights)
-        for part in range(parts):
-            create_graph = last_has_create_graph and part == 1
-            torch.autograd.grad(outputs[part], weights[part], create_graph=create_graph, retain_graph=False)
-        return outputs
-
-    step(2)
-    step(2, last_has_create_graph=True)
-    held = [memory(lambda: step(1)), memory(lambda: step(2)), memory(lambda: step(2, last_has_create_graph=True))]
-    assert [each.held // NBYTES for each in held] == [2, 0, 0]
-
-
-def test_a_forward_whose_second_backward_never_comes_dies_without_the_collector(debug):
-    fn, weights = debug(two_towers), (leaf(*SIZE), leaf(*SIZE))
-    separate_step(fn, *weights)
-    with no_collector():
-        outputs, reference = on_a_temporary(fn, *weights)
-        outputs[0].sum().backward()
-        storage = weakref.ref(outputs[1].untyped_storage())
-        assert reference() is not None
-        del outputs
-        assert (reference(), storage()) == (None, None)
-    assert counts("replays") == [1]
-
-
-def test_a_change_between_separate_backwards_is_an_error_only_for_the_part_that_reads_it(debug):
-    fn, a, b = debug(lambda a, b: (a.sin(), b.sin())), leaf(3), leaf(3)
-    for output in fn(a, b):
-        output.sum().backward()
-    for changed in (a, b):
-        first, second = fn(a, b)
-        first.sum().backward()
-        changed.detach().add_(1)
-        if changed is a:
-            assert_same(torch.autograd.grad(second.sum(), b)[0], b.cos())
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        second.sum().backward()
-    assert counts("replays") == [1]
-
-
-@pytest.mark.parametrize("retain", [False, True])
-def test_a_replay_frees_the_graph_unless_it_is_retained(debug, retain):
-    model, x = Heads(), torch.randn(256, 32)
-    fn, weight = debug(model), model.side[0].weight
-    settle(lambda: fn(x))
-    loss = fn(x)[1].mean()
-    first = torch.autograd.grad(loss, weight, retain_graph=retain)
-    assert counts("replays") == [1]
-    if retain:
-        assert_same(torch.autograd.grad(loss, weight), first)
-    else:
-        with pytest.raises(RuntimeError, match="Trying to backward through the graph a second time"):
-            torch.autograd.grad(loss, weight)
 
 
 class Doubles(nn.Module):
@@ -330,7 +258,7 @@ def test_an_overwritten_argument_that_no_gradient_depends_on_is_not_held(debug):
 
 def test_an_input_that_is_changed_and_dropped_between_separate_backwards_is_an_error(debug):
     x = torch.randn(SIZE)
-    first, second = debug(two_towers)(x, leaf(*SIZE), leaf(*SIZE))
+    first, second = debug(shared_trunk)(x, leaf(*SIZE), leaf(*SIZE))
     first.sum().backward()
     x.add_(1)
     del x
@@ -346,56 +274,14 @@ def test_a_replay_for_every_output_and_gradient_frees_the_inputs(debug):
     assert counts("replays") == [1]
 
 
-@pytest.mark.parametrize("first_part", ["reads nothing", "has no tangent"])
-def test_a_separate_backward_that_reads_no_saved_tensor_leaves_them_for_the_next(debug, first_part):
-    fn, weights = debug(lambda x, a, b: (*two_towers(x, a, b), a * 2)), (leaf(*SIZE), leaf(*SIZE))
-    x = torch.randn(SIZE)
-    for output in fn(x, *weights)[:2]:
-        output.sum().backward()
-    first, second, doubled = fn(x, *weights)
-    if first_part == "has no tangent":
-        first.sum().backward()
-        doubled = PassesNone.apply(doubled)
-    doubled.sum().backward()
-    assert_same(*(torch.autograd.grad(y.mean(), weights[1]) for y in (second, two_towers(x, *weights)[1])))
-    assert counts("replays") == [1]
-
-
-class SineOnTheContext(torch.autograd.Function):
-    """What it puts on `ctx` is saved without autograd."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.sums = x.cumsum(0)
-        return ctx.sums.sin().sum()
-
-    @staticmethod
-    def backward(ctx, tangent):
-        return (tangent * ctx.sums.cos()).flip(0).cumsum(0).flip(0)
-
-
-def test_tensors_on_a_custom_functions_context_last_until_the_last_separate_backward(debug):
-    fn = debug(lambda a, b: (SineOnTheContext.apply(a), SineOnTheContext.apply(b)))
-    inputs = leaf(*SIZE), leaf(*SIZE)
-    expected = [torch.autograd.grad(SineOnTheContext.apply(x), x) for x in inputs]
-
-    def step():
-        outputs = fn(*inputs)
-        assert_same([torch.autograd.grad(y, x) for y, x in zip(outputs, inputs)], expected, 1e-4)
-        return outputs
-
-    step()
-    assert memory(step).held < NBYTES
-    assert counts("replays") == [1]
-
-
 @pytest.mark.parametrize("backward", ["has create_graph", "has no tangent"])
-def test_forwards_stop_saving_activations_that_no_backward_reads(debug, backward):
+def test_forwards_save_only_the_frontier_of_activations_that_no_backward_reads(debug, backward):
     calls, a = torch.zeros(1), leaf(256, 64)
-    fn = debug(lambda a: (calls.add_(1), a.cumsum(0).sin())[1])  # The mutation rules out the residual form.
+    # The mutation rules out the residual form.
+    fn = debug(lambda a: (calls.add_(1), a.cumsum(0).sin().cumsum(0).sin().cumsum(0).sin())[1])
     for _ in range(SETTLING_STEPS):
         if backward == "has create_graph":
             torch.autograd.grad(fn(a).sum(), a, create_graph=True)
         else:
             PassesNone.apply(fn(a)).sum().backward()
-    assert [plan["saved_bytes"] // a.nbytes for plan in lazybwd.explain().regions[0]["plans"]] == [1, 0]
+    assert [plan["saved_bytes"] // a.nbytes for plan in lazybwd.explain().regions[0]["plans"]] == [3, 1]

@@ -31,7 +31,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
-from lazybwd._torch.aot import joint
+from lazybwd._torch.aot import cutting, joint
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.settings import Settings, cached_apart, code_version
@@ -80,9 +80,17 @@ def _without_inductor(module: GraphModule, inputs: Sequence[Any], compiler: Any 
 
 
 def compile_forward(
-    module: GraphModule, inputs: Sequence[Any], settings: Settings, scope: Scope, tangents: dict[int, torch.Tensor]
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: Settings,
+    scope: Scope,
+    tangents: dict[int, torch.Tensor],
+    chooser: cutting.Chooser,
 ) -> CompiledForward | Callable[..., Any]:
-    """A region that needs no backward is just a function. `tangents` are examples for `scope.tangent_types`."""
+    """A region that needs no backward is just a function.
+
+    `tangents` are examples for `scope.tangent_types`. The `repr` of `chooser` goes into the cache key.
+    """
     start, forwards, node = time.perf_counter(), list[ForwardFacts](), list[Apply]()
 
     def compile_unless_backward(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
@@ -97,9 +105,10 @@ def compile_forward(
     # Graph-safe generators need stock's backward; they only matter to CUDA graphs.
     graphsafe = functorch_config.graphsafe_rng_functionalization and settings.cudagraphs
     with (
-        cached_apart(f"{code_version()} {scope!r}"),
+        cached_apart(f"{code_version()} {scope!r} {chooser!r}"),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
-        joint.traced_for(scope, tangents) as joint_is_ours,
+        cutting.choosing(chooser) as on_traced,
+        joint.traced_for(scope, tangents, on_traced) as joint_is_ours,
         mock.patch.object(partitioners, "has_recomputable_rng_ops", _recomputes_random_numbers),
         _replacing_apply(node) as traces,
         _storing_uncompiled(),

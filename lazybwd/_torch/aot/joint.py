@@ -9,19 +9,23 @@ whose other inputs are the tangents that reach the node.
 Private APIs:
 - `graph_capture.create_joint`: wrapped, to see the primals and tangents and to take over its one `autograd.grad` call.
 - `graph_compile.aot_dispatch_autograd_graph`, `ViewAndMutationMeta.traced_tangents`: choose the tangents to trace with.
+- `graph_capture.create_functionalized_fn`, `OutputType`: avoid its mix-up of outputs.
 - `_current_autograd_node`, `Node._input_metadata`: ask a formula what it does with some tangents undefined.
 - `get_proxy_mode`, `get_proxy_slot`, `FunctionalTensor`: find the FX node of a gradient.
 """
 
 import contextlib
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._functorch._aot_autograd import graph_capture, graph_compile
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch._aot_autograd.subclass_utils import create_subclass_meta
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.autograd.function import BackwardCFunction
@@ -47,7 +51,9 @@ class UntraceableBackward(Exception):
 
 
 @contextlib.contextmanager
-def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[Callable[[], bool]]:
+def traced_for(
+    scope: Scope, examples: dict[int, torch.Tensor], on_traced: Callable[[torch.fx.Graph, Any], None]
+) -> Iterator[Callable[[], bool]]:
     """Applies to the first joint graph in the block; later ones are Inductor's, which traces its patterns this way.
 
     `examples` has a fake tangent for each subclass in `scope`. The yielded function says whether this has applied.
@@ -58,9 +64,10 @@ def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[Call
     def dispatch_once(*args: Any, fw_metadata: Any) -> Any:
         graph_compile.aot_dispatch_autograd_graph = dispatch
         _choose_tangents(fw_metadata, scope, examples)
-        with mock.patch.object(graph_capture, "create_joint", create_joint_once):
+        with mock.patch.object(graph_capture, "create_joint", create_joint_once), _outputs_left_in_place():
             result = dispatch(*args, fw_metadata=fw_metadata)
         _prefer_primal_objects(result[0])
+        on_traced(result[0].graph, fw_metadata)
         return result
 
     def create_joint_once(forward: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,6 +77,25 @@ def traced_for(scope: Scope, examples: dict[int, torch.Tensor]) -> Iterator[Call
 
     with mock.patch.object(graph_compile, "aot_dispatch_autograd_graph", dispatch_once):
         yield lambda: bool(joints)
+
+
+def _outputs_left_in_place() -> contextlib.AbstractContextManager[Any]:
+    """An output that is a mutated buffer is replaced with that input, to save a copy.
+
+    Before torch 2.16 that overwrites another output if the graph also returns a mutated input, so it is left out then.
+    """
+    functionalize = graph_capture.create_functionalized_fn
+
+    def without_replacing(*args: Any, meta: Any, **kwargs: Any) -> Any:
+        if meta.num_mutated_inp_runtime_indices:
+            meta, alias = copy.copy(meta), OutputType.alias_of_input
+            meta.output_info = [
+                replace(info, output_type=alias) if info.output_type == OutputType.is_input else info
+                for info in meta.output_info
+            ]
+        return functionalize(*args, meta=meta, **kwargs)
+
+    return mock.patch.object(graph_capture, "create_functionalized_fn", without_replacing)
 
 
 def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tensor]) -> None:

@@ -41,6 +41,7 @@ class ForwardFacts:
     generators: list[torch.device]
     """The devices whose generator it may advance. A custom operator may, without saying so."""
     effects: bool
+    opaque_ops: list[str]
 
     @staticmethod
     def of(module: GraphModule) -> "ForwardFacts":
@@ -65,6 +66,7 @@ class ForwardFacts:
             rng_matches_eager=not any(map(operators.is_inductor_rng, rng_ops)),
             generators=sorted({tensor.device for node in suspects for tensor in _results(node)} - {_META}, key=str),
             effects=any(operators.has_effect(node, children) for node in calls),
+            opaque_ops=sorted({operators.describe(node) for node in calls if operators.is_opaque(node)}),
         )
 
     def same_rng_ops(self, other: "ForwardFacts") -> bool:

@@ -76,6 +76,9 @@ class Settings:
             self._configs.append((inductor_config, {**_values(inductor_config), **self.inductor_options}))
         self._switches = [get() for get, _ in _SWITCHES]
         self._compile_context = CompileContext.try_get()
+        self.users_outputs: int | None = None
+        """Set for a graph that stock would never compile, whose backward may read the user's tensors only where
+        eager's does. Those are its inputs and this many of its outputs."""
 
     def _inductor_flag(self, name: str) -> bool:
         return self.inductor and bool(self._configs[-1][1][name])
@@ -92,6 +95,11 @@ class Settings:
         """A derivative sets the forward's state by itself, around the part that needs it."""
         other = copy.copy(self.without_cudagraphs())
         other.autocast, other._grad_enabled = (), True
+        return other
+
+    def beyond_stock(self, users_outputs: int) -> "Settings":
+        other = copy.copy(self)
+        other.users_outputs = users_outputs
         return other
 
     def without_cudagraphs(self) -> "Settings":

@@ -31,6 +31,11 @@ def _name(node: Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
+def describe(node: Node) -> str:
+    """The operator's name. One that mutates or has an effect is an argument of a higher-order operator."""
+    return str(next((each for each in node.args if isinstance(each, OpOverload)), node.target))
+
+
 def is_reshape(node: Node) -> bool:
     return node.target in _RESHAPES
 

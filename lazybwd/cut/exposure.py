@@ -1,0 +1,142 @@
+"""The memory that the user can change between a forward and its backward, and the copies that make that harmless.
+
+Inputs and outputs are exposed. A write through `.data`, NumPy or a fused optimiser moves no version, so no check would
+notice it. The backward of a tangent may therefore read exposed memory only where eager's or stock's would, and reads a
+copy elsewhere. The copy is made inside the forward, where Inductor fuses it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from lazybwd._torch.aot import cutting
+from lazybwd._torch.aot.cutting import Inputs
+from lazybwd._torch.fx import operators
+from lazybwd.cut.joint_graph import JointGraph
+
+aten = torch.ops.aten
+
+SMALL_BYTES = 32 * 1024
+"""A bias, a gain or a statistic. Copying one costs next to nothing, so not even stock's read of it is relied on."""
+
+
+def _exposed(joint: JointGraph) -> dict[Hashable, Node]:
+    """Each base, under a key that Inductor's passes do not change. It may compute an input's new value in place."""
+    found: dict[Hashable, Any] = {("input", index): node for index, node in enumerate(joint.inputs)}
+    found |= {("output", index): node for index, node in enumerate(joint.outputs) if isinstance(node, Node)}
+    for write in joint.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if write.args[0] in joint.inputs and write not in joint.backward_only:
+            found["new value", joint.inputs.index(write.args[0])] = write.args[1]
+    return {key: operators.base_of(node) for key, node in found.items()}
+
+
+def _reads(readers: dict[Node, int]) -> dict[Node, int]:
+    """For each base, a bit for each tangent whose backward reads its values."""
+    masks: dict[Node, int] = defaultdict(int)
+    for node, mask in readers.items():
+        if _reads_values(node):
+            for source in node.all_input_nodes:
+                masks[operators.base_of(source)] |= mask
+    return masks
+
+
+def _reads_values(node: Node) -> bool:
+    return not (operators.shares_memory(node) or cutting.is_size(node))
+
+
+def eager_reads(traced: Graph) -> dict[Hashable, int]:
+    """What eager's backward reads, by `_exposed`'s keys. Call this before any pass has merged or dropped a node."""
+    joint = JointGraph(traced, len(traced.output_node().args[0]))  # type: ignore[arg-type]
+    late = [node for node in traced.nodes if cutting.is_from_backward(node) or cutting.is_checkpointed(node)]
+    reads = _reads(joint.readers({*late, *filter(operators.shares_memory, traced.nodes)}))
+    return {key: reads[base] for key, base in _exposed(joint).items()}
+
+
+class Exposure:
+    def __init__(
+        self, joint: JointGraph, inputs: Inputs, eager: dict[Hashable, int], stock: set[Node], num_strict: int | None
+    ) -> None:
+        """`stock` is what stock would save. For `num_strict`, see `Settings.users_outputs`."""
+        self._joint, self._recomputed_by_stock, exposed = joint, joint.recomputed(stock), _exposed(joint)
+        self._eager: dict[Node, int] = dict.fromkeys(exposed.values(), 0)
+        for key, base in exposed.items():
+            self._eager[base] |= eager.get(key, 0)
+        self._stock = _reads(joint.readers(self._recomputed_by_stock))
+        self._mutated = {joint.inputs[index] for index in inputs.mutated}
+        self._parameters = {joint.inputs[index] for index in inputs.parameters}
+        self._eager_only = {joint.inputs[index] for index in inputs.cloned}
+        if num_strict is not None:
+            self._eager_only |= {*joint.inputs, *(exposed.get(("output", index)) for index in range(num_strict))}
+        # What the backward writes to must stay the user's own, and a GPU's kernels take a CPU's scalars by value.
+        written = {node.args[0] for node in joint.backward_only if node.target is aten.copy_.default}
+        values = {base: cutting.example(base) for base in self._eager}
+        on_device = any(value is not None and not value.is_cpu for value in values.values())
+        self._copyable = {
+            base
+            for base, value in values.items()
+            if value is not None and value.layout is torch.strided and cutting.nbytes(base) and base not in written
+            if not (on_device and value.is_cpu and not value.dim())
+        }
+
+    def lives_anyway(self, value: Node) -> bool:
+        return operators.base_of(value) in self._parameters
+
+    def bytes_held(self, saved: Collection[Node]) -> int:
+        return sum(map(cutting.nbytes, set(map(operators.base_of, saved)) - self._parameters))
+
+    def needs_a_copy(self, value: Node, tangents: int, is_new: bool) -> bool:
+        """For the backward of `tangents` to read it. `is_new` says that stock's backward does not run the reader."""
+        base = operators.base_of(value)
+        if base not in self._copyable:
+            return False
+        small = _is_small(value) or _is_small(base)
+        if base in self._mutated or (small and is_new):
+            return True
+        allowed = self._eager[base] | (0 if small or base in self._eager_only else self._stock[base])
+        return bool(tangents & ~allowed)
+
+    def with_copies(self, saved: set[Node]) -> set[Node]:
+        """Rewrites the graph so that the backward reads copies where it must. Returns `saved` and those."""
+        joint, reads = self._joint, defaultdict[Node, list[tuple[Node, Node]]](list)
+        for reader, tangents in joint.readers(joint.recomputed(saved)).items():
+            is_new = reader not in joint.backward_only and reader not in self._recomputed_by_stock
+            for value in reader.all_input_nodes if _reads_values(reader) else ():
+                if value not in joint.backward_only and self.needs_a_copy(value, tangents, is_new):
+                    reads[operators.base_of(value)].append((value, reader))
+        copies: set[Node] = set()
+        for base, pairs in reads.items():
+            twins = {node: cutting.insert_call(node, aten.clone.default, (node,), {}) for node in _to_copy(base, pairs)}
+            copies.update(twins.values())
+            for value, reader in pairs:
+                reader.replace_input_with(value, _same_view(value, twins))
+        return saved | copies
+
+
+def _is_small(value: Node) -> bool:
+    """A batch of dynamic size may be small only today."""
+    example = cutting.example(value)
+    if example is None or (example.dim() > 1 and not all(isinstance(size, int) for size in example.shape)):
+        return False
+    return cutting.nbytes(value) <= SMALL_BYTES
+
+
+def _to_copy(base: Node, pairs: Collection[tuple[Node, Node]]) -> list[Node]:
+    """The smallest view on the way to each value that is read, or the base if that is smaller than them all."""
+    chosen, addresses_storage = set(), False
+    for value, _ in pairs:
+        views = [value]
+        while views[-1] is not base and not operators.reads_storage(views[-1]):
+            views.append(views[-1].all_input_nodes[0])
+        addresses_storage = addresses_storage or views[-1] is not base
+        chosen.add(min((view for view in reversed(views) if not cutting.is_tuple(view)), key=cutting.nbytes))
+    return sorted(chosen) if addresses_storage or sum(map(cutting.nbytes, chosen)) <= cutting.nbytes(base) else [base]
+
+
+def _same_view(value: Node, twins: dict[Node, Node]) -> Node:
+    if value not in twins:
+        source = _same_view(value.all_input_nodes[0], twins)
+        twins[value] = cutting.insert_call(max(value, source), value.target, (source, *value.args[1:]), value.kwargs)
+    return twins[value]

@@ -1,0 +1,146 @@
+"""What a plan saves: stock's choice, moved for the backward that the plan bets on, and made safe.
+
+The whole backward always stays. What only a lost bet needs is recomputed, and the forward saves its frontier.
+"""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+
+from lazybwd._torch.aot import cutting
+from lazybwd._torch.aot.cutting import Inputs
+from lazybwd._torch.fx import operators
+from lazybwd.cut import exposure
+from lazybwd.cut.exposure import Exposure
+from lazybwd.cut.joint_graph import JointGraph, ancestors
+from lazybwd.cut.min_cut import cheapest_sources
+
+
+class Bet(NamedTuple):
+    """The backward that is expected, with a bit for each of the joint graph's own tangents and gradients."""
+
+    tangents: int
+    gradients: int
+
+
+class NoGain(Exception):
+    """With its frontier, the plan for a bet would hold as much as stock does."""
+
+
+@dataclass(frozen=True)
+class Chooser:
+    bet: Bet | None
+    cloned: tuple[int, ...]
+    """The inputs that the user's code clones."""
+    num_inputs: int
+    users_outputs: int | None
+    """As in `Settings`."""
+
+    def __call__(self, traced: Graph, metadata: Any) -> cutting.Choose:
+        inputs = Inputs.of(metadata, self.cloned, self.num_inputs)
+        return functools.partial(self._choose, inputs, exposure.eager_reads(traced))
+
+    def _choose(self, inputs: Inputs, eager: Any, graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:
+        joint = JointGraph(graph, num_outputs)
+        saved = _running_nothing_twice(joint, set(stock))
+        exposed = Exposure(joint, inputs, eager, saved, self.users_outputs)
+        held_by_stock = exposed.bytes_held(saved)
+        if self.bet:
+            saved = _running_nothing_twice(joint, _Move(joint, exposed, saved, self.bet).saved())
+        saved = exposed.with_copies(saved)
+        if self.bet and exposed.bytes_held(saved) >= held_by_stock:
+            raise NoGain
+        # Two saved tensors that share memory could each be overwritten as if it were the only one.
+        return sorted(node for node in saved if saved.isdisjoint(_viewed_by(node)))
+
+
+def _viewed_by(node: Node) -> list[Node]:
+    return [source := node.all_input_nodes[0], *_viewed_by(source)] if operators.shares_memory(node) else []
+
+
+def _runs_once(node: Node) -> bool:
+    """Run again, it might give another result, or repeat an effect."""
+    random = operators.uses_generator(node) or operators.is_inductor_rng(node)
+    return random or operators.is_opaque(node) or operators.mutates(node) or cutting.decides_a_size(node)
+
+
+def _running_nothing_twice(joint: JointGraph, saved: set[Node]) -> set[Node]:
+    """A memory budget recomputes anything at all. A checkpoint asks for that, but its generator may be shared."""
+    in_forward = ancestors([*saved, *(node for node in joint.outputs if isinstance(node, Node))])
+    for node in filter(_runs_once, joint.recomputed(saved)):
+        if operators.is_inductor_rng(node) or cutting.decides_a_size(node):
+            continue  # Both follow from their inputs.
+        if cutting.is_checkpointed(node) and not _draws_on_the_cpu(node):
+            continue
+        if node in in_forward:
+            cutting.stop_checkpointing(node)
+            saved = saved | {each for each in cutting.results(node) if cutting.example(each) is not None}
+    return saved
+
+
+def _draws_on_the_cpu(node: Node) -> bool:
+    """A data loader's thread may draw from that generator too, at any moment."""
+    examples = map(cutting.example, cutting.results(node))
+    return operators.uses_generator(node) and any(each is not None and each.is_cpu for each in examples)
+
+
+class _Move:
+    """Small min-cuts, each of which takes what the earlier ones chose as free."""
+
+    def __init__(self, joint: JointGraph, exposed: Exposure, stock: set[Node], bet: Bet) -> None:
+        self._joint, self._exposed, self._stock = joint, exposed, stock
+        unused = {node for node in joint.backward_only if (mask := joint.tangents[node]) and not mask & bet.tangents}
+        used = joint.backward_only - unused
+        wanted = [each for i, each in enumerate(joint.gradients) if bet.gradients >> i & 1 and isinstance(each, Node)]
+        self._expected = joint.needed_by(ancestors(wanted, set(joint.graph.nodes) - used), wanted)
+        self._for_unused_outputs = joint.needed_by(unused, ())
+        never_recomputed = set(joint.graph.nodes) - joint.recomputed(stock)
+        self._sources = {*joint.inputs, *filter(_runs_once, never_recomputed)}
+        self._trunk = set(filter(_is_costly, ancestors(joint.needed_by(used, ())) & never_recomputed))
+
+    def saved(self) -> set[Node]:
+        frontier = self._frontier(self._for_the_bet(set()))
+        # A mask that was cheaper than its activation is a waste if the frontier holds that activation too.
+        saved = frontier | self._for_the_bet(frontier)
+        return saved | self._frontier(saved)
+
+    def _for_the_bet(self, free: set[Node]) -> set[Node]:
+        """The cut only moves later than stock's, so the expected backward reads and computes no more than before."""
+
+        def cost(node: Node) -> int | None:
+            if node in self._stock:
+                return 0 if self._exposed.lives_anyway(node) else cutting.nbytes(node)
+            can_save = cutting.nbytes(node) and not (operators.shares_memory(node) or cutting.is_checkpointed(node))
+            return 2 * cutting.nbytes(node) if can_save else None  # The forward did not have to write it so far.
+
+        return cheapest_sources(self._expected, free, self._stock, cost)
+
+    def _frontier(self, free: set[Node]) -> set[Node]:
+        """An unused head starts from the trunk's results, so that it never reads the trunk's weights."""
+        heads = self._cheapest(self._for_unused_outputs, free, self._sources | self._trunk)
+        return heads | self._cheapest(self._joint.needed(), free | heads, self._sources)
+
+    def _cheapest(self, needed: set[Node], free: set[Node], sources: set[Node]) -> set[Node]:
+        readers, held = self._joint.readers(ancestors(needed, free)), set(map(operators.base_of, free))
+
+        def cost(node: Node) -> int | None:
+            size = cutting.nbytes(node)
+            if cutting.example(node) is None:
+                return 1 if node in self._stock or node.op == "placeholder" or cutting.is_integer(node) else None
+            if self._exposed.needs_a_copy(node, readers[node], is_new=True):
+                return size * 3 // 2
+            if operators.shares_memory(node):
+                return None  # It would hold its whole base.
+            if node in held or self._exposed.lives_anyway(node):
+                return 0
+            return size * 5 // 4 if operators.fuses(node) and node not in self._stock else size
+
+        return cheapest_sources(needed, free, sources, cost)
+
+
+def _is_costly(node: Node) -> bool:
+    computes = node.op == "call_function" and node.target is not operator.getitem and not operators.shares_memory(node)
+    return computes and (cutting.is_tuple(node) or cutting.example(node) is not None) and not operators.fuses(node)

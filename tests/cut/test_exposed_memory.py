@@ -1,0 +1,132 @@
+"""Between a forward and its backward, the user changes what eager's backward does not read."""
+
+import pytest
+import torch
+from support import SETTLING_STEPS, Heads, check, counts, forwards_by_plan, grads, leaf, memory, settle
+from torch import nn
+
+WRITES = {
+    "in place": lambda tensor: tensor.detach().add_(1),
+    "through .data": lambda tensor: tensor.data.add_(1),
+    "through NumPy": lambda tensor: tensor.detach().numpy().fill(7),
+}
+SILENT = WRITES["through .data"]
+
+
+def test_a_steady_loop_may_refill_its_batch_before_the_backward(both):
+    def program(compile):
+        head, gain, found = Heads(width=64).side, leaf(64), []
+        batch = torch.randint(255, (1024, 64), dtype=torch.uint8)
+        fn = compile(lambda pixels: ((x := pixels.float() / 255) * gain, head(x)))
+        for _ in range(SETTLING_STEPS + 1):
+            y = fn(batch)[0]
+            batch.numpy()[:] = torch.randint_like(batch, 255).numpy()
+            found += torch.autograd.grad(y.square().mean(), gain)
+        return found
+
+    check(program, both)
+    assert forwards_by_plan()[1] > 0
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_revived_head_is_right_after_a_teacher_a_bias_and_a_batch_have_changed(debug, write):
+    def program(compile):
+        layers = stem, student, teacher = nn.ModuleList(nn.Linear(128, 128) for _ in range(3))
+        head = Heads(width=128).side
+
+        def region(h, raw):
+            s = student(h.relu() + raw / 255)
+            with torch.no_grad():
+                target = teacher(h).tanh()
+            return s, (head(s.tanh()) - target).square().mean()
+
+        fn = compile(region)
+        settle(lambda: fn(stem(torch.randn(512, 128)), torch.randint(255, (512, 128), dtype=torch.uint8)))
+        h, raw = stem(torch.randn(512, 128)), torch.randint(255, (512, 128), dtype=torch.uint8)
+        distance = fn(h, raw)[1]
+        for tensor in (teacher.weight, student.bias, head[0].bias, raw):
+            WRITES[write](tensor)
+        (100 * distance).backward()
+        return grads(layers), grads(head)
+
+    check(program, debug, 1e-4)
+    assert forwards_by_plan()[1] > 0
+    assert counts("replays") == [0]
+
+
+def test_a_revived_head_does_not_read_the_weights_of_another(debug):
+    def program(compile):
+        model, x = Heads(), torch.randn(256, 32)
+        fn = compile(model)
+        for head in [0] * SETTLING_STEPS + [1]:
+            y = fn(x)[head]
+            (model.main if head else model.side[0]).weight.detach().mul_(0.9)
+            y.mean().backward()
+        return grads(model)
+
+    check(program, debug)
+    assert forwards_by_plan()[1] > 0
+
+
+@pytest.mark.parametrize("write", ["in place", "through .data"])
+def test_a_statistic_that_only_stock_would_save_may_change(both, write):
+    def program(compile):
+        gain, spread, x = leaf(8), torch.rand(8) + 1, torch.randn(64, 8)
+        loss = compile(lambda x: (x * gain * spread.rsqrt()).sum())(x)
+        WRITES[write](spread)
+        return torch.autograd.grad(loss, gain)
+
+    check(program, both, 1e-4)
+
+
+def test_a_small_output_that_only_stock_would_save_may_change(inductor):
+    def program(compile):
+        x, w = leaf(2, 3, 4), leaf(4, 4)
+        hidden, reads_it = compile(lambda x, w: (hidden := x @ w, (hidden + 1).sin()))(x, w)
+        hidden.add_(1)
+        return torch.autograd.grad(reads_it.sum(), (x, w))
+
+    check(program, inductor, 1e-4)
+
+
+def test_changing_a_large_output_that_stock_saves_in_place_of_eagers_tensor_is_an_error(debug):
+    hidden, reads_it = debug(lambda x, w: (hidden := x @ w, (hidden + 1).sin()))(leaf(2, 2048, 4), leaf(4, 4))
+    hidden.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        reads_it.sum().backward()
+    assert forwards_by_plan() == [1]
+
+
+def test_a_revived_head_recomputes_with_a_large_weight_where_it_lies(debug):
+    """Eager reads that weight too, so its gradient is no longer the forward's either."""
+    model, x = Heads(width=128), leaf(256, 128)
+    fn, weight = debug(model), model.side[2].weight
+    settle(lambda: fn(x))
+    changed_silently, changed = fn(x)[1], fn(x)[1]
+    SILENT(weight)
+    assert torch.allclose(*(torch.autograd.grad(y.mean(), x)[0] for y in (changed_silently, model(x)[1])), atol=1e-5)
+    WRITES["in place"](weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        changed.mean().backward()
+
+
+def test_cloning_two_rows_copies_only_those(both):
+    def program(compile):
+        table, w = torch.randn(65536, 16), leaf(16)
+        fn = compile(lambda: (table[:2].clone() * w).sin())
+        y = fn()
+        assert memory(fn).allocated < table.nbytes / 100
+        SILENT(table)
+        return torch.autograd.grad(y.sum(), w)
+
+    check(program, both)
+
+
+def test_a_region_may_change_its_input_and_also_a_buffer_that_it_returns(debug):
+    def program(compile):
+        stem, normed = nn.Linear(4, 4), nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        y = compile(nn.Sequential(nn.LeakyReLU(0.2, inplace=True), normed))(stem(torch.randn(3, 4)))
+        y.square().sum().backward()
+        return y, grads(stem), grads(normed)
+
+    check(program, debug)
