@@ -1,12 +1,13 @@
 """A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo import as_eager, frame, functions, linearity
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.shapes import Bindings, FreshShapes, SymbolTable, known_facts, spec_of
 from lazybwd.core.restride import copied
@@ -28,12 +29,23 @@ class RegionGraph:
         self._requires_grad = {index for index in self.tensors if examples[index].requires_grad}
         self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
         self.cloned = frame.cloned_inputs(module)
+        self.functions = [function for function, _ in functions.calls_in(module) if function]
+        self.why_only_first_order = as_eager.why_only_first_order(module)
         self.symbols = SymbolTable(self._specs)
         self._facts = known_facts(examples)
         self.traceable = not any(isinstance(n, torch.SymInt) for index in special for n in examples[index].shape)
 
     def __len__(self) -> int:
         return len(self._specs)
+
+    @functools.cached_property
+    def not_linear(self) -> str | None:
+        """The name of a custom Function whose backward is not linear in its tangents."""
+        return next((function.name for function in self.functions if not linearity.is_linear(function)), None)
+
+    def run_as_eager(self, *inputs: Any) -> Any:
+        """Unlike the module itself, this can be differentiated to any order, and outside a compile."""
+        return as_eager.run(self.module, *inputs)
 
     def copy_to_compile(self) -> GraphModule:
         return frame.copy_for_later(self.module)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import capture, inductor
-from lazybwd._torch.dynamo import frame, logs, origins
+from lazybwd._torch.dynamo import frame, functions, logs, origins
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd.core import records
 from lazybwd.core.options import Options
@@ -39,6 +39,7 @@ def compile_graph(
             return stock(module)
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
+        functions.trace_again_if_unrecorded(module)
         spare = frame.copy_for_later(module)
         try:
             return compile_region(module, examples, settings, options, record, Role.REGION)[0]

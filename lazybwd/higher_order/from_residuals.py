@@ -41,7 +41,7 @@ class ResidualForm:
         self._backwards: list[tuple[Any, Callable[..., Any], Check]] = []
         shapes, _, examples = graph.examples(inputs)
         with first.settings.compiling(shapes, "derivative"), first.settings.as_in_the_forward():
-            cut = residuals.cut_with_fakes(graph.module, examples, shapes)
+            cut = residuals.cut_with_fakes(graph.run_as_eager, examples, shapes)
             self._shape, self._residuals, self._count = cut.shape, cut.residuals, first.traced.num_outputs
             self._differentiable = {i for i, value in enumerate(cut.values) if getattr(value, "requires_grad", False)}
             self._passed = sorted({*self._differentiable, *cut.residuals})
@@ -55,7 +55,7 @@ class ResidualForm:
         self._edges = [(e, i) for e, i in enumerate(graph.tensors) if i in first.traced.requires_grad]
 
     def _cut(self, *inputs: Any) -> Cut:
-        cut = Cut(inputs, self._graph.module(*inputs))
+        cut = Cut(inputs, self._graph.run_as_eager(*inputs))
         if cut.shape != self._shape:
             raise CannotCut("it saves other tensors each time that it is traced")
         return cut
@@ -138,7 +138,7 @@ class ResidualForm:
                 return engine.vjp([cut.values[index] for index in used], wanted, tangents, create_graph=True)
 
         with self._first.settings.as_in_the_forward():
-            cut = residuals.cut_with_fakes(self._graph.module, examples, shapes)
+            cut = residuals.cut_with_fakes(self._graph.run_as_eager, examples, shapes)
             with shapes.fake_mode:
                 values = self._laid_out(cut)
             used = list(bits(scope.defined_tangents, len(values)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from lazybwd._torch.dynamo import linearity
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import engine, subclasses, thread_state, vmap
 from lazybwd._torch.fx.graphs import module_calling
@@ -42,13 +43,15 @@ class RecomputedForm:
         traced = self._first.traced
         with self._first.settings.as_in_the_forward(), vmap.outside_transforms():
             copies = with_mutated_copied(inputs, traced.mutated)
-            outputs = self._graph.module(*copies)
+            outputs = self._graph.run_as_eager(*copies)
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._defined]
         with thread_state.autocast_set_to(self._scope.autocast):
             needed = [inputs[index] for index in self._needed]
             return engine.vjp(ends, needed, tangents, batched=self._batched, create_graph=create_graph), outputs
 
     def _spread(self, found: Sequence[Any]) -> list[Any]:
+        if name := self._graph.not_linear:
+            found = linearity.differentiable_only_alone(found, name)
         gradients = [None] * len(self._graph)
         for index, gradient in zip(self._needed, found):
             gradients[index] = gradient
@@ -59,6 +62,9 @@ class RecomputedForm:
     ) -> tuple[Callable[..., list[Any]], Callable[..., bool]]:
         """The derivative as a region of its own, and the check of the inputs and tangents that it serves."""
         graph, first, defined = self._graph, self._first, self._defined
+        for function in graph.functions:
+            if function.own_backward:  # No guard would cover the Python state that a trace of it reads.
+                raise CannotTrace(f"the backward of {function.name} uses autograd itself")
         shapes, bindings, examples = graph.examples(inputs)
         fakes = [self._example(slot, tangents[slot], shapes, bindings) for slot in defined]
         fixed = {slot: tangents[slot].shape for slot, fake in zip(defined, fakes) if not _is_dynamic(fake)}

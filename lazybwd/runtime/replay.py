@@ -31,6 +31,8 @@ def first_order(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[An
 
 def differentiably(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
     """For `create_graph=True`, runs the region's derivative as a region of its own. May raise CannotReplay."""
+    if reason := forward.region.info.graph.why_only_first_order:
+        raise CannotReplay(reason)
     rerun = Rerun(ctx, forward, scope)
     try:
         derivative = forward.region.higher_order.derivative_for(scope, rerun.inputs, tangents)
