@@ -20,6 +20,9 @@ from lazybwd.planning.compile_budget import Role
 CompileRegion = Callable[[Role, GraphModule, Sequence[Any], Settings], tuple[Callable[..., Any], Plan | None]]
 """Takes the new region's role, graph, example inputs and settings."""
 
+Derived = tuple[list[Any], Sequence[Any]]
+"""A gradient for each input. Then the forward's results as they were computed again, if it uses a generator."""
+
 
 class RecomputedForm:
     def __init__(self, graph: RegionGraph, first: Plan, scope: Scope) -> None:
@@ -28,7 +31,7 @@ class RecomputedForm:
         self._needed = list(bits(scope.needed_grads, len(graph)))
         self._batched = any(isinstance(type_, subclasses.Batched) for _, type_ in scope.tangent_types)
 
-    def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
         create_graph = torch.is_grad_enabled()
         inputs = list(inputs)
         with torch.enable_grad(), vmap.outside_transforms():
@@ -36,10 +39,10 @@ class RecomputedForm:
                 # One input may be computed from another, and the engine adds that path by itself.
                 connected = create_graph and inputs[index].requires_grad
                 inputs[index] = inputs[index][...] if connected else inputs[index].detach().requires_grad_()
-        return self._spread(self._evaluate(inputs, [tangents[slot] for slot in self._defined], create_graph)[0])
+        return self._spread(self._evaluate(inputs, [tangents[slot] for slot in self._defined], create_graph))
 
-    def _evaluate(self, inputs: Sequence[Any], tangents: Sequence[Any], create_graph: bool) -> tuple[Any, Any]:
-        """The needed gradients, and the region's outputs."""
+    def _evaluate(self, inputs: Sequence[Any], tangents: Sequence[Any], create_graph: bool) -> tuple[Any, ...]:
+        """The needed gradients, and then the results that `Derived` has."""
         traced = self._first.traced
         with self._first.settings.as_in_the_forward(), vmap.outside_transforms():
             copies = with_mutated_copied(inputs, traced.mutated)
@@ -47,19 +50,23 @@ class RecomputedForm:
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._defined]
         with thread_state.autocast_set_to(self._scope.autocast):
             needed = [inputs[index] for index in self._needed]
-            return engine.vjp(ends, needed, tangents, batched=self._batched, create_graph=create_graph), outputs
+            gradients = engine.vjp(ends, needed, tangents, batched=self._batched, create_graph=create_graph)
+        # Returning them also keeps every random operator alive, and so in its place in the sequence.
+        results = traced.results(copies, outputs) if traced.forward.generators else ()
+        return (*gradients, *(each.detach() if isinstance(each, torch.Tensor) else None for each in results))
 
-    def _spread(self, found: Sequence[Any]) -> list[Any]:
+    def _spread(self, values: Sequence[Any]) -> Derived:
+        found, results = values[: len(self._needed)], values[len(self._needed) :]
         if name := self._graph.not_linear:
             found = linearity.differentiable_only_alone(found, name)
         gradients = [None] * len(self._graph)
         for index, gradient in zip(self._needed, found):
             gradients[index] = gradient
-        return gradients
+        return gradients, results
 
     def compiled(
         self, inputs: Sequence[Any], tangents: Sequence[Any], compile_region: CompileRegion
-    ) -> tuple[Callable[..., list[Any]], Callable[..., bool]]:
+    ) -> tuple[Callable[..., Derived], Callable[..., bool]]:
         """The derivative as a region of its own, and the check of the inputs and tangents that it serves."""
         graph, first, defined = self._graph, self._first, self._defined
         for function in graph.functions:
@@ -83,7 +90,7 @@ class RecomputedForm:
                 and check(inputs)
             )
 
-        def call(inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        def call(inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
             first.check_determinism()
             return self._spread(run(*inputs, *[contiguous(tangents[slot]) for slot in defined]))
 
@@ -105,12 +112,10 @@ class RecomputedForm:
 
     def _module(self) -> GraphModule:
         count, traced = len(self._graph), self._first.traced
-        # Returning the outputs too keeps every random operator alive, and so in its place in the sequence.
-        extra = traced.num_outputs if traced.forward.generators else 0
+        extra = traced.num_results if traced.forward.generators else 0
 
         def derivative(*values: Any) -> tuple[Any, ...]:
-            gradients, outputs = self._evaluate(values[:count], values[count:], create_graph=True)
-            return (*gradients, *(each.detach() if isinstance(each, torch.Tensor) else None for each in outputs))
+            return self._evaluate(values[:count], values[count:], create_graph=True)
 
         return module_calling(derivative, count + len(self._defined), len(self._needed) + extra)
 

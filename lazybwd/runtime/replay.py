@@ -39,7 +39,8 @@ def differentiably(ctx: Any, forward: ForwardState, scope: Scope, tangents: list
     except CannotTrace as cause:
         return _uncompiled(ctx, forward, scope, rerun, tangents, cause)
     with forward.inputs.rng_rewound():
-        gradients = derivative(rerun.inputs, tangents)
+        gradients, outputs = derivative(rerun.inputs, tangents)
+    rerun.check_outputs(outputs)
     _finish(ctx, forward, scope)
     return gradients
 
@@ -55,10 +56,11 @@ def _uncompiled(
     """If the cause is an output without a derivative, this raises eager's error."""
     info = forward.region.info
     with forward.inputs.rng_rewound():
-        gradients = RecomputedForm(info.graph, info.first, scope).eagerly(rerun.inputs, tangents)
+        gradients, outputs = RecomputedForm(info.graph, info.first, scope).eagerly(rerun.inputs, tangents)
     if not info.first.traced.forward.rng_matches_eager:
         way_out = "Inductor's random numbers cannot be drawn outside it; set options={'fallback_random': True}"
         raise CannotReplay(f"{cause}. {way_out}")
+    rerun.check_outputs(outputs)
     forward.region.record.fall_back(f"a backward replays the region uncompiled, because {cause}")
     _finish(ctx, forward, scope)
     return gradients

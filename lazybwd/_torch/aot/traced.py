@@ -153,6 +153,7 @@ class Traced:
         self.nondeterministic = metadata.deterministic is False
         inputs = metadata.input_info
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
+        self.num_results = metadata.num_forward_returns
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
         self._input_subclasses = subclass_metadata and list(metadata.subclass_inp_meta)
         self.input_owners = _owners(self._input_subclasses, len(inputs))
@@ -175,6 +176,11 @@ class Traced:
         """The device's index, if Inductor has made CUDA graphs of the forward."""
         boxed = self.uncompiled.inductor_arguments.get("boxed_forward_device_index")
         return boxed and boxed.value
+
+    def results(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """The autograd Function's outputs, from the region's inputs and outputs after an uncompiled run."""
+        bases = [slot.tensor(inputs, outputs) for slot in self.slots if slot.role == "base"]
+        return [*(inputs[index] for index in self.metadata.mutated_inp_runtime_indices), *outputs, *bases]
 
     def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return subclasses.flat_inputs(inputs, self._input_subclasses) if self._input_subclasses else inputs
