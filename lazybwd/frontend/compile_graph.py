@@ -40,6 +40,8 @@ def compile_graph(
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
         functions.trace_again_if_unrecorded(module)
+        frame.leave_earlier_sizes_to_their_graphs()
+        frame.keep_lstms_differentiable(module)
         spare = frame.copy_for_later(module)
         try:
             return compile_region(module, examples, settings, options, record, Role.REGION)[0]

@@ -2,11 +2,14 @@
 
 Private APIs:
 - `InstructionTranslator.current_tx()`: the frame being compiled, and the strides that will be guarded.
+- `OutputGraph.frame_state`, `.tracked_fakes`, `_top_saved_tensors_default_hooks`: the sizes of its earlier graphs.
 - a placeholder's `_dynamo_source` and `example_value`; `_has_storage`, `_is_alias_of`: which input a value views.
 - `torch._dynamo.disable`, `compiled_autograd`, `BackwardState`, `torch._dynamo.exc`.
 """
 
 import copy
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +108,37 @@ def copy_for_later(module: GraphModule) -> GraphModule:
     if hasattr(module, "_param_name_to_source"):
         result._param_name_to_source = module._param_name_to_source
     return result
+
+
+def leave_earlier_sizes_to_their_graphs() -> None:
+    """Under saved-tensor hooks, guards this graph against the sizes for which its frame already has a more static one.
+
+    Dynamo tries its newest graph first. A checkpoint's recomputation would then run another graph than its forward did.
+    """
+    if (output := current_output()) is None:
+        return
+    tensors = [each for each in output.tracked_fakes if isinstance(each.fake, torch.Tensor)]
+    sizes = {(each.source, dim): n for each in tensors for dim, n in enumerate(each.fake.shape)}
+    earlier = output.frame_state.setdefault("lazybwd_static_sizes", [])
+    for static in earlier if torch._C._autograd._top_saved_tensors_default_hooks(True) else ():
+        differences = [sizes[key] != n for key, n in static.items() if key in sizes]
+        if not any(each is True for each in differences):
+            bool(functools.reduce(operator.or_, differences, False))  # Asking for the value installs the guard.
+    earlier.append({key: n for key, n in sizes.items() if isinstance(n, int)})
+
+
+def keep_lstms_differentiable(module: GraphModule) -> None:
+    """On a CPU, an LSTM is traced to a kernel without a backward unless its input needs a gradient. So let it."""
+    for each in filter(lambda each: isinstance(each, GraphModule), module.modules()):
+        graph: Any = each.graph
+        for node in graph.find_nodes(op="call_function", target=torch.lstm):
+            sequence, output = node.args[0].meta["example_value"], node.meta["example_value"][0]
+            if sequence.is_cpu and output.requires_grad and not sequence.requires_grad:
+                with graph.inserting_before(node):
+                    node.update_arg(
+                        0, graph.call_method("requires_grad_", (graph.call_method("detach", node.args[:1]),))
+                    )
+                each.recompile()
 
 
 def relax_size_one_strides(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, tuple[int, ...]]]:
