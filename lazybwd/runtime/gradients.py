@@ -19,7 +19,7 @@ def with_zeros_where_needed(ctx: Any, forward: ForwardState, needed: int, gradie
         return gradients
     gradients, edges = list(gradients), ctx.next_functions
     always = region.options.unused_gradients == "zeros"
-    harmless: set[Any] = set()
+    verdicts = engine.backward_memo()
     for edge, index in missing:
         node, output = edges[edge]
         if node is None:
@@ -28,21 +28,26 @@ def with_zeros_where_needed(ctx: Any, forward: ForwardState, needed: int, gradie
         if not isinstance(tensor, torch.Tensor):
             tensor = None
         hooked = index in inputs.hooked or (tensor is not None and engine.has_gradient_hook(tensor))
-        if always or hooked or _leads_to_a_hook(node, type(ctx), harmless):
+        if always or hooked or _leads_to_a_hook(node, type(ctx), verdicts):
             gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
     return gradients
 
 
-def _leads_to_a_hook(start: Any, ours: type, harmless: set[Any]) -> bool:
-    """Only a leaf's hooks can be seen from here. Another of our nodes looks after its own inputs."""
-    stack, seen = [start], {start}
+def _leads_to_a_hook(start: Any, ours: type, verdicts: dict[Any, bool]) -> bool:
+    """Searches depth first, and adds to `verdicts` every node that it enters, so that a backward enters each one once.
+
+    A hook on a computed tensor cannot be seen from its node. Another of our nodes looks after its own inputs.
+    """
+    everything_runs, stack, path = engine.all_grads_are_needed(), [(start, 0)], list[Any]()
     while stack:
-        node = stack.pop()
-        if hasattr(node, "variable") and engine.has_gradient_hook(node.variable):
+        node, depth = stack.pop()
+        path[depth:] = [node]
+        if node not in verdicts and (everything_runs or engine.will_reach(node)):
+            verdicts[node] = engine.has_python_hook(node)
+            if type(node) is not ours:
+                stack += [(each, depth + 1) for each, _ in node.next_functions if each is not None]
+        if verdicts.get(node):
+            # The nodes on the path lead here. Every other one that was entered has been searched to its end.
+            verdicts.update(dict.fromkeys(path, True))
             return True
-        if type(node) is not ours:
-            upstream = {each for each, _ in node.next_functions if each is not None} - seen - harmless
-            seen |= upstream
-            stack += upstream
-    harmless |= seen
     return False

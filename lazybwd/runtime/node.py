@@ -26,6 +26,7 @@ def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> 
     return CompiledFunction.apply((region, dispatcher, inputs, to_save), *arguments)
 
 
+@engine.noting_hooks
 class CompiledFunction(torch.autograd.Function):
     """It has the name of stock's, which profiles and tools look for."""
 

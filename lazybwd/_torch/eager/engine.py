@@ -6,18 +6,22 @@ Private APIs:
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
+- `RemovableHandle.hooks_dict_ref`, `Function._backward_cls`, `_functions.AccumulateGrad`: find a node's Python hooks.
+- `_execution_engine.queue_callback`: keep an object for as long as one backward runs.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
 import functools
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 Tensors = Sequence[torch.Tensor]
+Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
@@ -27,6 +31,7 @@ _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
 free_saved_tensors: Callable[[Any], None] = operator.methodcaller("maybe_clear_saved_tensors")
+_Accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -52,6 +57,14 @@ def needed_grads(ctx: Any, edges: Iterable[tuple[int, int]]) -> int:
         except RuntimeError:  # Raised for the leaves that `autograd.grad` asked for, and outside the engine.
             wanted |= bit
     return wanted
+
+
+def will_reach(node: Any) -> bool:
+    """Whether this backward runs the node, or returns the gradient that arrives there."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:
+        return True
 
 
 def is_checkpointing() -> bool:
@@ -99,6 +112,64 @@ def raise_second_time(ctx: Any) -> None:
 
 def has_gradient_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_python_hook(node: Any) -> bool:
+    """A hook or pre-hook on the node, or on the leaf that it accumulates into. C++ hooks, such as DDP's, do not count."""
+    if type(node) is _Accumulator:  # It usually outlives the step, so it remembers where its hooks are.
+        metadata = node.metadata
+        if "lazybwd_hooks" not in metadata:
+            metadata["lazybwd_hooks"] = _hooks_of(node.register_prehook), _hooks_of(node.register_hook)
+        before, after = metadata["lazybwd_hooks"]
+        return bool(before() or after()) or has_gradient_hook(node.variable)
+    after = node.lazybwd_hooks if hasattr(node, "lazybwd_hooks") else _hooks_of(node.register_hook)
+    return bool((after and after()) or _hooks_of(node.register_prehook)())
+
+
+def _hooks_of(register: Callable[[Any], Any]) -> "weakref.ref[dict[int, Any]]":
+    """A node shows its hooks only to the handle of a new one. All that stays behind is their empty dictionary."""
+    handle = register(_do_nothing)
+    del handle.hooks_dict_ref()[handle.id]
+    return handle.hooks_dict_ref
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+def noting_hooks(function: Function) -> Function:
+    """Makes the Function's nodes note their hooks, so that `has_python_hook` need not register one to find them.
+
+    The engine holds a node's tangents until it returns if it has ever had a hook. A variant could then not free them.
+    """
+
+    def register_hook(node: Any, hook: Any) -> Any:
+        handle = torch.autograd.function.BackwardCFunction.register_hook(node, hook)  # type: ignore[attr-defined]
+        node.lazybwd_hooks = handle.hooks_dict_ref
+        return handle
+
+    nodes: Any = function._backward_cls  # type: ignore[attr-defined]
+    nodes.register_hook, nodes.lazybwd_hooks = register_hook, None
+    return function
+
+
+class _Memo(dict[Any, Any]):
+    """Unlike a plain dictionary, it can be referred to weakly."""
+
+
+_memos: "weakref.WeakValueDictionary[int, _Memo]" = weakref.WeakValueDictionary()
+
+
+def backward_memo() -> dict[Any, Any]:
+    """One dictionary for the backward in progress. Only the engine holds it, so it goes even if that backward raises."""
+    backward = _current_backward()
+    memo = _memos.get(backward)
+    if memo is None:
+        memo = _Memo()
+        if backward != -1:
+            _memos[backward] = memo
+            torch.autograd.Variable._execution_engine.queue_callback(memo.clear)
+    return memo
 
 
 def zeros_for_edge(node: Any, index: int) -> torch.Tensor:
