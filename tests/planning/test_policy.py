@@ -1,9 +1,12 @@
 """When plans change, with no compiler."""
 
 import itertools
+import pickle
 import random
 
-from lazybwd.core.signature import Scope
+import pytest
+
+from lazybwd.core.signature import Scope, mask_of
 from lazybwd.planning.policy import Policy
 
 MAIN, SIDE, BOTH = Scope(0b01, 1), Scope(0b10, 1), Scope(0b11, 1)
@@ -54,3 +57,39 @@ def test_random_scopes_stop_changing_the_target():
 def test_another_autocast_state_takes_over_only_once_the_first_has_stopped():
     assert changes(settled_targets([MAIN, HALF] * 20)) == [MAIN]
     assert settled_targets([MAIN] * 20 + [HALF] * 12)[-1] == HALF
+
+
+def random_subsets(count):
+    rng = random.Random(0)
+    return [Scope(mask_of(rng.sample(range(12), 3)), 1) for _ in range(count)]
+
+
+def test_subsets_that_never_repeat_settle_on_every_output():
+    assert changes(settled_targets(random_subsets(1000))[300:]) == [Scope(2**12 - 1, 1)]
+
+
+def test_a_periodic_output_is_remembered_among_subsets_that_never_repeat():
+    scopes = [each.union(Scope((step % 40 == 0) << 12, 1)) for step, each in enumerate(random_subsets(1000))]
+    assert all(target.defined_tangents >> 12 for target in settled_targets(scopes)[100:])
+
+
+@pytest.mark.parametrize("reviewed", [False, True])
+def test_what_is_remembered_does_not_grow_with_the_scopes(reviewed):
+    policy, sizes = Policy(), []
+    for size, scope in enumerate(random_subsets(1000)):
+        policy.observe(scope)
+        policy.observe(scope._replace(tangent_types=((0, size),)))
+        if reviewed and policy.step():
+            policy.review()
+        if size in (199, 999):
+            sizes.append(len(pickle.dumps(policy)))
+    assert sizes[1] < 1.1 * sizes[0]
+
+
+def test_a_steady_scope_is_not_reviewed_again():
+    policy, reviews = Policy(), []
+    for step, scope in enumerate([BOTH] * 5 + [MAIN] * 50):
+        policy.observe(scope)
+        if policy.step() and policy.review():
+            reviews.append(step)
+    assert reviews[-1] < 20
