@@ -2,6 +2,9 @@
 
 Readers take no lock. Writers hold the compile lock, and publish a variant only once it is complete. Nothing here is
 stored on disk: a variant is made again from the plan's graph, and Inductor's own cache then supplies its code.
+
+The last free place is reserved for the general variant, which serves any scope. While there is room, another is kept
+for the scope's own dense variant, so that many layouts do not bring the work of unused outputs back.
 """
 
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK
 from lazybwd._torch.eager import cudagraphs
-from lazybwd.compiler import variant
+from lazybwd.compiler import general, variant
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.records import PlanRecord, RegionRecord, summary
@@ -24,34 +27,47 @@ class VariantCache:
         self._variants: tuple[Variant, ...] = ()
         self._failures: dict[Signature, str] = {}
         self._uncompiled: dict[Signature, Variant] = {}
+        self.general = general.signature_of(plan)
+        self._scopes = set() if self.general.masked else {(self.general.defined_tangents, self.general.needed_grads)}
+        """The tangents and gradients that have a variant of their own, or a place for one."""
+        self._is_full = limit == 1
+        """Whether there is no room for another scope."""
 
-    def serve(self, signature: Signature, call: Call) -> tuple[Variant, str | None]:
+    def is_left_to_general(self, defined_tangents: int, gradients: int) -> bool:
+        """Whether this scope has no variant of its own, and will never get one."""
+        return self._is_full and (defined_tangents, gradients) not in self._scopes
+
+    def serve(self, signature: Signature, call: Call) -> tuple[Variant | None, str | None]:
         """A variant for the signature, or for it once its tangents are copied; and why, if that is a fallback."""
-        general = _most_general(signature)
         if not call.pruned.gradients and not call.pruned.graph.computes:
-            return self._without_compiling(general, call), None
+            return self._without_compiling(_dense(signature), call), None
         if found := self._find(signature, call):
             return found, None
         with COMPILE_LOCK:
             failure = None
-            for candidate in dict.fromkeys([signature, replace(signature, layouts=()), general]):
+            for candidate in _candidates(signature):
                 found = self._find(candidate, call) or self._try(candidate, call)
                 if found:
                     return found, failure and f"stock's backward runs, because a variant did not compile: {failure}"
                 failure = failure or self._failures.get(candidate)
+            return None, failure
+
+    def last_resort(self, signature: Signature, call: Call) -> tuple[Variant, str | None]:
+        """For a backward that neither a variant of its own nor the general one serves."""
+        with COMPILE_LOCK:
             if variant.needs_inductor(call.pruned.graph):
-                return self._build(general, call), None
+                return self._find(_dense(signature), call) or self._build(_dense(signature), call), None
+            failure = next(filter(None, map(self._failures.get, [*_candidates(signature), self.general])), None)
             reason = f"it did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
             if self._must_wait():
                 reason = cudagraphs.NOT_WARMED_UP
-            return self._without_compiling(general, call), f"a backward runs uncompiled, because {reason}"
+            return self._without_compiling(_dense(signature), call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:
         if signature in self._failures or len(self._failures) >= self._limit:
             return False
-        general = _most_general(signature)
-        reserved = signature == general or any(each.signature == general for each in self._variants)
-        return len(self._variants) < self._limit - (not reserved)
+        reserved = {self.general, _dense(signature)} - {signature, *(each.signature for each in self._variants)}
+        return len(self._variants) + len(reserved) < self._limit
 
     def _must_wait(self) -> bool:
         """Inside a user's CUDA graph capture only the first variant is compiled, as stock's one backward would be."""
@@ -75,7 +91,7 @@ class VariantCache:
             if inductor.is_transient(error):
                 raise
             logs.log_failure(error)
-            failed: Sequence[Signature] = [signature] if signature.layouts else [signature, _most_general(signature)]
+            failed: Sequence[Signature] = [signature] if signature.layouts else [signature, _dense(signature)]
             self._failures.update(dict.fromkeys(failed, summary(error)))
             return None
 
@@ -83,6 +99,10 @@ class VariantCache:
         built = variant.build(self._plan, signature, call, self._plan.settings)
         self._record.add_variant(self._plan_record, built.record)
         self._variants += (built,)
+        if not signature.masked:
+            self._scopes.add((signature.defined_tangents, signature.needed_grads))
+        reserved = all(each.signature != self.general for each in self._variants)
+        self._is_full = len(self._variants) + reserved >= self._limit
         return built
 
     def _without_compiling(self, signature: Signature, call: Call) -> Variant:
@@ -113,6 +133,11 @@ def _shape(shape: tuple[tuple[int, ...], tuple[int, ...]] | None) -> str:
     return "none" if shape is None else f"size {shape[0]} and stride {shape[1]}"
 
 
-def _most_general(signature: Signature) -> Signature:
-    """One cache slot is reserved for this dense, non-donating variant. With the tangents copied, it serves any call."""
+def _candidates(signature: Signature) -> list[Signature]:
+    """What can serve it, the best first."""
+    return list(dict.fromkeys([signature, replace(signature, layouts=()), _dense(signature)]))
+
+
+def _dense(signature: Signature) -> Signature:
+    """It does not donate. With the tangents copied, it serves any call of its scope."""
     return replace(signature, layouts=(), donates=False)

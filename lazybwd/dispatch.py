@@ -3,6 +3,7 @@
 Recent calls are remembered by their raw strides, so the usual one builds no signature and checks no guard.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +11,13 @@ from typing import Any
 
 import torch
 
+from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import cudagraphs, subclasses
 from lazybwd.cache import VariantCache
 from lazybwd.compiler import autotune, input_layouts
 from lazybwd.compiler.backward_args import SavedMetadata
+from lazybwd.compiler.general import GeneralBackward, Restride
 from lazybwd.compiler.input_layouts import InputLayout
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
@@ -30,11 +33,12 @@ class PreparedCall:
     """A variant, with the copies that bring one exact set of sizes and strides to it."""
 
     variant: Variant
+    run: Boxed
+    """The variant's own, unless it is the general one."""
     symbols: list[int]
     reads: list[ArgIndex]
     saved_reads: list[SavedIndex]
-    restrides: list[tuple[ArgIndex, tuple[int, ...], bool]]
-    """An argument, the strides that it needs, and whether it is copied even if a view would have them."""
+    restrides: list[Restride]
     copies: int
     bytes_not_copied: int
     zero_bytes: int
@@ -42,7 +46,7 @@ class PreparedCall:
     is_hit: bool = False
     """Whether it was found among the recent calls. The variant cache counts its own hits."""
     borrowed: bool = False
-    """Whether the variant computes more gradients than are needed, and so may read more."""
+    """Whether the variant computes more than the scope needs, and so may read more."""
 
 
 class Dispatcher:
@@ -68,10 +72,17 @@ class Dispatcher:
         self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
-        key = (scope.defined_tangents, scope.needed_grads, (donates, metadata.symbols, metadata.strides, *layouts))
-        call = self._recent.get(key) or (self._borrow(*key) if may_borrow else None)
+        facts = (donates, may_borrow, metadata.symbols, metadata.strides, *layouts)
+        key = (scope.defined_tangents, scope.needed_grads, facts)
+        call = self._recent.get(key)
+        if call is None and may_borrow:
+            # These calls are not remembered: the scope may never come again.
+            gradients = self.plan.reach.gradients_for(scope.defined_tangents, scope.needed_grads)
+            if self._cache.is_left_to_general(scope.defined_tangents, gradients):
+                call = self._general(scope, gradients, metadata, parts)
+            call = call or self._borrow(*key)
         if call is None:
-            call = self._find(scope, metadata, parts, donates)
+            call = self._find(scope, metadata, parts, donates, may_borrow)
             if not cudagraphs.is_capturing():  # A capture makes do with existing variants, which later calls must not.
                 _remember(self._recent, key, replace(call, is_hit=not call.fallback))
         if call.fallback:
@@ -88,7 +99,7 @@ class Dispatcher:
             values[arg] = (copied if copy else restrided)(values[arg], stride)
         values = call.symbols + [values[arg] for arg in call.reads]
         self._region.count_call(call.variant.record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
-        flat = call.variant.run(values)
+        flat = call.run(values)
         return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat
 
     def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:
@@ -100,7 +111,39 @@ class Dispatcher:
                     return replace(call, borrowed=True)
         return None
 
-    def _find(self, scope: Scope, metadata: SavedMetadata, parts: Sequence[Any], donates: bool) -> PreparedCall:
+    @functools.cached_property
+    def _general_backward(self) -> GeneralBackward:
+        return GeneralBackward(self.plan, self._cache.general)
+
+    def _general(
+        self, scope: Scope, gradients: int, metadata: SavedMetadata, parts: Sequence[Any]
+    ) -> PreparedCall | None:
+        """None if the general variant does not compile, or has assumed other sizes and there is no room for another."""
+        backward = self._general_backward
+        if not backward.can_run:
+            return None
+        call = backward.call(metadata.symbols)
+        variant, _ = self._cache.serve(self._cache.general, call)
+        if variant is None:
+            return None
+        restrides = backward.restrides(call, metadata, parts)
+        return PreparedCall(
+            variant=variant,
+            run=backward.for_subset(variant.run, call, scope.defined_tangents, gradients),
+            symbols=list(metadata.symbols),
+            reads=backward.reads,
+            saved_reads=backward.saved_reads,
+            restrides=restrides,
+            copies=len(restrides),
+            bytes_not_copied=0,
+            zero_bytes=0,
+            fallback=None,
+            borrowed=True,
+        )
+
+    def _find(
+        self, scope: Scope, metadata: SavedMetadata, parts: Sequence[Any], donates: bool, may_borrow: bool
+    ) -> PreparedCall:
         plan, args = self.plan, self.plan.args
         pruned = plan.pruned(scope.defined_tangents, scope.needed_grads)
         real = input_layouts.of_call(args, pruned.reads, metadata, parts)
@@ -111,12 +154,17 @@ class Dispatcher:
         decided = self._copy_decisions.get(facts)
         forced, signature = decided or _remember(self._copy_decisions, facts, self._decide_copies(dense, real, call))
         variant, fallback = self._cache.serve(signature, call)
+        if variant is None:
+            if may_borrow and not fallback and (general := self._general(scope, pruned.gradients, metadata, parts)):
+                return general
+            variant, fallback = self._cache.last_resort(signature, call)
 
         in_place, tangent_bytes = dict(variant.signature.layouts), args.tangent_bytes(metadata.symbols)
         copies = {each: bool(each.layout) or each.arg in forced for each in real if each.arg not in in_place}
         read_in_place = [each for each in real if each.arg in in_place and each.arg in args.tangents]
         return PreparedCall(
             variant=variant,
+            run=variant.run,
             symbols=call.symbols_for(variant.signature),
             reads=pruned.reads,
             saved_reads=args.saved_among(pruned.reads),

@@ -75,7 +75,7 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
     for slot in bits(signature.defined_tangents, len(slots)):
         for arg in [arg for arg in plan.args.parts[slot] if arg in call.shapes][:1]:
             layout = in_place.get(arg) or Layout.of(*call.shapes[arg])
-            tangents.append(f"{slots[slot].name(names)}: {layout.describe()}")
+            tangents.append(f"{slots[slot].name(names)}: {layout.describe()}{', or none' if signature.masked else ''}")
     unused = [slots[slot].name(names) for slot in bits(~signature.defined_tangents, len(slots))]
     no_gradient = [names[i] for i in bits(~signature.needed_grads, len(names)) if i in plan.traced.requires_grad]
     return VariantRecord(tangents, unused, no_gradient, call.pruned.operators_removed, compile_seconds)

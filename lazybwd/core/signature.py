@@ -79,11 +79,13 @@ class Signature:
     """The arguments that are read in place, though their strides are not the traced ones."""
     donates: bool
     """Whether the saved activations may be overwritten, as they may unless the graph is retained."""
+    masked: bool = False
+    """Whether any of `defined_tangents` may be undefined after all. Flags then say which are."""
 
     def differences(self, other: "Signature") -> list[str]:
         mine, theirs = dict(self.layouts), dict(other.layouts)
         changed = {
-            "the used outputs": self.defined_tangents != other.defined_tangents,
+            "the used outputs": (self.defined_tangents, self.masked) != (other.defined_tangents, other.masked),
             "the wanted gradients": self.needed_grads != other.needed_grads,
             "retain_graph": self.donates != other.donates,
         }

@@ -90,7 +90,7 @@ class _Flow:
             self._reached.add(node)
         if not self._live.isdisjoint(sources) or operators.has_effect(node, self.backward.attributes):
             self._live.add(node)
-        elif not self.zero.isdisjoint(sources) and _keeps_zero(node):
+        elif not self.zero.isdisjoint(sources) and keeps_zero(node):
             self.zero.add(node)
 
     def is_computed(self, parts: list[Node]) -> bool:
@@ -152,7 +152,7 @@ class _Flow:
         return asserted
 
 
-def _keeps_zero(node: Node) -> bool:
+def keeps_zero(node: Node) -> bool:
     traced = spec(node)
     if isinstance(traced, TensorSpec):
         return traced.differentiable and not operators.fills_with_nonzero(node)

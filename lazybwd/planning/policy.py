@@ -101,10 +101,10 @@ class Policy:
         if (scope := self._latest) is None or self._latest_from > self._latest_until:
             return
         histories = dict(self._histories)
-        history = histories[scope[2:]] = histories.pop(scope[2:], None) or _History(scope)
+        history = histories[scope[2:]] = histories.get(scope[2:]) or _History(scope)
         history.see(scope, self._latest_from, self._latest_until)
         if len(histories) > REMEMBERED_SCOPES:
-            del histories[next(iter(histories))]
+            del histories[min(histories, key=lambda kind: histories[kind].last_seen)]
         self._histories, self._latest_from = histories, self._latest_until + 1
 
     def step(self) -> bool:

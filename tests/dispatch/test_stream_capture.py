@@ -97,6 +97,14 @@ def test_other_outputs_run_uncompiled_inside_a_capture_and_are_compiled_after_it
     assert (lazybwd.stats()["variants"], lazybwd.stats()["fallbacks"]) == (2, 1)
 
 
+def test_other_outputs_take_the_general_variant_inside_a_capture_if_there_is_one(debug):
+    forward, x = debug(lambda x: (x.sin(), x.exp(), x.cos()), options={"max_variants": 2}), leaf(4)
+    for used in (0, 1):
+        forward(x)[used].sum().backward()
+    with compiling_nothing():
+        assert_same(torch.autograd.grad(forward(x)[2].sum(), x)[0], -x.sin())
+
+
 def test_a_head_that_comes_back_inside_a_capture_is_served_without_a_compile(debug):
     model, x = Heads(), torch.randn(256, 32)
     forward, weight = debug(model), model.trunk[0].weight

@@ -95,25 +95,41 @@ def test_past_the_bound_tangents_are_copied(debug, limit):
     assert counts("variants", "copies") == [limit, 11 - limit]
 
 
-def test_what_a_copy_cannot_serve_runs_uncompiled_and_warns_once(both):
+@pytest.mark.parametrize("limit", [1, 2, 4])
+def test_many_layouts_leave_room_for_the_scope_and_for_the_general_variant(debug, limit):
+    fn, x = debug(lambda x: (x.sin(), x.exp()), options={"max_variants": limit}), leaf(4, 5)
+    for pitch in range(6, 12):
+        tangent = torch.randn(4, pitch)[:, :5]
+        assert_same(torch.autograd.grad(fn(x)[0], x, tangent)[0], tangent * x.cos())
+    assert bool(lazybwd.stats()["zero_bytes_not_allocated"]) == (limit > 1)
+    assert counts("variants") == [max(1, limit - 1)]
+    assert_same(torch.autograd.grad(fn(x)[1].sum(), x)[0], x.exp())
+    assert counts("variants") == [limit]
+
+
+def test_what_no_variant_can_serve_runs_uncompiled_and_warns_once(debug):
+    """The general variant reads `w`, which has changed."""
+
     def program(compile):
-        fn, x = compile(lambda x: (x.sin(), x.cos(), x.exp()), options={"max_variants": 1}), leaf(4, 5)
-        return [torch.autograd.grad(fn(x)[used], x, transposed(4, 5)) for used in (0, 1, 2, 1)]
+        fn, x, w = compile(lambda x, w: (x.sin(), w.sin()), options={"max_variants": 1}), leaf(4, 5), leaf(4, 5)
+        outputs = [fn(x, w)[0] for _ in range(3)]
+        w.detach().add_(1)
+        return [torch.autograd.grad(y, x, transposed(4, 5)) for y in outputs]
 
     with pytest.warns(lazybwd.FallbackWarning, match="max_variants=1") as warned:
-        check(program, both)
+        check(program, debug, reaches_backward=False)
     assert sum(issubclass(warning.category, lazybwd.FallbackWarning) for warning in warned) == 1
-    assert counts("variants", "fallbacks", "hits") == [1, 3, 0]
+    assert counts("variants", "fallbacks") == [1, 3]
 
 
 def test_a_backward_that_redraws_a_mask_is_compiled_even_past_the_bound(inductor):
     def dropped(x):
         return torch.nn.functional.dropout(x.exp(), 0.5)
 
-    fn = inductor(lambda x: (x.sin(), checkpoint(dropped, x, use_reentrant=False)), options={"max_variants": 1})
-    x = leaf(64)
-    fn(x)[0].sum().backward()
-    y = fn(x)[1]
+    fn = inductor(lambda x, w: (w.sin(), checkpoint(dropped, x, use_reentrant=False)), options={"max_variants": 1})
+    x, w = leaf(64), leaf(64)
+    y = fn(x, w)[1]
+    w.detach().add_(1)
     assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
     assert counts("variants") == [2]
 

@@ -31,7 +31,7 @@ _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
 free_saved_tensors: Callable[[Any], None] = operator.methodcaller("maybe_clear_saved_tensors")
-_Accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -115,7 +115,7 @@ def has_gradient_hook(tensor: torch.Tensor) -> bool:
 
 
 def has_python_hook(node: Any) -> bool:
-    """A hook or pre-hook on the node, or on the leaf that it accumulates into. C++ hooks, such as DDP's, do not count."""
+    """A hook or pre-hook on the node, or on the leaf that it accumulates into. C++ hooks, like DDP's, don't count."""
     if type(node) is _Accumulator:  # It usually outlives the step, so it remembers where its hooks are.
         metadata = node.metadata
         if "lazybwd_hooks" not in metadata:
@@ -140,7 +140,7 @@ def _do_nothing(*_: Any) -> None:
 def noting_hooks(function: Function) -> Function:
     """Makes the Function's nodes note their hooks, so that `has_python_hook` need not register one to find them.
 
-    The engine holds a node's tangents until it returns if it has ever had a hook. A variant could then not free them.
+    The engine holds a node's tangents until it returns if it has ever had a hook, so a variant cannot free them.
     """
 
     def register_hook(node: Any, hook: Any) -> Any:

@@ -1,0 +1,121 @@
+"""Makes one backward graph right for every subset of its tangents, if the undefined ones are given as zeros.
+
+Zeros alone are not enough. The work of an unused output would turn them into NaN wherever its slope is infinite, and a
+custom Function into anything. So where that work meets work that may be needed, `where` replaces its value with zero,
+unless a flag says that a tangent reaches it. The result is what `prune.py` gives for that subset.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from lazybwd._torch.aot.joint import GATE
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import Expr, TensorSpec
+from lazybwd.passes.prune import is_known_scalar, keeps_zero
+from lazybwd.passes.reach import tangent_masks
+
+aten = torch.ops.aten
+
+
+class Flag(NamedTuple):
+    """An input of the masked graph: a boolean without dimensions, true if any of these tangents is defined."""
+
+    tangents: int
+    device: torch.device
+
+
+def masked(
+    backward: SpecGraph, symbols: Iterable[Expr], slots: Mapping[int, int], gradients: Iterable[range]
+) -> tuple[SpecGraph, list[Flag]]:
+    """A copy of `backward`, and the flags that it takes after its other inputs. It still has its gates.
+
+    `slots` gives each tangent's slot by its position, and `gradients` the outputs that make up each gradient.
+    """
+    masker = _Masker(backward.copy(), set(symbols), slots)
+    outputs = masker.backward.outputs
+    # A gradient that no tangent reaches is dropped as a whole, but one part of a subclass cannot be.
+    masker.run({outputs[position] for positions in gradients if len(positions) > 1 for position in positions})
+    return masker.backward, list(masker.flags)
+
+
+class _Masker:
+    def __init__(self, backward: SpecGraph, symbols: set[Expr], slots: Mapping[int, int]) -> None:
+        self.backward, self._symbols, inputs = backward, symbols, backward.inputs
+        self.flags: dict[Flag, Node] = {}
+        self._tangents = {inputs[position]: 1 << slot for position, slot in slots.items()}
+        self._masks = tangent_masks(backward.graph, self._tangents, self._is_size)
+        self._vanishing = self._find_vanishing()
+
+    def _is_size(self, node: Node) -> bool:
+        return is_known_scalar(node, self._symbols)
+
+    def _find_vanishing(self) -> set[Node]:
+        """The nodes that pruning takes for zero whenever no defined tangent reaches them."""
+        vanishing, after_effects = set(self._tangents), set[Node]()
+        for node in self.backward.graph.nodes:
+            if node.op == "call_function" and not self._is_size(node):
+                sources: Any = node.args[1] if node.target is GATE else node.all_input_nodes
+                if not after_effects.isdisjoint(sources) or operators.has_effect(node, self.backward.attributes):
+                    after_effects.add(node)
+                elif not vanishing.isdisjoint(sources) and keeps_zero(node):
+                    vanishing.add(node)
+        return vanishing
+
+    def run(self, exposed: set[Any]) -> None:
+        """`exposed` gains each node whose value may be used although no defined tangent reaches it."""
+        nodes, to_mask = list(self.backward.graph.nodes), []
+        for node in reversed(nodes):
+            if node.op != "call_function" or self._is_size(node):
+                continue
+            is_discarded = node in self._vanishing and not operators.must_run(node, self.backward.attributes)
+            if node in self._vanishing and node in exposed:
+                if self._is_zero_by_itself(node):
+                    is_discarded = False
+                else:
+                    to_mask.append(node)
+            for source in node.all_input_nodes[:1] if node.target is GATE else node.all_input_nodes:
+                if not is_discarded or self._masks[node] & ~self._masks[source]:
+                    exposed.add(source)
+        for node in nodes:
+            self._skip_effect_unless_reached(node)
+        for node in reversed(to_mask):
+            users = list(node.users)
+            with self.backward.graph.inserting_before(node.next):
+                value = self._where_reached(node, self._constant(0, spec(node)))
+            for user in users:
+                user.replace_input_with(node, value)
+
+    def _is_zero_by_itself(self, node: Node) -> bool:
+        """Whether masking its inputs is enough. That way a view keeps its strides, and a long sum needs no flags."""
+        if not isinstance(spec(node), TensorSpec) or operators.shares_memory(node):
+            return True
+        return node.target is aten.add.Tensor and all(each in self._vanishing for each in node.args)
+
+    def _skip_effect_unless_reached(self, node: Node) -> None:
+        arguments: Any = node.args
+        with self.backward.graph.inserting_before(node):
+            if node.target is aten.copy_.default and self._masks[arguments[1]]:
+                node.update_arg(1, self._where_reached(arguments[1], arguments[0]))
+            elif node.target is operators.ASSERT_TENSOR and self._masks[node]:
+                node.update_arg(0, self._where_reached(arguments[0], self._constant(1, spec(arguments[0]))))
+
+    def _constant(self, value: int, like: TensorSpec) -> Node:
+        node = self.backward.graph.call_function(
+            aten.full.default, ([], value), {"dtype": like.dtype, "device": like.device}
+        )
+        node.meta["spec"] = TensorSpec((), (), 0, like.dtype, like.device)
+        return node
+
+    def _where_reached(self, value: Node, otherwise: Node) -> Node:
+        graph, flag = self.backward.graph, Flag(self._masks[value], spec(value).device)
+        if flag not in self.flags:
+            with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                self.flags[flag] = graph.placeholder(f"flag_{len(self.flags)}")
+            self.flags[flag].meta["spec"] = TensorSpec((), (), 0, torch.bool, flag.device)
+        node = graph.call_function(aten.where.self, (self.flags[flag], value, otherwise))
+        node.meta["spec"] = spec(value)
+        return node
