@@ -11,7 +11,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.lazybwd-ready
 PYTEST = $(BIN)/python -m pytest
 
-.PHONY: demo bench test test-slow test-gpu gpu-check test-ops test-versions lint
+.PHONY: demo bench test test-slow test-gpu gpu-check test-ops fuzz test-versions lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -39,6 +39,9 @@ gpu-check:
 test-ops: $(READY)
 	$(BIN)/python tests/end_to_end/op_sweep.py --jobs $(JOBS) $(ARGS)
 	$(BIN)/python tests/end_to_end/op_sweep.py --jobs $(JOBS) --backend lazybwd --sample 20 --inputs 1 $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/python tests/fuzz/fuzz_command.py --jobs $(JOBS) $(ARGS)
 
 test-versions:
 	for version in $(VERSIONS); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit 1; done

@@ -4,14 +4,18 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch.fx import Node
+
 from lazybwd._torch.aot.capture import CompiledForward
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses, thread_state
-from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import spec
+from lazybwd._torch.fx.shapes import ScalarSpec, TensorSpec
 from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
 from lazybwd.compiler.saved_aliases import SavedAliases
-from lazybwd.core.signature import ALL, ArgIndex, Scope
+from lazybwd.core.signature import ALL, ArgIndex, SavedIndex, Scope
 from lazybwd.passes.prune import Pruned, is_known_scalar, prune
 from lazybwd.passes.reach import Reach
 
@@ -36,6 +40,7 @@ class Plan:
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
         self.serves = serves
         """What its backward can do. For more than `scope`, it recomputes a part of the forward."""
+        self.is_bet = scope != serves
         self.traced = traced = forward.traced
         self.has_backward = bool(serves.defined_tangents)
         """A first plan has none if its joint graph could not be traced whole. Every backward then replays."""
@@ -68,6 +73,20 @@ class Plan:
     def reach(self) -> Reach:
         is_size = functools.partial(is_known_scalar, symbols=set(self.args.symbols.symbols))
         return Reach(self.traced.backward, self.tangent_slots, self.gradient_outputs, is_size)
+
+    @functools.cached_property
+    def recomputes_from(self) -> list[SavedIndex]:
+        """The saved inputs and outputs from which the backward recomputes something."""
+
+        def feeds_recomputation(node: Node) -> bool:
+            users = (user for user in node.users if user.op == "call_function" and not self.reach.tangents[user])
+            return any(
+                feeds_recomputation(user) if operators.shares_memory(user) else not isinstance(spec(user), ScalarSpec)
+                for user in users
+            )
+
+        inputs = self.traced.backward.inputs
+        return [index for index in self.aliases.exposed if feeds_recomputation(inputs[self.args.saved[index]])]
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> Results:
         outputs, scalars, saved = self.traced.run_forward(ctx, inputs)

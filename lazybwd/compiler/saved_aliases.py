@@ -30,6 +30,7 @@ class SavedAliases:
             else:
                 self._outputs += [(saved, index) for index in sorted(returned.get(base, ()))]
         self.static = traced.uncompiled.static_inputs
+        self.exposed = sorted({saved for saved, _ in (*self.inputs, *self._outputs)})
 
     def version_sentinels(self, saved: Sequence[Any], inputs: Any, outputs: Any) -> list[tuple[SavedIndex, Any]]:
         """The user's tensors to save too, each with the saved tensor that aliases it. A saved one needs none."""

@@ -50,9 +50,15 @@ def _reads_values(node: Node) -> bool:
 def eager_reads(traced: Graph) -> dict[Hashable, int]:
     """What eager's backward reads, by `_exposed`'s keys. Call this before any pass has merged or dropped a node."""
     joint = JointGraph(traced, len(traced.output_node().args[0]))  # type: ignore[arg-type]
-    late = [node for node in traced.nodes if cutting.is_from_backward(node) or cutting.is_checkpointed(node)]
+    late = [node for node in traced.nodes if cutting.is_from_backward(node) or _stays_in_its_checkpoint(node)]
     reads = _reads(joint.readers({*late, *filter(operators.shares_memory, traced.nodes)}))
     return {key: reads[base] for key, base in _exposed(joint).items()}
+
+
+def _stays_in_its_checkpoint(node: Node) -> bool:
+    """Eager recomputes such a value. What leaves a checkpoint is saved by its readers."""
+    users = (user for user in node.users if user.op != "output" and not cutting.is_from_backward(user))
+    return cutting.is_checkpointed(node) and all(map(cutting.is_checkpointed, users))
 
 
 class Exposure:
@@ -67,6 +73,8 @@ class Exposure:
         self._stock = _reads(joint.readers(self._recomputed_by_stock))
         self._mutated = {joint.inputs[index] for index in inputs.mutated}
         self._parameters = {joint.inputs[index] for index in inputs.parameters}
+        if any(map(self._stock.get, self._mutated)):
+            self._stock.clear()  # Stock would read what the forward has overwritten, so its reads set no precedent.
         self._eager_only = {joint.inputs[index] for index in inputs.cloned}
         if num_strict is not None:
             self._eager_only |= {*joint.inputs, *(exposed.get(("output", index)) for index in range(num_strict))}

@@ -58,7 +58,10 @@ class Chooser:
 
 
 def _viewed_by(node: Node) -> list[Node]:
-    return [source := node.all_input_nodes[0], *_viewed_by(source)] if operators.shares_memory(node) else []
+    if not operators.shares_memory(node):
+        return []
+    source = node.all_input_nodes[0]
+    return [source, *_viewed_by(source)]
 
 
 def _runs_once(node: Node) -> bool:

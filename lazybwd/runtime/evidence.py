@@ -17,6 +17,8 @@ class Evidence(NamedTuple):
     """All that the forward saved, unless an earlier backward has freed it."""
     saved_sums: dict[int, torch.Tensor] | None
     output_sums: dict[int, torch.Tensor] | None
+    changed: list[str]
+    """Saved inputs and outputs that have changed. They alias the replay's own, so they would agree with them."""
     through_hooks: bool
     """Whether the saved values came back from the user's hooks, which may have compressed them."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import subclasses
+from lazybwd._torch.eager import engine, subclasses
 from lazybwd.core.signature import Scope
 from lazybwd.runtime import backward
 from lazybwd.runtime.forward_state import ForwardState
@@ -44,10 +44,13 @@ def as_traced(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]
 def only_first_order(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any], cause: CannotReplay) -> Any:
     """As in stock, the first derivative is right, and differentiating it is an error."""
     error, info = refusal(forward, scope, cause), forward.region.info
-    # The engine runs the node that raises only if it leads to whatever is being differentiated, so it takes the inputs.
-    inputs = [None if index in info.mutated else forward.inputs.alive(index) for _, index in info.edges]
-    if not all(isinstance(each, torch.Tensor) for each in inputs) or not forward.can_serve(scope):
+    if not forward.can_serve(scope):
         raise error from None
+    # The engine runs the node that raises only if it leads to whatever is being differentiated, so it takes the inputs.
+    inputs: list[Any] = []
+    for edge, index in info.edges:
+        tensor = None if index in info.mutated else forward.inputs.alive(index)
+        inputs += engine.leaves_behind(ctx.next_functions[edge][0]) if tensor is None else [tensor]
     gradients = _NotDifferentiable.apply(str(error), (ctx, forward, scope, tangents), *inputs, *tangents)
     forward.region.record.fall_back(f"a backward with create_graph=True cannot be differentiated, because {cause}")
     return gradients

@@ -16,6 +16,7 @@ from lazybwd.dispatch import Dispatcher
 from lazybwd.runtime.evidence import Evidence, checksums
 from lazybwd.runtime.leftovers import Held, Leftovers
 from lazybwd.runtime.replay_inputs import ReplayInputs
+from lazybwd.runtime.samples import Samples
 from lazybwd.runtime.state import RegionState
 
 Start = tuple[RegionState, Dispatcher, ReplayInputs, list[torch.Tensor]]
@@ -31,6 +32,7 @@ class ForwardState:
     freed_in_step = 0
     _leftovers: Leftovers | None = None
     _saved_sums: dict[int, torch.Tensor] | None = None
+    _samples: Samples | None = None
     _unpacked: list[torch.Tensor] | None = None
 
     def __init__(
@@ -56,6 +58,8 @@ class ForwardState:
         ctx.to_save = (*tensors, *inputs_to_save)
         self._versions: Any = None if hooked else engine.versions(tensors)
         self._strides = [None if t.is_nested else t.stride() for t in ctx.to_save] if hooked else None
+        if (plan.is_bet or self.region.retention.saw_replay) and not (hooked or graphed) and plan.recomputes_from:
+            self._samples = Samples(saved, plan.recomputes_from)
         if self.dispatcher.record.count_forward() == 1:
             stock_saves = self.region.planner.first.record.saved_bytes
             self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)
@@ -114,9 +118,19 @@ class ForwardState:
         saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
+        if self._samples and not self.dispatcher.plan.scope.covers(scope) and (changed := self._changed(saved, scope)):
+            self.region.planner.stop_betting(changed)
         if not retained:
             self._release(ctx, scope, Held(hold, tensors, unchecked), reads)
         return saved
+
+    def _changed(self, saved: Sequence[Any], scope: Scope) -> list[str]:
+        """The names of what has silently changed, among the tensors that the backward for `scope` recomputes from."""
+        if not self._samples or cudagraphs.is_capturing():
+            return []
+        plan = self.dispatcher.plan
+        names = {alias: plan.input_names[index] for alias, index in plan.aliases.inputs}
+        return [names.get(index, "an output") for index in self._samples.changed(saved, plan.saved_read_for(scope))]
 
     def release_unread(self, ctx: Any, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""
@@ -142,7 +156,8 @@ class ForwardState:
         inputs = self.inputs.restore(tensors[self._inputs_start :], self.region.info.inputs_read_for(scope))
         saved = [*tensors[: plan.args.num_checked], *unchecked] if available == ALL else None
         self.before_reading([*inputs, *(saved or ())])
-        return inputs, Evidence(saved, self._saved_sums, self._output_sums, through_hooks=self._versions is None)
+        changed = self._changed(saved, scope) if saved else []
+        return inputs, Evidence(saved, self._saved_sums, self._output_sums, changed, self._versions is None)
 
     def before_reading(self, values: Iterable[Any]) -> None:
         """Tells CUDA graphs that a backward begins, and raises if they have overwritten any of `values`."""
@@ -217,5 +232,5 @@ class ForwardState:
 
     def let_go(self) -> None:
         """No further backward is expected."""
-        self._leftovers = self._saved_sums = self._output_sums = None
+        self._leftovers = self._saved_sums = self._output_sums = self._samples = None
         self.inputs.release()

@@ -17,6 +17,7 @@ from lazybwd.runtime.evidence import Evidence
 from lazybwd.runtime.forward_state import ForwardState
 from lazybwd.runtime.replay_inputs import CannotReplay, InputLost
 
+_CHANGED = "has changed since, perhaps through .data, NumPy or a fused optimiser"
 _NAMES_SHOWN = 6
 _BETWEEN_COMPILES = 1e-3
 """How far two differently fused forwards may lie apart, at least. Other random numbers move them much further."""
@@ -30,6 +31,8 @@ class Rerun:
             raise CannotReplay("it changes an input's metadata, or an input that shares memory with another")
         forward.region.retention.on_replay()
         self.inputs, found = forward.for_replay(ctx, scope)
+        if found.changed:
+            raise InputLost(f"{', '.join(found.changed)} {_CHANGED}")
         self._outputs: Sequence[Any] = ()
         self._served: tuple[Dispatcher, Results] | None = None
         if cudagraphs.is_capturing():  # A comparison would have to wait for the device.
@@ -98,7 +101,7 @@ class Rerun:
         info, causes = self._forward.region.info, []
         if names := [info.first.input_names[index] for index in info.unmutated if suspects >> index & 1]:
             listed = ", ".join(names[:_NAMES_SHOWN]) + (" or another" if len(names) > _NAMES_SHOWN else "")
-            causes.append(f"an input ({listed}) has changed since, perhaps through .data, NumPy or a fused optimiser")
+            causes.append(f"an input ({listed}) {_CHANGED}")
         if operators := info.first.traced.forward.opaque_ops:
             causes.append(f"an operator ({', '.join(operators)}) has a generator or a state of its own")
         if info.first.traced.forward.rng_ops:

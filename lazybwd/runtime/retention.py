@@ -28,7 +28,7 @@ class Retention:
     def __init__(self, info: RegionInfo, keep_inputs: bool | str) -> None:
         self._info, self._option = info, keep_inputs
         self.before_first_backward = self.allows_donation = True
-        self._saw_replay = self._work_was_left = False
+        self.saw_replay = self._work_was_left = False
         self.step = 0
         """Counts only the steps that follow a backward which left work for another."""
         self._last_split: int | None = None
@@ -52,7 +52,7 @@ class Retention:
         elif (
             self._option is True
             or self.before_first_backward
-            or self._saw_replay
+            or self.saw_replay
             or (hooked and engine.is_checkpointing())
         ):
             keep = Keep.INPUTS
@@ -73,7 +73,7 @@ class Retention:
         self.before_first_backward = False
 
     def on_replay(self) -> None:
-        self._saw_replay = True
+        self.saw_replay = True
 
     @property
     def expects_a_split(self) -> bool:

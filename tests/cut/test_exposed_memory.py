@@ -4,6 +4,9 @@ import pytest
 import torch
 from support import SETTLING_STEPS, Heads, check, counts, forwards_by_plan, grads, leaf, memory, settle
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lazybwd
 
 WRITES = {
     "in place": lambda tensor: tensor.detach().add_(1),
@@ -79,6 +82,22 @@ def test_a_statistic_that_only_stock_would_save_may_change(both, write):
     check(program, both, 1e-4)
 
 
+def test_a_batch_may_change_in_a_region_whose_running_mean_stock_would_misread(debug):
+    def program(compile):
+        gain, mean, x = leaf(64), torch.randn(64), torch.randn(512, 64)
+
+        def centred(x):
+            y = (x - mean).tanh() * gain
+            mean.lerp_(x.mean(0), 0.25)
+            return y
+
+        loss = compile(centred)(x).sum()
+        SILENT(x)
+        return torch.autograd.grad(loss, gain), mean
+
+    check(program, debug, 1e-4)
+
+
 def test_a_small_output_that_only_stock_would_save_may_change(inductor):
     def program(compile):
         x, w = leaf(2, 3, 4), leaf(4, 4)
@@ -97,17 +116,56 @@ def test_changing_a_large_output_that_stock_saves_in_place_of_eagers_tensor_is_a
     assert forwards_by_plan() == [1]
 
 
-def test_a_revived_head_recomputes_with_a_large_weight_where_it_lies(debug):
-    """Eager reads that weight too, so its gradient is no longer the forward's either."""
+def test_changing_a_large_weight_that_a_revived_head_reads_is_an_error_as_in_eager(debug):
     model, x = Heads(width=128), leaf(256, 128)
-    fn, weight = debug(model), model.side[2].weight
+    fn = debug(model)
     settle(lambda: fn(x))
-    changed_silently, changed = fn(x)[1], fn(x)[1]
-    SILENT(weight)
-    assert torch.allclose(*(torch.autograd.grad(y.mean(), x)[0] for y in (changed_silently, model(x)[1])), atol=1e-5)
-    WRITES["in place"](weight)
+    side = fn(x)[1]
+    WRITES["in place"](model.side[2].weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        changed.mean().backward()
+        side.mean().backward()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_silent_change_to_a_large_weight_that_a_revived_head_reads_warns_and_ends_the_bets(both):
+    """Eager reads that weight too, so its gradients upstream are no longer the forward's either."""
+    model, x = Heads(width=128), leaf(256, 128)
+    fn = both(model)
+
+    def step(head):
+        y = fn(x)[head]
+        model.side[2].weight.data.mul_(0.99)
+        y.mean().backward()
+
+    for _ in range(SETTLING_STEPS):
+        step(0)
+    with pytest.warns(RuntimeWarning, match=r"side\.2\.weight has changed since the forward"):
+        step(1)
+    bets = forwards_by_plan()[1]
+    for head in [0] * 60 + [1]:
+        step(head)
+    assert forwards_by_plan()[1:] == [bets]
+
+
+def test_a_penalty_is_refused_if_the_batch_that_stock_saves_was_refilled(debug):
+    fn, x, w = debug(lambda x, w: (x + w).sin().sum()), torch.randn(512, 64), leaf(64)
+    torch.autograd.grad(fn(x, w), w, create_graph=True)
+    loss = fn(x, w)
+    SILENT(x)
+    with pytest.warns(lazybwd.FallbackWarning, match="x has changed"):
+        (slope,) = torch.autograd.grad(loss, w, create_graph=True)
+    with pytest.raises(RuntimeError, match="x has changed"):
+        slope.sum().backward()
+
+
+def test_a_bias_may_change_although_a_checkpoint_ends_with_it(debug):
+    def program(compile):
+        x, bias, w = torch.randn(64, 8), leaf(8), leaf(8)
+        y = compile(lambda x: (checkpoint(torch.add, x, bias, use_reentrant=False).sin() * w).sum())(x)
+        SILENT(bias)
+        return torch.autograd.grad(y, (bias, w))
+
+    check(program, debug, 1e-4)
 
 
 def test_cloning_two_rows_copies_only_those(both):

@@ -57,7 +57,7 @@ def test_a_revived_head_needs_no_input_to_be_kept_and_may_retain_its_graph(debug
 
 def test_a_gradient_that_comes_back_is_served_too(both):
     def program(compile):
-        model, x = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(32, 32), nn.ReLU()))), leaf(512, 32)
+        model, x = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(32, 32), nn.GELU()))), leaf(512, 32)
         fn = compile(model)
         for _ in range(SETTLING_STEPS):
             torch.autograd.grad(fn(x + 0).sum(), x)

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -79,11 +80,11 @@ def test_the_report_for_one_object_leaves_out_the_others(debug):
 
 
 def test_a_fallback_is_reported_with_its_reason(debug):
-    fn, x = debug(lambda x: (x.sin(), x.cos()), options={"max_variants": 1}), leaf(3)
-    fn(x)[0].sum().backward()
-    with pytest.warns(lazybwd.FallbackWarning):
-        fn(x)[1].sum().backward()
-    assert "Fallback, 1 time: a backward runs uncompiled, because max_variants=1" in str(lazybwd.explain())
+    fn, x = debug(lambda x: x.sin()), leaf(3)
+    failing = mock.patch("lazybwd.compiler.variant.build", side_effect=RuntimeError("no code"))
+    with failing, pytest.warns(lazybwd.FallbackWarning):
+        fn(x).sum().backward()
+    assert "Fallback, 1 time: a backward runs uncompiled, because it did not compile" in str(lazybwd.explain())
 
 
 def test_stats_are_plain_data_and_a_reset_clears_them(debug):

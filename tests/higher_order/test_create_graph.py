@@ -148,11 +148,14 @@ def test_a_late_create_graph_whose_data_is_gone_is_right_until_it_is_differentia
     assert_same(slope(slope(fn(data + 0, w), w), w), (data + w).exp())
 
 
-def test_a_late_create_graph_whose_differentiable_input_is_gone_names_the_option(debug):
+def test_a_late_create_graph_whose_differentiable_input_is_gone_is_right_until_it_is_differentiated(debug):
     fn, x = debug(lambda x: x.exp()), leaf(TOO_LARGE_TO_KEEP)
     fn(x + 0).sum().backward()
+    with pytest.warns(lazybwd.FallbackWarning, match="keep_inputs"):
+        first = slope(fn(x + 0), x)
+    assert_same(first, x.exp())
     with pytest.raises(RuntimeError, match=r"create_graph=True.*input x has been freed.*keep_inputs"):
-        slope(fn(x + 0), x)
+        torch.autograd.grad(first.sum() + x.sum(), x)
 
 
 def test_a_region_that_changes_inputs_which_share_memory_cannot_be_replayed(debug):

@@ -1,6 +1,7 @@
 """Inductor pads the activations that a forward saves. Whatever reads them by address must still see eager's strides."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -26,9 +27,15 @@ def test_as_strided_without_a_subgraph(inductor):
 
 @pytest.mark.parametrize("reader", ["custom operator", "custom operator in a branch"])
 def test_in_a_backward_that_runs_uncompiled(inductor, reader):
-    program = functools.partial(program_reading_by(READERS[reader], beside_a_subgraph=False), first=[1])
-    with pytest.warns(lazybwd.FallbackWarning, match="runs uncompiled"):
-        check(program, functools.partial(inductor, options={"max_variants": 1}), 1e-4)
+    program = program_reading_by(READERS[reader], beside_a_subgraph=False)
+    failing = mock.patch("lazybwd._torch.aot.inductor.compile_backward", side_effect=RuntimeError("no code"))
+    with failing, pytest.warns(lazybwd.FallbackWarning, match="runs uncompiled"):
+        check(program, inductor, 1e-4)
+
+
+def test_in_the_general_variant(inductor):
+    program = functools.partial(program_reading_by(READERS["custom operator"], beside_a_subgraph=False), first=[1])
+    check(program, functools.partial(inductor, options={"max_variants": 1}), 1e-4)
 
 
 def test_a_backward_with_a_subgraph_keeps_the_input_names_that_inductor_plans_memory_by(inductor):

@@ -87,7 +87,7 @@ def test_a_later_plan_honours_the_memory_budget_of_the_first(debug):
         settle(lambda: fn(x))
         return lazybwd.stats()["saved_bytes"][1]
 
-    assert saved(0.5) < saved(1.0)
+    assert saved(0.8) < saved(1.0)
 
 
 def keep_matmuls():

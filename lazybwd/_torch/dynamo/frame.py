@@ -129,7 +129,7 @@ def leave_earlier_sizes_to_their_graphs() -> None:
 
 def keep_lstms_differentiable(module: GraphModule) -> None:
     """On a CPU, an LSTM is traced to a kernel without a backward unless its input needs a gradient. So let it."""
-    for each in filter(lambda each: isinstance(each, GraphModule), module.modules()):
+    for each in [each for each in module.modules() if isinstance(each, GraphModule)]:
         graph: Any = each.graph
         for node in graph.find_nodes(op="call_function", target=torch.lstm):
             sequence, output = node.args[0].meta["example_value"], node.meta["example_value"][0]

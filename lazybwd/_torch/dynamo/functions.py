@@ -4,7 +4,7 @@ Dynamo traces a Function's backward once, with grad mode off, and keeps neither 
 called too late to see them, so Dynamo is sent back to trace the frame again, and is watched until that compile ends.
 
 Private APIs:
-- `TensorifyScalarRestartAnalysis`, `callback_handler`: the one restart that a backend may ask for, and the compile's end.
+- `TensorifyScalarRestartAnalysis`, `callback_handler`: the restart that a backend may ask for, and the compile's end.
 - `AutogradFunctionApplyVariable.trace_backward_graph`, `.handle_saved_tensors_wiring`, `.call_function`, and the
   `VariableTracker`s that they take: the arguments, the outputs and `ctx`.
 - `GradModeVariable._guards_singleton`, `AutogradFunctionVariable.call_apply`, `traced_code`: what a backward looks at.
@@ -85,7 +85,7 @@ def trace_again_if_unrecorded(module: GraphModule) -> None:
 
 
 def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    trace_backward, wire, found = self.trace_backward_graph, self.handle_saved_tensors_wiring, {}
+    trace_backward, wire, found = self.trace_backward_graph, self.handle_saved_tensors_wiring, dict[str, Any]()
     codes = tx.output.tracing_context.traced_code
     start = len(codes)
 

@@ -1,7 +1,7 @@
 """Refuses a higher derivative that would call a backward which is not linear in parts, where eager calls it once.
 
 A derivative has its own copy of the forward. So a later backward that comes through both the region and its derivative
-adds two results of each Function's backward, where eager adds the two tangents first. That differs if it clips them, say.
+adds two results of each Function's backward, where eager adds the two tangents first. That differs if it clips them.
 
 Private APIs:
 - a node's `example_value`, `_has_storage`, `_is_alias_of`: which values a write in place reaches.
@@ -67,7 +67,7 @@ def _memory(node: Node) -> Any:
     value = node.meta.get("example_value")
     if node.op == "placeholder" or not (isinstance(value, torch.Tensor) and torch._C._has_storage(value)):
         return node
-    # A tangent's example is its output's, which may be saved too. So a view is followed to its input, not to its memory.
+    # A tangent's example is its output's, which may be saved too. So a view is followed to its input, not its memory.
     return next((_memory(each) for each in node.all_input_nodes[:1] if _aliases(each, value)), node)
 
 

@@ -161,7 +161,7 @@ _memos: "weakref.WeakValueDictionary[int, _Memo]" = weakref.WeakValueDictionary(
 
 
 def backward_memo() -> dict[Any, Any]:
-    """One dictionary for the backward in progress. Only the engine holds it, so it goes even if that backward raises."""
+    """One dictionary for the backward in progress. Only the engine holds it, so it goes even if the backward raises."""
     backward = _current_backward()
     memo = _memos.get(backward)
     if memo is None:
@@ -170,6 +170,16 @@ def backward_memo() -> dict[Any, Any]:
             _memos[backward] = memo
             torch.autograd.Variable._execution_engine.queue_callback(memo.clear)
     return memo
+
+
+def leaves_behind(start: Any) -> list[torch.Tensor]:
+    """The leaves that the node's gradients end in."""
+    stack, seen = [start], {start, None}
+    for node in stack if start else ():
+        upstream = [each for each, _ in node.next_functions if each not in seen]
+        seen.update(upstream)
+        stack += upstream
+    return [node.variable for node in stack if type(node) is _Accumulator]
 
 
 def zeros_for_edge(node: Any, index: int) -> torch.Tensor:

@@ -1,0 +1,85 @@
+"""Runs random training programs, and compares every step with eager. It fails on a wrong value or an error."""
+
+import argparse
+import collections
+import functools
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from fuzz_drawing import draw
+from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
+
+PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
+
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(prog="make fuzz ARGS=...", description=__doc__)
+    add = parser.add_argument
+    add("--backend", choices=list(STOCK), help="run only this one (both, or lazybwd_eager with --seed)")
+    add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
+    add("--first-seed", type=int, default=0, help="each program has the next seed (%(default)s)")
+    add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
+    add("--jobs", type=int, default=1, help="processes to split the programs over")
+    return parser.parse_args(arguments)
+
+
+def run_seed(backend, seed):
+    torch.set_num_threads(1)
+    try:
+        return check(draw(seed), backend)
+    except Exception as error:
+        raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
+
+
+def outcomes(seeds, backend, jobs):
+    run = functools.partial(run_seed, backend)
+    if jobs == 1:
+        yield from map(run, seeds)
+    else:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            yield from pool.map(run, seeds)
+
+
+def summary(results):
+    steps = collections.Counter(verdict for outcome in results for verdict, _ in outcome.verdicts)
+    coverages = [outcome.coverage for outcome in results]
+    rows = [
+        ("programs", "steps", ""),
+        (len(results), steps.total(), "in all"),
+        *((sum(outcome.has(verdict) for outcome in results), steps[verdict], verdict.value) for verdict in Verdict),
+        (sum(each.later_plan for each in coverages), "", "made a later plan"),
+        (sum(each.lost_bet for each in coverages), "", "lost a bet"),
+        (sum(each.replayed for each in coverages), "", "replayed"),
+        (sum(each.fell_back for each in coverages), "", "fell back"),
+    ]
+    return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)
+
+
+def fuzz(backend, flags):
+    """Prints each finding and a summary, and returns whether the backend passed."""
+    count = PROGRAMS[backend] if flags.programs is None else flags.programs
+    seeds, start, results = flags.seed or range(flags.first_seed, flags.first_seed + count), time.perf_counter(), []
+    for outcome in outcomes(seeds, backend, flags.jobs):
+        results.append(outcome)
+        if flags.seed or outcome.has(*FINDINGS):
+            print(outcome.report(list(Verdict) if flags.seed else FINDINGS), end="\n\n", flush=True)
+        if len(results) % 50 == 0:
+            print(f"{len(results)} of {len(seeds)} programs are done.", flush=True)
+    print(f"On {backend}, in {time.perf_counter() - start:.0f} s:\n{summary(results)}", flush=True)
+    if failed := [str(outcome.program.seed) for outcome in results if outcome.has(*FINDINGS)]:
+        print(f'To run those that failed again: make fuzz ARGS="--backend {backend} --seed {" ".join(failed)}"')
+    return not failed and any(outcome.has(*COMPARED) for outcome in results)
+
+
+def main(arguments):
+    flags = parse(arguments)
+    backends = [flags.backend] if flags.backend else ["lazybwd_eager"] if flags.seed else list(PROGRAMS)
+    passed = [fuzz(backend, flags) for backend in backends]
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

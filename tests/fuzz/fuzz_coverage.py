@@ -1,0 +1,34 @@
+"""Which of lazybwd's mechanisms a program reached. A fuzzer that reaches none of them passes, and proves nothing."""
+
+import lazybwd
+
+
+class Coverage:
+    def __init__(self):
+        self.later_plan = False
+        """A plan other than the first ran a forward. One that only serves replays does not count."""
+        self.lost_bet = False
+        """Such a forward's backward needed a replay, or an output or gradient that the plan's first did not."""
+        self.replayed = False
+        self.fell_back = False
+        self._regions = []
+
+    def observe(self):
+        """Call this after each step."""
+        regions = lazybwd.explain().regions
+        for region, before in zip(regions, self._regions):
+            replayed = region["replays"] > before["replays"]
+            forwards = [plan["forwards"] for plan in before["plans"]]
+            for index, plan in enumerate(region["plans"]):
+                if index and plan["forwards"] > sum(forwards[index : index + 1]):
+                    self.later_plan = True
+                    self.lost_bet |= replayed or has_grown(plan["variants"])
+        self.replayed = any(region["replays"] for region in regions)
+        self.fell_back = any(region["fallbacks"] for region in regions)
+        self._regions = regions
+
+
+def has_grown(variants):
+    return any(
+        set(variants[0][key]) - set(later[key]) for later in variants for key in ("unused_outputs", "no_gradient")
+    )

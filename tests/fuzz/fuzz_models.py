@@ -1,0 +1,59 @@
+"""A model as a plain value, its forward as source code, and the module built from both."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from fuzz_batches import BATCHES
+from fuzz_layers import Layer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass(frozen=True)
+class Node:
+    """The Nth node is the layer `self.layerN`, and its result is `hN`."""
+
+    kind: str
+    argument: str
+    """Code, such as `x0` for the first batch or `h1.detach()`."""
+    checkpointed: bool = False
+    after_graph_break: bool = False
+
+
+@dataclass(frozen=True)
+class Architecture:
+    width: int
+    batches: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    """Code, such as `h2.t()`."""
+
+    def source(self):
+        """Straight-line code, because Dynamo gives up on a whole function when its graph breaks inside a loop."""
+        arguments = [f"batch{index}" for index in range(len(self.batches))]
+        lines = [f"def forward(self, {', '.join(arguments)}):"]
+        for index, kind in enumerate(self.batches):
+            lines.append(f"x{index} = {BATCHES[kind].entry.format(x=arguments[index])}  # {kind}")
+        for index, node in enumerate(self.nodes):
+            if node.after_graph_break:
+                lines.append("torch._dynamo.graph_break()")
+            call = "checkpoint({}, {}, use_reentrant=False)" if node.checkpointed else "{}({})"
+            lines.append(f"h{index} = {call.format(f'self.layer{index}', node.argument)}  # {node.kind}")
+        return "\n    ".join([*lines, f"return [{', '.join(self.outputs)}]"])
+
+
+class Model(nn.Module):
+    def __init__(self, architecture):
+        super().__init__()
+        self.width = width = architecture.width
+        self.tied = nn.Parameter(torch.randn(width, width) / width**0.5)
+        self.stem = nn.Parameter(torch.rand(width) + 0.5)  # It is used outside the region, by computed batches.
+        for index, node in enumerate(architecture.nodes):
+            self.add_module(f"layer{index}", Layer(node.kind, index, width, self.tied))
+        namespace = {"__name__": __name__, "torch": torch, "F": F, "checkpoint": checkpoint}
+        exec(architecture.source(), namespace)
+        self.forward = namespace["forward"].__get__(self)
+
+    def tensors(self):
+        return dict(self.named_parameters()) | dict(self.named_buffers())
