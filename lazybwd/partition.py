@@ -15,6 +15,10 @@ from lazybwd.core.signature import ALL, NO_BACKWARD, Scope, mask_of
 from lazybwd.cut.saved_values import Bet, Chooser
 
 
+class NoGain(Exception):
+    """With its frontier, the plan for a bet would hold as much as the first does."""
+
+
 def first_plan(
     graph: RegionGraph, module: GraphModule, examples: Sequence[Any], settings: Settings
 ) -> Plan | Callable[..., Any]:
@@ -43,7 +47,14 @@ def later_plan(
         forward = compile_forward(graph.copy_to_compile(), examples, settings, serves, fakes, chooser)
     if not isinstance(forward, CompiledForward):
         raise CannotTrace("traced again, it needs no backward")
-    return Plan(graph, scope, serves, settings, forward, graph.check(shapes))
+    plan = Plan(graph, scope, serves, settings, forward, graph.check(shapes))
+    if plan.is_bet and first.serves.covers(scope) and _saved_names(plan) == _saved_names(first):
+        raise NoGain
+    return plan
+
+
+def _saved_names(plan: Plan) -> list[str]:
+    return [plan.traced.backward.inputs[arg].name for arg in plan.args.saved]
 
 
 def _chooser(graph: RegionGraph, bet: Bet | None, settings: Settings) -> Chooser:

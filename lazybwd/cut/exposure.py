@@ -106,16 +106,23 @@ class Exposure:
         allowed = self._eager[base] | (0 if small or base in self._eager_only else self._stock[base])
         return bool(tangents & ~allowed)
 
-    def with_copies(self, saved: set[Node]) -> set[Node]:
-        """Rewrites the graph so that the backward reads copies where it must. Returns `saved` and those."""
+    def _unsafe_reads(self, saved: set[Node]) -> dict[Node, list[tuple[Node, Node]]]:
+        """For each base, its values that need a copy, each with its reader."""
         joint, reads = self._joint, defaultdict[Node, list[tuple[Node, Node]]](list)
         for reader, tangents in joint.readers(joint.recomputed(saved)).items():
             is_new = reader not in joint.backward_only and reader not in self._recomputed_by_stock
             for value in reader.all_input_nodes if _reads_values(reader) else ():
                 if value not in joint.backward_only and self.needs_a_copy(value, tangents, is_new):
                     reads[operators.base_of(value)].append((value, reader))
+        return reads
+
+    def bytes_copied(self, saved: set[Node]) -> int:
+        return sum(cutting.nbytes(node) for read in self._unsafe_reads(saved).items() for node in _to_copy(*read))
+
+    def with_copies(self, saved: set[Node]) -> set[Node]:
+        """Rewrites the graph so that the backward reads copies where it must. Returns `saved` and those."""
         copies: set[Node] = set()
-        for base, pairs in reads.items():
+        for base, pairs in self._unsafe_reads(saved).items():
             twins = {node: cutting.insert_call(node, aten.clone.default, (node,), {}) for node in _to_copy(base, pairs)}
             copies.update(twins.values())
             for value, reader in pairs:

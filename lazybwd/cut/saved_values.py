@@ -26,10 +26,6 @@ class Bet(NamedTuple):
     gradients: int
 
 
-class NoGain(Exception):
-    """With its frontier, the plan for a bet would hold as much as stock does."""
-
-
 @dataclass(frozen=True)
 class Chooser:
     bet: Bet | None
@@ -47,12 +43,12 @@ class Chooser:
         joint = JointGraph(graph, num_outputs)
         saved = _running_nothing_twice(joint, set(stock))
         exposed = Exposure(joint, inputs, eager, saved, self.users_outputs)
-        held_by_stock = exposed.bytes_held(saved)
         if self.bet:
-            saved = _running_nothing_twice(joint, _Move(joint, exposed, saved, self.bet).saved())
+            moved = _running_nothing_twice(joint, _Move(joint, exposed, saved, self.bet).saved())
+            # Without a gain the cut stays. Raising would leave nothing in the disk cache for the next process.
+            if exposed.bytes_held(moved) + exposed.bytes_copied(moved) < exposed.bytes_held(saved):
+                saved = moved
         saved = exposed.with_copies(saved)
-        if self.bet and exposed.bytes_held(saved) >= held_by_stock:
-            raise NoGain
         # Two saved tensors that share memory could each be overwritten as if it were the only one.
         return sorted(node for node in saved if saved.isdisjoint(_viewed_by(node)))
 

@@ -12,7 +12,6 @@ from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Scope
-from lazybwd.cut.saved_values import NoGain
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import CompileBudget, Role
@@ -71,9 +70,9 @@ class Planner:
         def build() -> Dispatcher:
             try:
                 return self._build(scope, inputs, (), self.first.plan.settings)
-            except NoGain:
+            except partition.NoGain:
                 self._without_gain += 1
-                return serving or self._build(Scope(ALL, ALL, scope.autocast), inputs, (), self.first.plan.settings)
+                return serving or self.first
 
         try:
             return self.budget.attempt(Role.PLAN, scope, find, build)

@@ -12,13 +12,13 @@ from lazybwd.planning.policy import HORIZON
 
 
 def heads(x, w):
-    return x.sin() * w[0], (x @ w).exp()
+    return x.sin() * w[0].detach(), (x @ w).exp()
 
 
 def train(backend):
     torch.compiler.reset()
     torch.manual_seed(0)
-    x, w = torch.randn(256, 64, requires_grad=True), torch.randn(64, 64) / 8
+    x, w = torch.randn(256, 64, requires_grad=True), (torch.randn(64, 64) / 8).requires_grad_()
     fn = heads if backend == "eager" else torch.compile(heads, backend=backend)
     for _ in range(HORIZON + 2):
         fn(x, w)[0].backward(torch.randn(64, 256).t())

@@ -7,6 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+from support import counts, leaf, settle
+from torch._dynamo.utils import counters
+
 PROGRAM = Path(__file__).with_name("disk_cache_program.py")
 WARM = {"traced": 0, "lowered": 0, "built": 0}
 GRAPH_CACHES = ("aotautograd", "fxgraph")
@@ -72,3 +76,19 @@ def test_one_cache_through_its_life(tmp_path):
     forget_graphs(cache)
     assert finish(start(cache, "lazybwd", prelude=FULL_DISK))["traced"] == 2
     assert not entries(cache)
+
+
+def test_a_bet_without_a_gain_is_dropped_and_is_not_traced_again(inductor):
+    """Eager does not save `x` for the second output, so its frontier would be a copy as large as that output."""
+    x, w = leaf(256, 64), torch.randn(64, 64) / 8
+
+    def train():
+        torch.compiler.reset()
+        before, fn = counters["aot_autograd"].copy(), inductor(lambda x, w: (x.sin(), (x @ w).exp()))
+        settle(lambda: fn(x, w))
+        assert counts("plans") == [1]
+        return counters["aot_autograd"] - before
+
+    train()
+    again = train()
+    assert (again["autograd_cache_hit"], again["autograd_cache_miss"]) == (2, 0)
