@@ -10,14 +10,13 @@ from support import (
     assert_same,
     backwards_served,
     check,
+    counts,
     forwards_by_plan,
     leaf,
     settle,
 )
 from support.views import expanded, transposed
 from torch.nn.attention.flex_attention import flex_attention
-
-import lazybwd
 
 
 def every_use(fn, inputs, layouts=(transposed, expanded)):
@@ -44,7 +43,7 @@ def test_cond(both, dynamic):
     check(program, both, 1e-4)
 
 
-def test_a_slim_plan_and_a_replay_of_a_region_with_cond(debug):
+def test_a_slim_plan_and_a_revived_head_in_a_region_with_cond(debug):
     def branching(x, w):
         return x.exp(), torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), ((x @ w).tanh() @ w,))
 
@@ -54,7 +53,7 @@ def test_a_slim_plan_and_a_replay_of_a_region_with_cond(debug):
         return torch.autograd.grad(fn(x, w)[1].mean(), (x, w))
 
     check(program, debug)
-    assert lazybwd.stats()["replays"] == 1
+    assert counts("plans", "replays") == [2, 0]
 
 
 def test_scaled_dot_product_attention(both):
@@ -103,14 +102,14 @@ def test_data_dependent_sizes_of_any_length(both):
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_a_slim_plan_and_a_replay_with_data_dependent_sizes(debug):
+def test_a_slim_plan_and_a_revived_head_with_data_dependent_sizes(debug):
     def program(compile):
         fn, w = compile(lambda x, w: (x[x[:, 0] > 0].sum(0) * w[0], ((x @ w).sin() @ w)[x[:, 1] > 0])), leaf(64, 64)
         settle(lambda: fn(torch.randn(256, 64), w))
         return torch.autograd.grad(fn(torch.randn(256, 64), w)[1].mean(), w)
 
     check(program, debug, 1e-4)
-    assert lazybwd.stats()["replays"] == 1
+    assert counts("plans", "replays") == [2, 0]
 
 
 def test_python_numbers_that_change_between_steps(both):
@@ -123,7 +122,7 @@ def test_python_numbers_that_change_between_steps(both):
         return x.grad, w.grad
 
     check(program, both, 1e-4)
-    assert lazybwd.stats()["replays"] == 1
+    assert counts("plans", "replays") == [2, 0]
 
 
 def test_anomaly_mode_ignores_an_unused_nan_and_finds_a_used_one(debug):
@@ -211,7 +210,7 @@ def test_an_effect_in_a_backward_runs_even_for_an_unused_output(both):
 
 
 def test_a_forward_with_an_effect_is_not_replayed_for_a_separate_backward(debug):
-    first, second = debug(lambda x, w: (note(x.detach()), x.sin(), w.cos())[1:])(leaf(3), leaf(3))
+    first, second = debug(lambda x: (note(x.detach()), (trunk := x.exp()).sin(), trunk.cos())[1:])(leaf(3))
     first.sum().backward()
     with pytest.raises(RuntimeError, match=r"retain_graph=True.*side effects"):
         second.sum().backward()

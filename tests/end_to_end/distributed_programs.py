@@ -34,7 +34,7 @@ def ddp_whose_ranks_use_different_heads(compile):
     for head in [0] * SETTLING_STEPS + [dist.get_rank()] * 2:
         model.zero_grad()
         fn(data(256, 32))[head].square().mean().backward()
-    assert compile is eager or counts("plans", "replays") == [2, dist.get_rank()]
+    assert compile is eager or counts("plans", "replays") == [2, 0]
     return grads(model)
 
 
@@ -69,7 +69,7 @@ def fsdp_with_an_unused_head(compile):
         model.zero_grad()
         model(data(256, 32))[head].square().mean().backward()
         results.append([None if p.grad is None else p.grad.full_tensor() for p in model.parameters()])
-    assert compile is eager or counts("plans", "replays") == [2, 1]
+    assert compile is eager or counts("plans", "replays") == [2, 0]
     return results
 
 
@@ -91,7 +91,7 @@ def dtensor_with_a_slim_plan_and_a_revived_head(compile):
     for head in [0] * SETTLING_STEPS + [1]:
         y = fn(x, w)[head]
         results += torch.autograd.grad(y, (x, w), torch.ones_like(y), allow_unused=True)
-    assert compile is eager or counts("plans", "replays") == [2, 1]
+    assert compile is eager or counts("plans", "replays") == [2, 0]
     return [None if gradient is None else gradient.full_tensor() for gradient in results]
 
 

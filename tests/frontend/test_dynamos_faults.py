@@ -12,7 +12,7 @@ import lazybwd
 def micro_batches(compile, shapes):
     """Every forward comes before the first backward, as in a pipeline."""
     w = leaf(4, 4)
-    fn = compile(lambda x: (x @ w).sin().flatten(0, -2).sum(0).cos())
+    fn = compile(lambda x: (x @ w).sin().mean(0).cos())
     for loss in [checkpoint(fn, leaf(*shape), use_reentrant=False).sum() for shape in shapes]:
         loss.backward()
     return w.grad
@@ -35,7 +35,8 @@ def test_stock_is_left_to_recompute_a_checkpoint_with_its_newest_graph():
 
 def test_a_checkpoint_fails_after_a_recompile_for_a_new_integer_unless_it_was_dynamic(debug):
     def program(compile):
-        x, fn = leaf(8), compile(lambda x, rows: x.sin().view(rows, -1).sum(0).cos())
+        x, w = leaf(8, 4), leaf(4, 4)
+        fn = compile(lambda x, rows: (x @ w).sin().view(rows, -1).mean(0).cos())
         sum(checkpoint(fn, x, rows, use_reentrant=False).sum() for rows in (2, 4)).backward()
         return x.grad
 

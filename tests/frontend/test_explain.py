@@ -49,7 +49,7 @@ def test_the_report_names_the_region_and_what_was_avoided(debug):
         "Unused: output 1",
         "No gradient: side.0.weight; side.0.bias",
         "Plan 2, for 1 of 2 outputs",
-        "1 replay",
+        "0 replays",
     ]:
         assert words in str(report)
 

@@ -33,8 +33,8 @@ def test_it_has_its_options():
     loaded = torch.load(FILE, weights_only=False)["debug"]  # Saved with max_variants=1.
     first, *_, last = loaded.parameters()
     torch.autograd.grad(loaded(torch.randn(5, 4)).sum(), first)
-    with pytest.warns(lazybwd.FallbackWarning, match="max_variants=1 is used up"):
-        torch.autograd.grad(loaded(torch.randn(5, 4)).sum(), last)
+    torch.autograd.grad(loaded(torch.randn(5, 4)).sum(), last)
+    assert lazybwd.stats()["variants"] == 1  # By default, each of those gradients would have its own.
 
 
 def our_names_in(file):

@@ -169,7 +169,7 @@ def test_a_head_is_revived_after_the_plan_has_dropped_it(inductor):
 
     check(program, inductor)
     assert lazybwd.stats()["plans"] > 1
-    assert lazybwd.stats()["replays"] >= 1
+    assert lazybwd.stats()["replays"] == 0
 
 
 def test_dropout_draws_the_forwards_mask_again(inductor):
@@ -182,12 +182,12 @@ def test_a_revived_head_gets_the_forwards_dropout_mask(inductor):
     forward, x = inductor(model), randn(256, 32)
     head_steps(model, forward, [0] * SETTLING_STEPS)
     side = forward(x)[1]
-    randn(5)  # The generator moves on before the replay.
+    randn(5)  # The generator moves on before the backward.
     side.square().mean().backward()
     actual = take_gradients(model.parameters())
     (model.eval()(x)[1] * (side != 0) * 2).square().mean().backward()
     assert_same(actual, take_gradients(model.parameters()))
-    assert lazybwd.stats()["replays"] == 1
+    assert (lazybwd.stats()["plans"], lazybwd.stats()["replays"]) == (2, 0)
 
 
 def test_a_gradient_penalty_matches_eager(inductor):

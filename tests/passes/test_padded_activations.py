@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import check
+from support import assert_same, check, eager
 from support.padded_regions import READERS, WIDTH, program_reading_by
 
 import lazybwd
@@ -29,8 +29,10 @@ def test_as_strided_without_a_subgraph(inductor):
 def test_in_a_backward_that_runs_uncompiled(inductor, reader):
     program = program_reading_by(READERS[reader], beside_a_subgraph=False)
     failing = mock.patch("lazybwd._torch.aot.inductor.compile_backward", side_effect=RuntimeError("no code"))
+    expected = program(eager)
+    torch.manual_seed(0)
     with failing, pytest.warns(lazybwd.FallbackWarning, match="runs uncompiled"):
-        check(program, inductor, 1e-4)
+        assert_same(program(inductor), expected, 1e-4)
 
 
 def test_in_the_general_variant(inductor):

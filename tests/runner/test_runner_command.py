@@ -24,7 +24,8 @@ def test_a_crash_is_a_row_and_the_other_rows_survive(tmp_path, capsys):
     by_role = {row.contender: row for row in rows}
     assert set(by_role) == {"eager", "tested", "stock", "by hand"}
     tested = by_role["tested"]
-    assert tested.held_mem == by_role["by hand"].held_mem < by_role["stock"].held_mem / 2
+    # The unused head's frontier is copies of its small weights.
+    assert by_role["by hand"].held_mem < tested.held_mem < by_role["stock"].held_mem / 2
     assert tested.step_speedup_low <= tested.step_speedup <= tested.step_speedup_high
     assert tested.compile_ratio_low < tested.compile_ratio < tested.compile_ratio_high
     assert (tested.plans, tested.fallbacks) == (2, 0)

@@ -25,7 +25,7 @@ SLICES = {
             "planning/test_plans.py",
             "compiler/test_saved_aliases.py",
             "_torch/test_operator_kinds.py",
-            "end_to_end/test_mixed_programs.py",
+            "cut/test_lost_bets.py",
         ],
         "not inductor",
     ),

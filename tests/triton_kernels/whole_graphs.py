@@ -122,7 +122,7 @@ class Compiled:
     def later_plan(self, inputs):
         """The dispatcher of another plan for the same outputs and gradients, and that plan's forward."""
         info = self._state.info
-        plan = partition.later_plan(info.graph, Scope(), inputs, (), info.first.settings)
+        plan = partition.later_plan(info.graph, info.first, Scope(), inputs, (), info.first.settings)
         return Dispatcher(plan, self._state.record, info.full_scope, 100), _lowered[-1]
 
 
