@@ -229,6 +229,8 @@ class ForwardState:
             unchecked = [each if mask >> i & 1 else None for i, each in enumerate(unchecked, plan.args.num_checked)]
             outputs = None if retention.expects_a_split else list(self._waiting(scope).values())
             self._leftovers = Leftovers(Held(mask, tensors, unchecked), outputs)
+        else:
+            self._samples = None
 
     def let_go(self) -> None:
         """No further backward is expected."""

@@ -244,6 +244,21 @@ def test_after_separate_backwards_have_stopped_a_loss_holds_nothing_again(debug)
     assert memory(lambda: steps(5)).held == 5 * 4
 
 
+def test_the_losses_of_one_step_hold_no_samples_of_a_bets_inputs(debug):
+    a, b = leaf(64, 64), leaf(64, 64)
+    fn = debug(lambda x: ((x.sin() @ a).tanh().sum(), (x.cos() @ b).square().sum()))
+    settle(lambda: fn(torch.randn(1024, 64)))
+
+    def micro_batches():
+        losses = [fn(torch.randn(1024, 64))[0] for _ in range(5)]
+        for loss in losses:
+            loss.backward()
+        return losses
+
+    assert memory(micro_batches).held < 5 * 32  # Each loss, and the checksums of what its backward did not read.
+    assert counts("plans") == [2]
+
+
 def test_a_forward_whose_second_backward_never_comes_dies_without_the_collector(debug):
     fn, weights = debug(lambda x, a, b: two_towers(x, a, a @ b)), (leaf(*SIZE), leaf(*SIZE))
     for output in fn(torch.randn(SIZE), *weights):
