@@ -104,7 +104,12 @@ class _Move:
         frontier = self._frontier(self._for_the_bet(set()))
         # A mask that was cheaper than its activation is a waste if the frontier holds that activation too.
         saved = frontier | self._for_the_bet(frontier)
-        return saved | self._frontier(saved)
+        saved |= self._frontier(saved)
+        expected = ancestors(self._expected, saved)
+        for node in saved.intersection(self._joint.inputs) - self._expected:
+            if expected.isdisjoint(node.users):  # Only a lost bet reads it.
+                cutting.save_in_place(node)
+        return saved
 
     def _for_the_bet(self, free: set[Node]) -> set[Node]:
         """The cut only moves later than stock's, so the expected backward reads and computes no more than before."""

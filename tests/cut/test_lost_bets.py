@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, Heads, assert_same, check, counts, forwards_by_plan, grads, leaf, settle
+from support import (
+    SETTLING_STEPS,
+    Heads,
+    assert_same,
+    check,
+    counts,
+    eager,
+    forwards_by_plan,
+    grads,
+    leaf,
+    memory,
+    settle,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -53,6 +65,18 @@ def test_a_revived_head_needs_no_input_to_be_kept_and_may_retain_its_graph(debug
 
     check(program, debug, 1e-4)
     assert_lost_a_bet()
+
+
+def test_the_weights_of_an_unused_convolution_are_saved_without_a_channels_last_copy(unpadded):
+    def program(compile):
+        used, unused = nn.Conv2d(72, 72, 3, padding=1), nn.Conv2d(72, 256, 3, padding=1)
+        fn, x = compile(lambda x: ((hidden := used(x)), unused(hidden).sin())), torch.randn(2, 72, 8, 8)
+        settle(lambda: fn(x))
+        assert compile is eager or memory(lambda: fn(x)[0]).held < unused.weight.nbytes
+        return torch.autograd.grad(fn(x)[1].mean(), [used.weight, unused.weight])
+
+    check(program, unpadded, 1e-4)
+    assert counts("plans", "replays") == [2, 0]
 
 
 def test_a_gradient_that_comes_back_is_served_too(both):

@@ -211,6 +211,21 @@ def test_the_residual_form_runs_no_more_matmuls_than_eager(debug):
     assert any(residual_forwards())
 
 
+def test_the_residual_form_copies_no_large_residual(debug, monkeypatch):
+    model, x = network(), leaf(1024, 2)
+
+    def held():
+        torch.compiler.reset()
+        fn = debug(model)
+        for _ in range(STEPS_TO_RESIDUAL_FORM):
+            slope(slope(fn(x), x), x).square().mean().backward()
+        return memory(lambda: slope(slope(fn(x), x), x)).held
+
+    with_small_copies = held()
+    monkeypatch.setattr("lazybwd.cut.exposure.SMALL_BYTES", 0)
+    assert with_small_copies - held() < 1024 * 32 * 4
+
+
 def test_the_residual_form_serves_every_other_backward_and_then_gives_way(debug):
     def program(compile):
         model, x = network(nn.LayerNorm(32)), leaf(256, 2)

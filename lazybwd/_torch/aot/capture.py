@@ -100,6 +100,7 @@ def compile_forward(
             return _as_graph(forwards[-1], graph, examples, arguments)
         if not arguments.get("is_inference"):
             forwards.append(ForwardFacts.of(graph))
+            cutting.pin_strides_saved_in_place(graph.graph)
         return compile_fx_inner(graph, examples, **arguments) if settings.inductor else boxed_nop(graph, examples)  # type: ignore[arg-type]
 
     # Graph-safe generators need stock's backward; they only matter to CUDA graphs.

@@ -5,6 +5,7 @@ Private APIs:
 - `partitioners._size_of`, `must_recompute`, `_must_be_in_backward`, `_is_tangent`, and the `val`, `recompute`,
   `partitioner_tag` and `unbacked_bindings` entries of `Node.meta`: what the partitioner knows of a node.
 - `ViewAndMutationMeta.input_info`, `.subclass_inp_meta`, `.static_input_indices`, `.tokens`: what each input is.
+- the output node's `user_visible_output_idxs`: the outputs whose strides Inductor leaves alone.
 - `detect_fake_mode`, `enable_python_dispatcher`: give a new node its example value.
 """
 
@@ -26,6 +27,9 @@ from lazybwd._torch.eager import subclasses
 
 _MARK = "lazybwd_joint"
 """Tells our joint graph from those of its subgraphs, which the same partitioner cuts."""
+_IN_PLACE = "lazybwd_saved_in_place"
+_real_size_of = partitioners._size_of
+"""`residuals.free_to_save` replaces the partitioner's, which would make every input look small enough to copy."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,7 @@ def is_tuple(node: Node) -> bool:
 
 def nbytes(node: Node) -> int:
     """At the sizes that are being traced with."""
-    return 0 if example(node) is None else partitioners._size_of(node)
+    return 0 if example(node) is None else _real_size_of(node)
 
 
 def results(node: Node) -> list[Node]:
@@ -130,6 +134,17 @@ def results(node: Node) -> list[Node]:
 def stop_checkpointing(node: Node) -> None:
     for each in {node, *results(node)}:
         each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def save_in_place(placeholder: Node) -> None:
+    """Inductor would otherwise save a channels_last copy of a convolution's weight."""
+    placeholder.meta[_IN_PLACE] = True
+
+
+def pin_strides_saved_in_place(forward: Graph) -> None:
+    output: Any = forward.output_node()
+    marked = [index for index, each in enumerate(output.args[0]) if isinstance(each, Node) and _IN_PLACE in each.meta]
+    output.meta["user_visible_output_idxs"] = [*output.meta.get("user_visible_output_idxs", ()), *marked]
 
 
 def insert_call(after: Node, target: Any, args: Any, kwargs: Any) -> Node:
