@@ -26,7 +26,7 @@ class VariantRecord:
 class PlanRecord:
     serves: str
     saved_bytes: int = 0
-    """Held from forward to backward in its first call: activations, and the inputs that a later plan keeps."""
+    """Held from forward to backward in its first call: activations, with the copies that it makes."""
     bytes_not_saved: int = 0
     """How much less that is than the first plan's activations, which are stock's."""
     compile_seconds: float

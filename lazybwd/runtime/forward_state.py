@@ -121,7 +121,7 @@ class ForwardState:
         if self._samples and not self.dispatcher.plan.scope.covers(scope) and (changed := self._changed(saved, scope)):
             self.region.planner.stop_betting(changed)
         if not retained:
-            self._release(ctx, scope, Held(hold, tensors, unchecked), reads)
+            self._release(ctx, scope, hold, tensors, unchecked, reads)
         return saved
 
     def _changed(self, saved: Sequence[Any], scope: Scope) -> list[str]:
@@ -136,7 +136,8 @@ class ForwardState:
         """Ends a backward that has read no saved tensor."""
         if not engine.graph_is_retained():
             held = self._leftovers and self._leftovers.get()
-            self._release(ctx, scope, held._replace(mask=self.to_hold_after(scope)) if held else Held(0, [], []), ())
+            hold, tensors, unchecked = (self.to_hold_after(scope), *held[1:]) if held else (0, [], [])
+            self._release(ctx, scope, hold, tensors, unchecked, ())
 
     @contextlib.contextmanager
     def unpacking_once(self, ctx: Any) -> Iterator[None]:
@@ -196,12 +197,14 @@ class ForwardState:
         """For each checked tensor and each sentinel, the saved value that it stands for."""
         return [*range(self.dispatcher.plan.args.num_checked), *self._aliased]
 
-    def _release(self, ctx: Any, scope: Scope, saved: Held, reads: Sequence[SavedIndex]) -> None:
+    def _release(
+        self, ctx: Any, scope: Scope, hold: int, tensors: list[Any], unchecked: list[Any], reads: Sequence[SavedIndex]
+    ) -> None:
         """Frees what a backward without `retain_graph` frees, except what may be needed if it was only a part."""
         info = self.region.info
         if scope is not info.full_scope and info.leaves_work(scope, self.finished_backwards):
-            self._leave(scope, saved, reads)
-        else:
+            self._leave(scope, Held(hold, tensors, unchecked), reads)
+        elif self.finished_backwards or self._samples or self._output_sums or self.inputs.holds_memory:
             self.let_go()
         if self._unchecked:
             self._unchecked = [None] * len(self._unchecked)

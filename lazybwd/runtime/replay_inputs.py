@@ -81,6 +81,8 @@ class ReplayInputs:
             if index not in self._copies and index not in self.saved and self._is_small_buffer(index):
                 self._copies[index] = duplicate(tensor)
             values[index] = _GONE if info.affect_gradients >> index & 1 else weakref.ref(tensor)
+        self.holds_memory = bool(self._stand_ins or self._copies or self._rng_states)
+        """Whether there is anything to `release` after the first backward."""
 
     def _is_small_buffer(self, index: int) -> bool:
         return index in self._info.long_lived and _nbytes(self._values[index]) <= _ALWAYS_COPIED_BYTES
