@@ -94,5 +94,5 @@ def test_torch_func_grad_inside_a_region_ignores_a_custom_backward_unless_it_is_
         return debug(lambda x: torch.func.grad(lambda x: function(x).sin().sum())(x))
 
     x = torch.randn(4)
-    assert_same(slope_of(lambda x: Reverse.apply(x))(x), x.cos())
+    assert_same(slope_of(lambda x: Reverse.apply(x))(x), -x.cos() if torch.__version__ >= "2.16" else x.cos())
     assert_same(slope_of(reverse_in_graph)(x), -x.cos())

@@ -327,7 +327,8 @@ def test_a_function_that_works_in_place_is_right_or_refused_by_name(debug):
 
     if torch.__version__ >= "2.14":
         return check(program, debug)
-    with pytest.warns(lazybwd.FallbackWarning), pytest.raises(RuntimeError, match="mark_dirty of InPlace"):
+    # A Function is named by the class that defines its backward.
+    with pytest.warns(lazybwd.FallbackWarning), pytest.raises(RuntimeError, match="mark_dirty of Exp"):
         program(debug)
 
 

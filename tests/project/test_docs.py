@@ -28,10 +28,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_row_of_the_table_of_differences_names_a_test():
+def test_every_row_of_the_tables_of_limits_names_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    table = (ROOT / "docs" / "limits.md").read_text().split("## What differs from eager")[1].split("\n## ")[0]
-    rows = [line for line in table.splitlines() if line.startswith("|")][2:]
+    tables = re.findall(r"\| Test \|\n.*\n((?:\|.*\n)+)", (ROOT / "docs" / "limits.md").read_text())
+    rows = "".join(tables).splitlines()
     assert rows
     for row in rows:
         names = re.findall(r"`(\w+)`", row.split("|")[-2])
