@@ -21,6 +21,8 @@ _CHANGED = "has changed since, perhaps through .data, NumPy or a fused optimiser
 _NAMES_SHOWN = 6
 _BETWEEN_COMPILES = 1e-3
 """How far two differently fused forwards may lie apart, at least. Other random numbers move them much further."""
+_LOSSY = 0.1
+"""How far hooks that compress to eight bits may move a saved tensor. A larger difference has another cause."""
 
 
 class Rerun:
@@ -88,11 +90,12 @@ class Rerun:
                 record.fall_back("a replay is not checked against its forward, whose saved tensors have been freed")
         if all(same.values()):
             return
-        if found.through_hooks:
+        unpacked, differing = found.saved, [index for index in same if not same[index]]
+        if found.through_hooks and unpacked and all(evidence.agree(unpacked[i], saved[i], _LOSSY) for i in differing):
             record.fall_back("a replay gives other values than the saved-tensor hooks, so it is not checked")
             return
         args = {index: plan.args.saved[index] for index in same}
-        suspects = plan.inputs_behind(args[index] for index in same if not same[index])
+        suspects = plan.inputs_behind(args[index] for index in differing)
         own = (args[index] for index in same if same[index] and plan.input_aliased_by(args[index]) is None)
         raise self._differs(suspects & ~plan.inputs_behind(own) or suspects)
 

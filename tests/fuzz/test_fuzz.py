@@ -8,7 +8,7 @@ from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
 from lazybwd.cut.exposure import Exposure
 
-ONCE_FAILED = [40, 250, 329, 332, 341]
+ONCE_FAILED = [40, 250, 329, 332, 341, 472]
 
 
 @pytest.mark.parametrize("seeds", [range(10), range(10, 20), ONCE_FAILED], ids=["0-9", "10-19", "once_failed"])

@@ -117,6 +117,18 @@ def test_saved_tensor_hooks_that_lose_precision_leave_a_replay_unchecked(debug):
         assert_same(second_derivative(y, x), second_derivative(biased(x, w, bias), x))
 
 
+def test_a_silent_change_is_not_taken_for_the_loss_of_hooks_that_offload(debug):
+    def program(compile):
+        x, w, bias = leaf(4, 4), leaf(4, 4), torch.randn(4)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            y = compile(biased)(x, w, bias)
+        w.data.neg_()
+        return torch.autograd.grad(y.sum(), (x, w), create_graph=True)
+
+    with pytest.warns(lazybwd.FallbackWarning, match="has changed since"):
+        check(program, debug)
+
+
 def test_a_late_backward_under_autocast_whose_input_is_gone_keeps_full_precision(debug):
     fn = debug(lambda x, w: x.sin().cumsum(0) @ w, options={"keep_inputs": False})
     x, w, tangent = torch.randn(16, 8), leaf(8, 4), torch.randn(16, 4)
