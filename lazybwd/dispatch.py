@@ -97,7 +97,7 @@ class Dispatcher:
         tangents.clear()
         for arg, stride, copy in call.restrides:
             values[arg] = (copied if copy else restrided)(values[arg], stride)
-        values = call.symbols + [values[arg] for arg in call.reads]
+        values = [*call.symbols, *map(values.__getitem__, call.reads)]
         self._region.count_call(call.variant.record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
         flat = call.run(values)
         return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat

@@ -15,6 +15,8 @@ from lazybwd._torch.eager import aliases, cudagraphs, engine, subclasses, thread
 from lazybwd.compiler.region_graph import duplicate
 from lazybwd.runtime.region_info import RegionInfo
 
+CHEAP_BYTES, CHEAP_SHARE = 256 * 1024, 0.05
+"""Inputs up to this size, or up to this share of what the plan saves, are kept although no replay is expected."""
 _GONE = weakref.ref(torch.empty(0))
 _ALWAYS_COPIED_BYTES = 64 * 1024
 """A mutated buffer up to this size, such as spectral norm's vector, is always copied."""
@@ -47,14 +49,14 @@ class ReplayInputs:
         info: RegionInfo,
         inputs: Sequence[Any],
         keep: Keep,
-        cheap_bytes: float,
+        saved_bytes: int,
         saved_by_plan: frozenset[int],
         to_save: list[Any],
     ) -> None:
         """Call this before the forward runs. What autograd should save is added to `to_save`."""
         self._info = info
         self._values = values = list(inputs)
-        self._versions = engine.versions([values[index] for index in info.unmutated])
+        self._versions = engine.versions(list(map(values.__getitem__, info.unmutated)))
         self._rng_states: Any = info.generators and list(map(thread_state.generator_state, info.generators))
         self._stand_ins: dict[int, torch.Tensor] = {}
         """What takes the place of an input that has died. Their versions say nothing."""
@@ -71,7 +73,7 @@ class ReplayInputs:
 
         if keep is Keep.IF_CHEAP:
             if info.overwritten or not saved_by_plan.issuperset(transient):
-                self._keep_if_cheap([i for i in (*transient, *info.overwritten) if i not in saved_by_plan], cheap_bytes)
+                self._keep_if_cheap([i for i in (*transient, *info.overwritten) if i not in saved_by_plan], saved_bytes)
         elif keep is not Keep.NOTHING:
             self._keep(keep, to_save)
         for index in transient:
@@ -92,8 +94,8 @@ class ReplayInputs:
         tensor = self._values[index]
         return duplicate(tensor) if self._info.affect_gradients >> index & 1 else tensor.data
 
-    def _keep_if_cheap(self, indices: list[int], cheap_bytes: float) -> None:
-        tensors = [self._values[index] for index in indices]
+    def _keep_if_cheap(self, indices: list[int], saved_bytes: int) -> None:
+        tensors, cheap_bytes = [self._values[index] for index in indices], max(CHEAP_BYTES, CHEAP_SHARE * saved_bytes)
         if all(map(subclasses.is_ordinary, tensors)) and sum(map(_nbytes, tensors)) <= cheap_bytes:
             for index, tensor in zip(indices, tensors):
                 if index in self._info.mutated:

@@ -14,8 +14,6 @@ from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.replay_inputs import Keep, ReplayInputs
 
-CHEAP_BYTES, CHEAP_SHARE = 256 * 1024, 0.05
-"""Inputs up to this size, or up to this share of what the plan saves, are kept although no replay is expected."""
 SPLIT_HORIZON = 20
 """For how many steps a split backward is expected again. One that returns after N steps is expected for 4N."""
 
@@ -58,9 +56,8 @@ class Retention:
             keep = Keep.INPUTS
         else:  # A recorded CUDA graph expects its inputs to die when they first did.
             keep = Keep.NOTHING if self._info.cudagraphs else Keep.IF_CHEAP
-        share = CHEAP_SHARE * dispatcher.record.saved_bytes
-        cheap_bytes = share if share > CHEAP_BYTES else CHEAP_BYTES
-        return ReplayInputs(self._info, arguments, keep, cheap_bytes, _NONE if hooked else plan.saved_inputs, to_save)
+        saved = _NONE if hooked else plan.saved_inputs
+        return ReplayInputs(self._info, arguments, keep, dispatcher.record.saved_bytes, saved, to_save)
 
     def _begin_step(self) -> None:
         self._work_was_left, self.step, waiting = False, self.step + 1, self._lingering

@@ -31,6 +31,7 @@ _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
 free_saved_tensors: Callable[[Any], None] = operator.methodcaller("maybe_clear_saved_tensors")
+_version_of = operator.attrgetter("_version")
 _Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -39,9 +40,9 @@ CHANGED = "one of the variables needed for gradient computation has been modifie
 def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Any]:
     """From torch 2.14 on they come boxed in one list, which is emptied."""
     if type(grads[0]) is not list:
-        return [grads[position] for position in positions]
+        return list(map(grads.__getitem__, positions))
     box = grads[0]
-    tangents = [box[position] for position in positions]
+    tangents = list(map(box.__getitem__, positions))
     box.clear()
     return tangents
 
@@ -87,7 +88,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def versions(tensors: Tensors) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:
         return [version(tensor) for tensor in tensors]
 
