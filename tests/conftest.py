@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -8,6 +9,20 @@ import torch._inductor.config
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# Tracing makes objects by the million, and at its usual pace the collector takes a seventh of the time.
+gc.set_threshold(50_000)
+
+
+def pytest_itemcollected(item):
+    """Lets `-k "not inductor"` leave out every test that asks for Inductor, whatever its name."""
+    if "inductor" in item.fixturenames:
+        item.extra_keyword_matches.add("inductor")
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so that a test's own `gc.collect()` need not search it."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -10,32 +10,30 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 SLICES = {
-    "tangents and variants": (
+    "tangents, lost bets and replay": (
         [
             "runtime/test_tangent_types.py",
             "passes/test_unused_gradients.py",
-            "dispatch/test_variant_cache.py",
             "runtime/test_cuda_graph_steps.py",
-        ],
-        "not inductor",
-    ),
-    "plans and replay": (
-        [
             "runtime/test_replay.py",
-            "planning/test_plans.py",
             "compiler/test_saved_aliases.py",
-            "_torch/test_operator_kinds.py",
             "cut/test_lost_bets.py",
         ],
         "not inductor",
     ),
     "through Inductor": (["gpu/test_gpu_backward.py"], "jacobian or dropout or penalty or configuration or island"),
 }
+SLOW_SLICES = {
+    "variants, plans and operators": (
+        ["dispatch/test_variant_cache.py", "planning/test_plans.py", "_torch/test_operator_kinds.py"],
+        "not inductor",
+    ),
+}
 
 
-@pytest.mark.parametrize("name", SLICES)
+@pytest.mark.parametrize("name", [*SLICES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_SLICES)])
 def test_a_slice_of_the_tests_passes_there(name):
-    files, chosen = SLICES[name]
+    files, chosen = (SLICES | SLOW_SLICES)[name]
     command = [sys.executable, "-m", "pytest", "-p", "support.stand_ins.device_thread", "-p", "no:cacheprovider"]
     command += ["-q", "-m", "not slow", "-k", chosen, *(str(TESTS / file) for file in files)]
     paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
