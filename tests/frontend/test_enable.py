@@ -1,5 +1,6 @@
 """`lazybwd.enable`: which compiles it reroutes, with which options, and that it leaves nothing behind."""
 
+import gc
 import threading
 
 import pytest
@@ -195,9 +196,13 @@ def test_a_rerouted_compile_checks_its_arguments_at_once():
             torch.compile(double, mode="fastest")
 
 
-def test_it_sees_through_an_opaque_wrapper_of_torch_compile(monkeypatch):
+@pytest.mark.parametrize("set_collector", [gc.unfreeze, gc.freeze])
+def test_it_sees_through_an_opaque_wrapper_of_torch_compile(monkeypatch, request, set_collector):
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: imported_earlier(*args, **kwargs))
     stock_compile.cache_clear()
+    gc.collect()
+    set_collector()
+    request.addfinalizer(gc.freeze)
     with lazybwd.enable(default_only=True):
         assert default_backend() == "lazybwd"
 

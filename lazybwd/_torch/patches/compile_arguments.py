@@ -8,7 +8,8 @@ Private APIs:
 import functools
 import gc
 import inspect
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -35,10 +36,22 @@ def stock_compile() -> FunctionType:
     if is_stock(unwrapped):
         return unwrapped
     # A wrapper without functools.wraps leaves no trail, but the original still refers to its module's globals.
-    for candidate in gc.get_referrers(vars(torch)):
+    # `gc.freeze()` hides it from that search, and then it is looked for among all that the wrapper can reach.
+    for candidate in itertools.chain(gc.get_referrers(vars(torch)), _reachable_from(torch.compile)):
         if is_stock(candidate):
             return candidate
     raise RuntimeError(f"lazybwd cannot find PyTorch's torch.compile behind {torch.compile!r}.")
+
+
+def _reachable_from(start: object) -> Iterator[Any]:
+    """The nearest come first."""
+    found, seen = [start], {id(start)}
+    for each in found:
+        yield each
+        for referent in gc.get_referents(each):
+            if id(referent) not in seen:
+                seen.add(id(referent))
+                found.append(referent)
 
 
 def keyword_names() -> list[str]:
