@@ -26,6 +26,7 @@ def assert_lost_a_bet():
     assert counts("plans", "replays") == [2, 0]
 
 
+@pytest.mark.parametrize("both", ["debug", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True)
 def test_a_revived_head_updates_batch_norm_once_and_sees_its_own_spectral_norm(both):
     def program(compile):
         # In float64, because BatchNorm magnifies the rounding of the small activations that spectral norm leaves.

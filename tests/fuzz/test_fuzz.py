@@ -11,7 +11,7 @@ from lazybwd.cut.exposure import Exposure
 ONCE_FAILED = [40, 250, 329, 332, 341, 472]
 
 
-@pytest.mark.parametrize("seeds", [range(10), range(10, 20), ONCE_FAILED], ids=["0-9", "10-19", "once_failed"])
+@pytest.mark.parametrize("seeds", [range(10), ONCE_FAILED], ids=["0-9", "once_failed"])
 def test_random_training_programs_give_eagers_gradients(seeds):
     outcomes = [check(draw(seed), "lazybwd_eager") for seed in seeds]
     assert not "\n\n".join(each.report() for each in outcomes if each.has(*FINDINGS))

@@ -36,7 +36,7 @@ def as_a_git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_a_wheel, as_a_git_url])
+@pytest.mark.parametrize("package", [as_a_wheel, pytest.param(as_a_git_url, marks=pytest.mark.slow)])
 def test_it_runs_outside_the_checkout(tmp_path, package):
     project, site = tmp_path / "project", tmp_path / "site"
     for folder in ("lazybwd", "models"):

@@ -32,6 +32,21 @@ def written(folder):
     return {path.name: path.stat().st_mtime_ns for path in (folder / "logs").glob("*.log")}
 
 
+def test_a_later_call_adds_its_part_to_the_earlier_results(tmp_path):
+    some = "--backend lazybwd_eager --tests fp32_island -k norm_sum"
+    make(tmp_path, f"{some} --part tests")
+    first = written(tmp_path)
+    assert "layouts: norm_sum" in (tmp_path / "summary.md").read_text().split("Left for a later call")[1]
+
+    printed = make(tmp_path, f"{some} --part layouts")
+    assert first.items() < written(tmp_path).items()
+    assert "Tests passed in part: 1 passed" in printed
+    rows = read_csv(tmp_path / "layouts.csv")
+    assert {row.contender for row in rows} == {"eager", "stock", "tested"}
+    assert all(row.status == "ok" and row.step_speedup > 0 and not row.fallbacks for row in rows)
+
+
+@pytest.mark.slow
 def test_every_part_runs_and_a_later_call_goes_on_from_the_last(tmp_path):
     some = "--backend lazybwd_eager --tests fp32_island -k 'cait|gpu_vit|norm_sum|gpu_llama_hidden'"
     make(tmp_path, f"{some} --part tests accuracy")
