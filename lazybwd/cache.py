@@ -5,8 +5,11 @@ stored on disk: a variant is made again from the plan's graph, and Inductor's ow
 
 The last free place is reserved for the general variant, which serves any scope. While there is room, another is kept
 for the scope's own dense variant, so that many layouts do not bring the work of unused outputs back.
+
+A variant that adds into `.grad` is a twin of one that does not. Twins have as many places again, and are never needed.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,11 +21,14 @@ from lazybwd.compiler import general, variant
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.records import PlanRecord, RegionRecord, summary
-from lazybwd.core.signature import Signature
+from lazybwd.core.signature import Signature, bits
 
 
 class VariantCache:
-    def __init__(self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int) -> None:
+    def __init__(
+        self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int, may_compile: bool
+    ) -> None:
+        self._may_compile = may_compile
         self._plan, self._record, self._plan_record, self._limit = plan, record, plan_record, limit
         self._variants: tuple[Variant, ...] = ()
         self._failures: dict[Signature, str] = {}
@@ -52,6 +58,18 @@ class VariantCache:
                 failure = failure or self._failures.get(candidate)
             return None, failure
 
+    def serve_staged(self, signature: Signature, call: Call) -> tuple[Variant | None, str | None]:
+        """As `serve`. One in a single piece can always take its place, so it compiles only where that is allowed."""
+        if self._variants and not logs.optional_compiles_allowed():
+            found, failure = next(filter(None, (self._find(each, call) for each in _candidates(signature))), None), None
+            reason = "compiling was not allowed"
+        else:
+            found, failure = self.serve(signature, call)
+            reason = f"its stages did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
+        if found is None:
+            self._record.note_not_staged(reason)
+        return found, failure if found or not failure else f"a backward runs in one piece, because {reason}"
+
     def last_resort(self, signature: Signature, call: Call) -> tuple[Variant, str | None]:
         """For a backward that neither a variant of its own nor the general one serves."""
         with COMPILE_LOCK:
@@ -64,7 +82,7 @@ class VariantCache:
             return self._without_compiling(_dense(signature), call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:
-        if signature in self._failures or len(self._failures) >= self._limit:
+        if not self._may_compile or signature in self._failures or len(self._failures) >= self._limit:
             return False
         reserved = {self.general, _dense(signature)} - {signature, *(each.signature for each in self._variants)}
         return len(self._variants) + len(reserved) < self._limit
@@ -127,6 +145,58 @@ class VariantCache:
                 name = f"the tangent of {slots[arg].name(plan.input_names)}" if arg in slots else f"saved tensor {arg}"
                 lines.append(f"  {name}: expected {_shape(expected)}, actual {_shape(actual)}")
         return "\n".join(lines)
+
+
+class TwinCache:
+    """A plan's variants that add into `.grad`."""
+
+    def __init__(self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int) -> None:
+        self._plan, self._record, self._plan_record, self._limit = plan, record, plan_record, limit
+        self._twins: tuple[Variant, ...] = ()
+        self._seen: deque[Signature] = deque(maxlen=limit)
+        self._failure: str | None = None
+
+    def serve(self, plain: Variant, added: int, call: Call) -> tuple[Variant, bool]:
+        """What adds the most of those gradients and no others, and whether the next such call should get the same.
+
+        A variant's first twin is compiled at once, since the step may not fit in memory without it. Another is compiled
+        when it is asked for a second time.
+        """
+        wanted, symbols = replace(plain.signature, added=added), call.symbols_for(plain.signature)
+        with COMPILE_LOCK:
+            twins = [t for t in self._twins if replace(t.signature, added=0) == plain.signature and t.accepts(symbols)]
+            usable = [plain, *(twin for twin in twins if not twin.signature.added & ~added)]
+            best = max(usable, key=lambda each: each.signature.added.bit_count())
+            if best.signature == wanted:
+                return best, True
+            if self._failure or len(self._twins) >= self._limit:
+                reason, is_final = self._failure or f"max_variants={self._limit} is used up", True
+            elif not logs.optional_compiles_allowed():
+                reason, is_final = "compiling was not allowed", False
+            elif twins and wanted not in self._seen:
+                self._seen.append(wanted)
+                reason, is_final = "a single backward is not worth a compile", False
+            else:
+                return self._build(wanted, call) or best, True
+        names = self._plan.input_names
+        self._record.note_not_added(reason, (names[i] for i in bits(added & ~best.signature.added, len(names))))
+        return best, is_final
+
+    def _build(self, signature: Signature, call: Call) -> Variant | None:
+        region = f"{self._record.name} ({self._record.source})"
+        logs.report_recompile(f"lazybwd compiles a backward for {region} that adds into .grad.")
+        try:
+            built = variant.build(self._plan, signature, call, self._plan.settings)
+        except Exception as error:
+            if inductor.is_transient(error):
+                raise
+            logs.log_failure(error)
+            self._failure = f"the backward that would add them did not compile: {summary(error)}"
+            self._record.fall_back(f"autograd adds the gradients to .grad, because {self._failure}")
+            return None
+        self._record.add_variant(self._plan_record, built.record)
+        self._twins += (built,)
+        return built
 
 
 def _shape(shape: tuple[tuple[int, ...], tuple[int, ...]] | None) -> str:

@@ -14,18 +14,20 @@ import torch
 from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import cudagraphs, subclasses
-from lazybwd.cache import VariantCache
+from lazybwd.cache import TwinCache, VariantCache
 from lazybwd.compiler import autotune, input_layouts
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.general import GeneralBackward, Restride
 from lazybwd.compiler.input_layouts import InputLayout
 from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.staged import now
 from lazybwd.compiler.variant import Call, Variant
-from lazybwd.core.records import RegionRecord
+from lazybwd.core.records import PlanRecord, RegionRecord
 from lazybwd.core.restride import copied, restrided
-from lazybwd.core.signature import ArgIndex, SavedIndex, Scope, Signature, bits
+from lazybwd.core.signature import ArgIndex, SavedIndex, Scope, Signature, Staging, Watch, bits
 
 _REMEMBERED = 256
+_NONE = None, None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +49,21 @@ class PreparedCall:
     """Whether it was found among the recent calls. The variant cache counts its own hits."""
     borrowed: bool = False
     """Whether the variant computes more than the scope needs, and so may read more."""
+    is_final: bool = True
+    """False if the next such call may get a better variant."""
 
 
 class Dispatcher:
     """Runs one plan's backwards, in two steps: `prepare` may compile or raise, and `run` uses the tensors up."""
 
-    def __init__(self, plan: Plan, region: RegionRecord, full_scope: Scope, max_variants: int) -> None:
-        self.plan, self._region = plan, region
-        self.record = region.add_plan(plan.scope.describe(full_scope), plan.forward.compile_seconds)
+    def __init__(
+        self, plan: Plan, region: RegionRecord, record: PlanRecord, max_variants: int, may_compile: bool = True
+    ) -> None:
+        self.plan, self._region, self.record, self._max_variants = plan, region, record, max_variants
         self.first_symbols: Sequence[int] = ()
-        self._cache = VariantCache(plan, region, self.record, max_variants)
+        self._cache = VariantCache(plan, region, record, max_variants, may_compile)
+        self._twins = TwinCache(plan, region, record, max_variants)
+        self._watching: dict[Watch, Dispatcher] = {}
         self._recent: dict[tuple[int, int, tuple[Any, ...]], PreparedCall] = {}
         self._copy_decisions: dict[Any, tuple[set[ArgIndex], Signature]] = {}
         self._seen_masks: dict[tuple[int, int], None] = {}
@@ -66,13 +73,36 @@ class Dispatcher:
         self.first_symbols = self.first_symbols or metadata.symbols
         self.record.note_saved_bytes(self.plan.bytes_held(saved, inputs), stock_saves)
 
+    def watching(self, watch: Watch) -> "Dispatcher":
+        """The one for the backwards that begin or end at those outputs. It shares this one's record."""
+        if found := self._watching.get(watch):
+            return found
+        plan = self.plan.watching(watch)
+        if watch.asked and plan.backward.has_effects:
+            raise RuntimeError(
+                f"lazybwd cannot give an output of {self._region.name} ({self._region.source}) its whole gradient, "
+                "which a hook, retain_grad or autograd.grad asks for. The backward from the outputs that it feeds has "
+                "collectives or side effects, which must not run twice. Call torch._dynamo.graph_break() after it."
+            )
+        has_room = len(self._watching) < self._max_variants + len(plan.traced.slots)
+        found = Dispatcher(plan, self._region, self.record, self._max_variants, has_room)
+        return self._watching.setdefault(watch, found) if has_room else found
+
     def prepare(
-        self, scope: Scope, metadata: SavedMetadata, tangents: Sequence[Any], donates: bool, may_borrow: bool = True
+        self,
+        scope: Scope,
+        metadata: SavedMetadata,
+        tangents: Sequence[Any],
+        donates: bool,
+        may_borrow: bool = True,
+        staging: Staging | None = None,
+        addable: int = 0,
     ) -> PreparedCall:
+        """The variant may run by `staging`, and may add the gradients with a bit in `addable`. Its signature tells."""
         self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
-        facts = (donates, may_borrow, metadata.symbols, metadata.strides, *layouts)
+        facts = (donates, may_borrow, staging, addable, metadata.symbols, metadata.strides, *layouts)
         key = (scope.defined_tangents, scope.needed_grads, facts)
         call = self._recent.get(key)
         if call is None and may_borrow:
@@ -82,25 +112,36 @@ class Dispatcher:
                 call = self._general(scope, gradients, metadata, parts)
             call = call or self._borrow(*key)
         if call is None:
-            call = self._find(scope, metadata, parts, donates, may_borrow)
-            if not cudagraphs.is_capturing():  # A capture makes do with existing variants, which later calls must not.
+            call = self._find(scope, metadata, parts, donates, may_borrow, staging, addable)
+            # A capture makes do with existing variants, which later calls must not.
+            if call.is_final and not cudagraphs.is_capturing():
                 _remember(self._recent, key, replace(call, is_hit=not call.fallback))
         if call.fallback:
             self._region.fall_back(call.fallback)
         return call
 
-    def run(self, call: PreparedCall, metadata: SavedMetadata, saved: list[Any], tangents: list[Any]) -> Sequence[Any]:
+    def run(
+        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Any], tangents: list[Any], grads: Any = ()
+    ) -> Sequence[Any]:
         """Each input's gradient. Both lists are emptied, so that each tensor is freed after its last use."""
-        args, subclass_grads = self.plan.args, self.plan.traced.gradients
+        flat, subclass_grads = (
+            call.run(self.begin(call, metadata, saved, tangents, grads)),
+            self.plan.subclass_gradients,
+        )
+        return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat
+
+    def begin(
+        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Any], tangents: list[Any], grads: Sequence[Any]
+    ) -> list[Any]:
+        """Counts the call, and returns the variant's arguments. `grads` are those that it adds into."""
+        args = self.plan.args
         values = args.in_order(metadata.scalars, saved, tangents if args.plain else args.flatten(tangents, metadata))
         saved.clear()
         tangents.clear()
         for arg, stride, copy in call.restrides:
-            values[arg] = (copied if copy else restrided)(values[arg], stride)
-        values = [*call.symbols, *map(values.__getitem__, call.reads)]
+            values[arg] = (copied if copy else restrided)(now(values[arg]), stride)
         self._region.count_call(call.variant.record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
-        flat = call.run(values)
-        return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat
+        return [*call.symbols, *map(values.__getitem__, call.reads), *grads]
 
     def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:
         """The first call that needs fewer gradients may be the only one, so it borrows a variant that gives more."""
@@ -142,7 +183,14 @@ class Dispatcher:
         )
 
     def _find(
-        self, scope: Scope, metadata: SavedMetadata, parts: Sequence[Any], donates: bool, may_borrow: bool
+        self,
+        scope: Scope,
+        metadata: SavedMetadata,
+        parts: Sequence[Any],
+        donates: bool,
+        may_borrow: bool,
+        staging: Staging | None,
+        addable: int,
     ) -> PreparedCall:
         plan, args = self.plan, self.plan.args
         pruned = plan.pruned(scope.defined_tangents, scope.needed_grads)
@@ -153,11 +201,16 @@ class Dispatcher:
         facts = (dense, *(each.facts for each in real))
         decided = self._copy_decisions.get(facts)
         forced, signature = decided or _remember(self._copy_decisions, facts, self._decide_copies(dense, real, call))
-        variant, fallback = self._cache.serve(signature, call)
+        variant, unstaged = self._cache.serve_staged(replace(signature, staging=staging), call) if staging else _NONE
+        is_final = not staging or bool(variant) or logs.optional_compiles_allowed()
+        variant, fallback = (variant, None) if variant else self._cache.serve(signature, call)
         if variant is None:
             if may_borrow and not fallback and (general := self._general(scope, pruned.gradients, metadata, parts)):
-                return general
+                return replace(general, fallback=unstaged)
             variant, fallback = self._cache.last_resort(signature, call)
+        if addable & pruned.gradients and not fallback:
+            variant, is_best = self._twins.serve(variant, addable & pruned.gradients, call)
+            is_final = is_final and is_best
 
         in_place, tangent_bytes = dict(variant.signature.layouts), args.tangent_bytes(metadata.symbols)
         copies = {each: bool(each.layout) or each.arg in forced for each in real if each.arg not in in_place}
@@ -172,7 +225,8 @@ class Dispatcher:
             copies=sum(copies.values()),
             bytes_not_copied=sum(math.prod(each.size) * args.specs[each.arg].dtype.itemsize for each in read_in_place),
             zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.defined_tangents, len(args.parts))),
-            fallback=fallback,
+            fallback=fallback or unstaged,
+            is_final=is_final,
         )
 
     def _decide_copies(self, dense: Signature, real: list[InputLayout], call: Call) -> tuple[set[ArgIndex], Signature]:

@@ -27,7 +27,7 @@ def signature_of(plan: Plan) -> Signature:
     """If all its backwards have the same tangents, this is also the dense variant for every gradient."""
     tangents = plan.serves.defined_tangents & (1 << len(plan.args.parts)) - 1
     # With effects, a backward runs even if it has no tangent at all.
-    varies = tangents.bit_count() > 1 or plan.traced.forward.effects or plan.traced.backward.has_effects
+    varies = tangents.bit_count() > 1 or plan.traced.forward.effects or plan.backward.has_effects
     masked = bool(varies and not plan.serves.tangent_types)
     return Signature(tangents, plan.reach.gradients_for(tangents, ALL), (), donates=False, masked=masked)
 
@@ -36,7 +36,7 @@ class GeneralBackward:
     """The graph of that variant, and how a call is brought to it."""
 
     def __init__(self, plan: Plan, signature: Signature) -> None:
-        self._plan, args, graph, flags = plan, plan.args, plan.traced.backward, list[masking.Flag]()
+        self._plan, args, graph, flags = plan, plan.args, plan.backward, list[masking.Flag]()
         if signature.masked:
             graph, flags = masking.masked(
                 graph, args.symbols.symbols, plan.tangent_slots, plan.gradient_outputs.values()

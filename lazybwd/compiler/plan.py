@@ -15,7 +15,8 @@ from lazybwd._torch.fx.shapes import ScalarSpec, TensorSpec
 from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
 from lazybwd.compiler.saved_aliases import SavedAliases
-from lazybwd.core.signature import ALL, ArgIndex, SavedIndex, Scope
+from lazybwd.core.signature import ALL, ArgIndex, SavedIndex, Scope, Watch
+from lazybwd.passes import watched_outputs
 from lazybwd.passes.prune import Pruned, is_known_scalar, prune
 from lazybwd.passes.reach import Reach
 
@@ -35,10 +36,11 @@ class Plan:
         settings: Settings,
         forward: CompiledForward,
         accepts: Check | None,
+        watch: Watch | None = None,
     ) -> None:
         """`accepts` is for a plan that may assume more of the region's inputs than Dynamo's guards do."""
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
-        self.serves = serves
+        self._graph, self.watch, self.serves = graph, watch, serves
         """What its backward can do. For more than `scope`, it recomputes a part of the forward."""
         self.is_bet = scope != serves
         self.traced = traced = forward.traced
@@ -59,20 +61,43 @@ class Plan:
             if isinstance(self.args.specs[arg], TensorSpec) and self.args.specs[arg].differentiable
         }
         """The backward's arguments that hold a tangent's values, each with its slot."""
-        ranges = map(subclasses.flat_range, traced.gradients) if traced.gradients else None
-        self.gradient_outputs = dict(enumerate(ranges or (range(i, i + 1) for i in range(traced.num_inputs))))
+        self.backward = (
+            watched_outputs.rewritten(traced.backward, watch, self.args.tangents) if watch else traced.backward
+        )
+        self.gives_inputs_gradients = not (watch and watch.asked)
+        self.subclass_gradients = self.gives_inputs_gradients and traced.gradients
+        count = traced.num_inputs if self.gives_inputs_gradients else len(traced.slots)
+        ranges = map(subclasses.flat_range, self.subclass_gradients) if self.subclass_gradients else None
+        self.gradient_outputs = dict(enumerate(ranges or (range(i, i + 1) for i in range(count))))
         """For each input, the backward's outputs that make up its gradient."""
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
+
+    def watching(self, watch: Watch) -> "Plan":
+        """The same forward, with a backward that begins or ends at those outputs. Its tangents must be plain."""
+        return Plan(self._graph, self.scope, self.serves, self.settings, self.forward, self.accepts, watch)
+
+    @functools.cached_property
+    def leaves(self) -> dict[int, TensorSpec]:
+        """The inputs that were traced as leaves, if each has one plain gradient of its own shape."""
+        traced = self.traced
+        if traced.gradients or self.scope.tangent_types or not traced.flat or not self.gives_inputs_gradients:
+            return {}
+        return {index: traced.forward.inputs[index] for index in sorted(traced.leaves) if traced.forward.inputs[index]}
+
+    @functools.cached_property
+    def inputs_by_arg(self) -> dict[int, int]:
+        """The backward's arguments that share memory with an input, each with that input."""
+        return {arg: index for arg in self.args.saved if (index := self.input_aliased_by(arg)) is not None}
 
     def _pruned(self, defined_tangents: int, needed_grads: int) -> Pruned:
         tangents = {arg: bool(defined_tangents >> slot & 1) for arg, slot in self.tangent_slots.items()}
         wanted = {index: outputs for index, outputs in self.gradient_outputs.items() if needed_grads >> index & 1}
-        return prune(self.traced.backward, self.args.symbols.symbols, tangents, wanted)
+        return prune(self.backward, self.args.symbols.symbols, tangents, wanted)
 
     @functools.cached_property
     def reach(self) -> Reach:
         is_size = functools.partial(is_known_scalar, symbols=set(self.args.symbols.symbols))
-        return Reach(self.traced.backward, self.tangent_slots, self.gradient_outputs, is_size)
+        return Reach(self.backward, self.tangent_slots, self.gradient_outputs, is_size)
 
     @functools.cached_property
     def recomputes_from(self) -> list[SavedIndex]:
@@ -85,7 +110,7 @@ class Plan:
                 for user in users
             )
 
-        inputs = self.traced.backward.inputs
+        inputs = self.backward.inputs
         return [index for index in self.aliases.exposed if feeds_recomputation(inputs[self.args.saved[index]])]
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> Results:

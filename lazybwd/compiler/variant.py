@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import logs
@@ -11,10 +11,19 @@ from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph
 from lazybwd._torch.fx.shapes import Expr, FreshShapes, Guard, TensorSpec
 from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.staged import StagedBackward
 from lazybwd.core.layout import Layout
 from lazybwd.core.records import VariantRecord
 from lazybwd.core.signature import ArgIndex, Signature, bits
-from lazybwd.passes import column_sums, eager_strides, fuse_scatter_add, gradient_layout, tangent_layout
+from lazybwd.passes import (
+    accumulate_grad,
+    column_sums,
+    eager_strides,
+    fuse_scatter_add,
+    gradient_layout,
+    stages,
+    tangent_layout,
+)
 from lazybwd.passes.prune import Pruned
 
 Shapes = Mapping[ArgIndex, tuple[tuple[int, ...], tuple[int, ...]]]
@@ -38,7 +47,7 @@ class Call:
 @dataclass(frozen=True)
 class Variant:
     run: inductor.Boxed
-    """Takes the values of `Call.symbols_for`, then the arguments that the pruned graph reads."""
+    """Takes the values of `Call.symbols_for`, the arguments that the pruned graph reads, and the `.grad`s."""
     accepts: Guard
     signature: Signature
     shapes: Shapes
@@ -52,18 +61,28 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
     shapes = FreshShapes(call.symbols_for(signature))
     with settings.compiling(shapes, "variant"):
         logs.log_artifact("variant", lambda: f"# {signature}\n{backward.graph.python_code('self').src}")
-        if settings.inductor and backward.computes:
-            bindings = dict(zip(symbols, shapes.symints))
-            run = inductor.compile_backward(
-                backward, shapes, bindings, plan.traced, fixed=plan.aliases.static, donates=signature.donates
+        bindings = dict(zip(symbols, shapes.symints))
+
+        def compile_graph(graph: SpecGraph) -> inductor.Boxed:
+            if not (settings.inductor and graph.computes):
+                return inductor.uncompiled(graph.module())
+            fixed = plan.aliases.static
+            return inductor.compile_backward(
+                graph, shapes, bindings, plan.traced, fixed=fixed, donates=signature.donates
             )
-            accepts = shapes.guard()
+
+        run: inductor.Boxed
+        if signature.staging:
+            pieces = stages.split(backward, signature.staging, plan.inputs_by_arg, pin_strides=settings.inductor)
+            run = StagedBackward(pieces, compile_graph, plan.args.symbols, len(backward.outputs))
         else:
-            run, accepts = inductor.uncompiled(backward.module()), lambda _: True
+            run = compile_graph(backward)
+        accepts = shapes.guard() if settings.inductor and backward.computes else lambda _: True
     return Variant(run, accepts, signature, call.shapes, _record(plan, signature, call, time.perf_counter() - start))
 
 
 def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
+    signature = replace(signature, staging=None)
     backward, _ = specialised(plan, signature, call)
     eager_strides.for_running_uncompiled(backward)
     run = inductor.uncompiled(backward.module())
@@ -78,7 +97,17 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
             tangents.append(f"{slots[slot].name(names)}: {layout.describe()}{', or none' if signature.masked else ''}")
     unused = [slots[slot].name(names) for slot in bits(~signature.defined_tangents, len(slots))]
     no_gradient = [names[i] for i in bits(~signature.needed_grads, len(names)) if i in plan.traced.requires_grad]
-    return VariantRecord(tangents, unused, no_gradient, call.pruned.operators_removed, compile_seconds)
+    watched = plan.watch.whole | plan.watch.asked if plan.watch else 0
+    return VariantRecord(
+        tangents,
+        unused if plan.gives_inputs_gradients else [],
+        no_gradient if plan.gives_inputs_gradients else [],
+        call.pruned.operators_removed if plan.gives_inputs_gradients else 0,
+        compile_seconds,
+        added_in_place=[names[index] for index in bits(signature.added, len(names))],
+        stages=len(signature.staging.gradients) if signature.staging else 1,
+        watched_outputs=[slots[slot].name(names) for slot in bits(watched, len(slots))],
+    )
 
 
 def needs_inductor(backward: SpecGraph) -> bool:
@@ -93,7 +122,9 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     symbols, sizes = list(plan.args.symbols.symbols), plan.args.symbols.bind(call.symbols)
     eager_strides.restore(backward)
     fuse_scatter_add.scatter_into_addends(backward)
-    gradient_layout.match_leaves(backward, _leaves(plan))
+    grads = {index: grad_spec(plan.leaves[index]) for index in bits(signature.added, plan.traced.num_inputs)}
+    accumulate_grad.add_into_grads(backward, grads, len(plan.args.specs), split_sums=not signature.staging)
+    gradient_layout.match_leaves(backward, plan.leaves)
     for arg, layout in signature.layouts:
         stride, saved = call.shapes[arg][1], arg in plan.args.saved
         symbols += tangent_layout.read_in_place(backward, arg, layout, stride, sizes, saved=saved)
@@ -102,8 +133,6 @@ def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph
     return backward, symbols
 
 
-def _leaves(plan: Plan) -> dict[int, TensorSpec]:
-    traced = plan.traced
-    if traced.gradients or plan.scope.tangent_types or not traced.flat:
-        return {}
-    return {index: traced.forward.inputs[index] for index in traced.leaves if traced.forward.inputs[index]}
+def grad_spec(leaf: TensorSpec) -> TensorSpec:
+    """The layout that autograd gives a leaf's `.grad`."""
+    return replace(leaf, offset=0) if leaf.dense_order() is not None else leaf.contiguous()

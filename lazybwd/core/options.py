@@ -17,6 +17,8 @@ class OptionKeywords(TypedDict, total=False):
     unused_gradients: Literal["none", "zeros"]
     keep_inputs: bool | Literal["auto"]
     repartition: bool
+    fuse_accumulation: bool
+    stages: bool
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Options:
     unused_gradients: Literal["none", "zeros"] = "none"
     keep_inputs: bool | Literal["auto"] = "auto"
     repartition: bool = True
+    fuse_accumulation: bool = True
+    stages: bool = True
 
     def __post_init__(self) -> None:
         if type(self.max_variants) is not int:
@@ -33,7 +37,8 @@ class Options:
             raise ValueError(f"Option 'max_variants' must be at least 1, not {self.max_variants}.")
         _check_choice("unused_gradients", self.unused_gradients, ("none", "zeros"))
         _check_choice("keep_inputs", self.keep_inputs, ("auto", True, False))
-        _check_choice("repartition", self.repartition, (True, False))
+        for name in ("repartition", "fuse_accumulation", "stages"):
+            _check_choice(name, getattr(self, name), (True, False))
 
 
 NAMES = tuple(field.name for field in fields(Options))

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,11 @@ class VariantRecord:
     """The inputs that require a gradient and get none, because no used output needs them or nobody asked."""
     operators_removed: int
     compile_seconds: float
+    added_in_place: list[str]
+    """The inputs whose gradients it adds into their `.grad`."""
+    stages: int
+    watched_outputs: list[str]
+    """The outputs that feed other outputs, and whose whole gradient it computes or takes."""
     calls: int = 0
 
 
@@ -64,6 +70,12 @@ class RegionRecord:
     """Spent on a region without plans."""
     bytes_not_copied: int = 0
     zero_bytes_not_allocated: int = 0
+    bytes_added_in_place: int = 0
+    staged_backwards: int = 0
+    not_added: dict[str, list[str]] = field(default_factory=dict)
+    """For each reason, the inputs that had a `.grad` and whose gradients were left for autograd to add."""
+    not_staged: list[str] = field(default_factory=list)
+    """Why backwards that hooks were watching ran in one piece."""
     fallbacks: dict[str, int] = field(default_factory=dict)
 
     def add_plan(self, serves: str, compile_seconds: float) -> PlanRecord:
@@ -86,6 +98,19 @@ class RegionRecord:
         self.replays += replays
         self.beyond_stock += beyond_stock
         self.compile_seconds += compile_seconds
+
+    def count_added(self, size: int) -> None:
+        self.bytes_added_in_place += size
+
+    def count_staged(self) -> None:
+        self.staged_backwards += 1
+
+    def note_not_added(self, reason: str, names: Iterable[str]) -> None:
+        self.not_added[reason] = list(dict.fromkeys([*self.not_added.get(reason, ()), *names]))
+
+    def note_not_staged(self, reason: str) -> None:
+        if reason not in self.not_staged:
+            self.not_staged.append(reason)
 
     def leave_to_stock(self, reason: str, *, warn: bool, is_fallback: bool = True) -> None:
         self.left_to_stock = reason
@@ -145,4 +170,6 @@ def stats() -> dict[str, Any]:
         "saved_bytes": [plan.saved_bytes for plan in plans],
         "bytes_not_copied": sum(region.bytes_not_copied for region in regions),
         "zero_bytes_not_allocated": sum(region.zero_bytes_not_allocated for region in regions),
+        "bytes_added_in_place": sum(region.bytes_added_in_place for region in regions),
+        "staged_backwards": sum(region.staged_backwards for region in regions),
     }

@@ -29,6 +29,15 @@ def mask_of(positions: Iterable[int]) -> int:
     return sum(1 << position for position in set(positions))
 
 
+class Watch(NamedTuple):
+    """The outputs that feed later outputs, and whose gradient someone looks at. Each has the bit of its tangent."""
+
+    whole: int = 0
+    """Their tangents already include what the later outputs contribute."""
+    asked: int = 0
+    """If there are any, the backward returns that contribution to each, by its slot, and no input's gradient."""
+
+
 class Scope(NamedTuple):
     """The facts of a signature other than layout: what a plan is traced for."""
 
@@ -39,6 +48,8 @@ class Scope(NamedTuple):
     autocast: Autocast = ()
     tangent_types: tuple[tuple[int, Hashable], ...] = ()
     """The tangents that are vmapped, or of another subclass than their output, each with a description of it."""
+    watch: Watch | None = None
+    """No plan is traced for this. It only changes where the plan's backward begins and ends."""
 
     def covers(self, other: "Scope") -> bool:
         if self.tangent_types:  # Then even an undefined tangent decides a gradient's subclass, and the collectives.
@@ -69,6 +80,16 @@ class Scope(NamedTuple):
 NO_BACKWARD = Scope(defined_tangents=0, needed_grads=0)
 
 
+@dataclass(frozen=True, eq=False)
+class Staging:
+    """Where a plan's backward is split, and which stage hands each gradient over."""
+
+    starts: tuple[int, ...]
+    """For each stage after the first, the position of its first node in the plan's whole backward."""
+    gradients: tuple[tuple[int, ...], ...]
+    """For each stage, the inputs whose gradients it hands over, in the order in which eager would."""
+
+
 @dataclass(frozen=True)
 class Signature:
     """The key of a plan's variant cache. The plan already fixes the autocast state and the tangents' types."""
@@ -81,6 +102,9 @@ class Signature:
     """Whether the saved activations may be overwritten, as they may unless the graph is retained."""
     masked: bool = False
     """Whether any of `defined_tangents` may be undefined after all. Flags then say which are."""
+    staging: Staging | None = None
+    added: int = 0
+    """A bit for each gradient that is added into its `.grad`, and not returned."""
 
     def differences(self, other: "Signature") -> list[str]:
         mine, theirs = dict(self.layouts), dict(other.layouts)
@@ -88,6 +112,8 @@ class Signature:
             "the used outputs": (self.defined_tangents, self.masked) != (other.defined_tangents, other.masked),
             "the wanted gradients": self.needed_grads != other.needed_grads,
             "retain_graph": self.donates != other.donates,
+            "the hooks that watch it": self.staging != other.staging,
+            "the gradients that it adds into .grad": self.added != other.added,
         }
         layouts = ["a layout" for arg in {*mine, *theirs} if mine.get(arg) != theirs.get(arg)]
         return [what for what, differs in changed.items() if differs] + layouts

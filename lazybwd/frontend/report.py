@@ -6,6 +6,13 @@ from typing import Any
 from lazybwd.core.records import all_records
 
 _NAMES_SHOWN = 6
+_VARIANT_ROWS = {
+    "Tangents": "tangents",
+    "Unused": "unused_outputs",
+    "No gradient": "no_gradient",
+    "Added in place": "added_in_place",
+    "Watched": "watched_outputs",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +60,8 @@ def _gains(region: dict[str, Any]) -> list[str]:
         f"did not allocate {_size(region['zero_bytes_not_allocated'])} of zeros": region["zero_bytes_not_allocated"],
         f"dropped up to {_count(removed, 'operator')} from the backward": removed,
         f"did not save {_size(region['bytes_not_saved'])} of activations": region["bytes_not_saved"],
+        f"added {_size(region['bytes_added_in_place'])} of gradients in place": region["bytes_added_in_place"],
+        f"ran {_count(region['staged_backwards'], 'backward')} in stages": region["staged_backwards"],
         f"ran {_count(region['beyond_stock'], 'backward')} that stock refuses or gets wrong": region["beyond_stock"],
     }
     return [words for words, amount in gains.items() if amount]
@@ -90,11 +99,12 @@ def _lines(region: dict[str, Any]) -> list[str]:
             f"saves {_size(plan['saved_bytes'])}, compiled in {plan['compile_seconds']:.1f} s."
         )
         for variant in plan["variants"]:
-            lines.append(
-                f"    Variant: {_count(variant['calls'], 'call')}, compiled in {variant['compile_seconds']:.1f} s."
-            )
-            rows = {"Tangents": "tangents", "Unused": "unused_outputs", "No gradient": "no_gradient"}
-            lines += [f"      {label}: {_listed(variant[key])}" for label, key in rows.items() if variant[key]]
+            stages = f", in {variant['stages']} stages" if variant["stages"] > 1 else ""
+            calls = _count(variant["calls"], "call")
+            lines.append(f"    Variant: {calls}{stages}, compiled in {variant['compile_seconds']:.1f} s.")
+            lines += [f"      {label}: {_listed(variant[key])}" for label, key in _VARIANT_ROWS.items() if variant[key]]
+    lines += [f"  Not added in place, because {why}: {_listed(names)}" for why, names in region["not_added"].items()]
+    lines += [f"  Not run in stages, because {reason}." for reason in region["not_staged"]]
     return lines + [f"  Fallback, {_count(n, 'time')}: {reason}" for reason, n in region["fallbacks"].items()]
 
 

@@ -67,7 +67,7 @@ def _question_the_engine() -> None:
         @staticmethod
         def backward(ctx: Any, tangent: torch.Tensor) -> Any:
             _expect("saved tensors", torch.equal(engine.unpack_unchecked(ctx)[0], ctx.saved_tensors[0]))
-            wanted = engine.needed_grads(ctx, [(0, 0), (1, 2)])
+            wanted = engine.needed_grads(ctx.next_functions, [(0, 0), (1, 2)])
             answers.append((wanted, engine.all_grads_are_needed(), engine.graph_is_retained()))
             return tangent, None, tangent
 

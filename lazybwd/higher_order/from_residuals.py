@@ -99,7 +99,7 @@ class ResidualForm:
         inputs = list(ctx.others)
         for index in self._graph.tensors:
             inputs[index] = next(saved)
-        scope = Scope(mask_of(tangents), engine.needed_grads(ctx, self._edges))
+        scope = Scope(mask_of(tangents), engine.needed_grads(ctx.next_functions, self._edges))
         try:
             run = self._backward_for(scope, mask_of(i for i, t in tangents.items() if t.requires_grad), inputs)
         except CannotTrace:

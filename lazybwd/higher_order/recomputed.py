@@ -14,7 +14,7 @@ from lazybwd._torch.fx.graphs import module_calling
 from lazybwd._torch.fx.shapes import Bindings, FreshShapes, TensorSpec, spec_of, symbols_in
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph, with_mutated_copied
-from lazybwd.core.signature import Scope, bits
+from lazybwd.core.signature import Scope, Watch, bits
 from lazybwd.planning.compile_budget import Role
 
 CompileRegion = Callable[[Role, GraphModule, Sequence[Any], Settings], tuple[Callable[..., Any], Plan | None]]
@@ -28,7 +28,11 @@ class RecomputedForm:
     def __init__(self, graph: RegionGraph, first: Plan, scope: Scope) -> None:
         self._graph, self._first, self._scope = graph, first, scope
         self._defined = list(bits(scope.defined_tangents, len(first.traced.slots)))
-        self._needed = list(bits(scope.needed_grads, len(graph)))
+        self._needed = sorted(first.traced.requires_grad.intersection(bits(scope.needed_grads, len(graph))))
+        watch = scope.watch or Watch()
+        self._whole = [position for position, slot in enumerate(self._defined) if watch.whole >> slot & 1]
+        self._asked = list(bits(watch.asked, len(first.traced.slots)))
+        self._returned = self._asked or self._needed
         self._batched = any(isinstance(type_, subclasses.Batched) for _, type_ in scope.tangent_types)
 
     def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
@@ -49,18 +53,21 @@ class RecomputedForm:
             outputs = self._graph.run_as_eager(*copies)
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._defined]
         with thread_state.autocast_set_to(self._scope.autocast):
-            needed = [inputs[index] for index in self._needed]
-            gradients = engine.vjp(ends, needed, tangents, batched=self._batched, create_graph=create_graph)
+            asked = [traced.slots[slot].tensor(copies, outputs) for slot in self._asked]
+            needed = asked or [inputs[index] for index in self._needed]
+            gradients = engine.vjp(
+                ends, needed, tangents, batched=self._batched, create_graph=create_graph, whole=self._whole
+            )
         # Returning them also keeps every random operator alive, and so in its place in the sequence.
         results = traced.results(copies, outputs) if traced.forward.generators else ()
         return (*gradients, *(each.detach() if isinstance(each, torch.Tensor) else None for each in results))
 
     def _spread(self, values: Sequence[Any]) -> Derived:
-        found, results = values[: len(self._needed)], values[len(self._needed) :]
+        found, results = values[: len(self._returned)], values[len(self._returned) :]
         if name := self._graph.not_linear:
             found = linearity.differentiable_only_alone(found, name)
-        gradients = [None] * len(self._graph)
-        for index, gradient in zip(self._needed, found):
+        gradients = [None] * len(self._first.traced.slots if self._asked else self._graph)
+        for index, gradient in zip(self._returned, found):
             gradients[index] = gradient
         return gradients, results
 
@@ -117,7 +124,7 @@ class RecomputedForm:
         def derivative(*values: Any) -> tuple[Any, ...]:
             return self._evaluate(values[:count], values[count:], create_graph=True)
 
-        return module_calling(derivative, count + len(self._defined), len(self._needed) + extra)
+        return module_calling(derivative, count + len(self._defined), len(self._returned) + extra)
 
 
 def _is_dynamic(fake: torch.Tensor) -> bool:

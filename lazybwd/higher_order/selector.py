@@ -11,9 +11,9 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
 from lazybwd.higher_order.from_residuals import ResidualForm, Streak
 from lazybwd.higher_order.recomputed import CompileRegion, RecomputedForm
+from lazybwd.planning import worth
 from lazybwd.planning.compile_budget import Role
 from lazybwd.planning.planner import Planner
-from lazybwd.planning.policy import WORTH_BYTES
 
 
 class HigherOrderSelector:
@@ -45,7 +45,7 @@ class HigherOrderSelector:
         if self._streak_needed is None or self.streak.length < self._streak_needed or engine.saved_tensor_hooks():
             return None
         scope, saved_bytes = self._last_scope, self._planner.first.record.saved_bytes
-        worth_it = not (scope.tangent_types or scope.autocast) and saved_bytes >= WORTH_BYTES
+        worth_it = not (scope.tangent_types or scope.autocast) and saved_bytes >= worth.LEAST_SAVED
         if self._residual_form is None and worth_it and logs.optional_compiles_allowed():
             self._compile_residual_form(scope, inputs)
         return self._residual_form if self._residual_form and self._residual_form.accepts(inputs) else None

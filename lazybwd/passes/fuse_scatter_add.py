@@ -25,7 +25,7 @@ def scatter_into_addends(backward: SpecGraph) -> None:
         operands: Any = add.args
         left, right = operands
         for addend, scatter in ((left, right), (right, left)):
-            if _scatters_into_zeros(scatter) and _is_own_temporary(addend):
+            if operators.scatters_into_zeros(scatter) and len(scatter.users) == 1 and _is_own_temporary(addend):
                 zeros = scatter.args[0]
                 add.prepend(scatter)
                 scatter.update_arg(0, addend)
@@ -34,13 +34,6 @@ def scatter_into_addends(backward: SpecGraph) -> None:
                 if not zeros.users:
                     graph.erase_node(zeros)
                 break
-
-
-def _scatters_into_zeros(node: Any) -> bool:
-    if not operators.accumulates(node) or len(node.users) > 1:
-        return False
-    base = node.args[0]
-    return base.target is aten.full.default and base.args[1] == 0
 
 
 def _is_own_temporary(node: Any) -> bool:

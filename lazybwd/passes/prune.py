@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from lazybwd._torch.aot.joint import GATE
+from lazybwd._torch.aot.joint import GATE, WHOLE
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
 from lazybwd._torch.fx.shapes import Expr, ScalarSpec, TensorSpec, symbols_in
@@ -52,9 +52,9 @@ def prune(
     graph = _Rewrite(flow, symbols).run(needed, outputs)
     reads = [node.meta["arg"] for node in graph.find_nodes(op="placeholder")[len(symbols) :]]
     removed = sum(
-        node.op == "call_function" and node.target is not GATE and (node not in needed or node in flow.zero)
+        node.op == "call_function" and (node not in needed or node in flow.zero)
         for node in backward.graph.nodes
-        if not isinstance(spec(node), ScalarSpec)
+        if node.target not in (GATE, WHOLE) and not isinstance(spec(node), ScalarSpec)
     )
     return Pruned(SpecGraph(graph, backward.attributes), reads, gradients, removed)
 
@@ -98,7 +98,7 @@ class _Flow:
 
     def passed_on(self, node: Node) -> Node | None:
         """The one input that `node` equals, now that the others are zero."""
-        if node.target is GATE:
+        if node.target in (GATE, WHOLE):
             return node.args[0]  # type: ignore[return-value]
         if node.target is aten.add.Tensor and not node.kwargs and len(node.args) == 2:
             left, right = node.args

@@ -25,7 +25,7 @@ class Planner:
     def __init__(self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int) -> None:
         self._graph, self._full_scope, self._record, self._max_variants = graph, full, record, max_variants
         self.policy, self.budget = Policy(), CompileBudget(record, full)
-        self.first = self._active = Dispatcher(first, record, full, max_variants)
+        self.first = self._active = self._dispatcher(first)
         self._all = [self.first]
         self._chosen: dict[Scope, Dispatcher] = {}
         self._without_gain = 0
@@ -123,5 +123,9 @@ class Planner:
             raise CannotTrace("another plan would draw other random numbers than its first")
         if plan.traced.slots != first.traced.slots:
             raise CannotTrace("traced again, its outputs alias each other in another way")
-        self._all.append(Dispatcher(plan, self._record, self._full_scope, self._max_variants))
+        self._all.append(self._dispatcher(plan))
         return self._all[-1]
+
+    def _dispatcher(self, plan: Plan) -> Dispatcher:
+        record = self._record.add_plan(plan.scope.describe(self._full_scope), plan.forward.compile_seconds)
+        return Dispatcher(plan, self._record, record, self._max_variants)

@@ -12,8 +12,6 @@ from lazybwd.core.signature import Scope
 
 HORIZON = 7
 """Steps. Also how long a target must have stood before it is worth a compile."""
-WORTH_BYTES, WORTH_SHARE = 32 * 1024, 0.03
-"""A compile that nothing forces must save this much, and this share of what is saved now."""
 REMEMBERED_SCOPES = 64
 """Bounds what a region remembers by scope, since their number grows with two to the power of its outputs."""
 _HORIZON_PER_GAP = 4

@@ -10,7 +10,7 @@ from lazybwd._torch.fx.graphs import spec
 from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.signature import Scope
-from lazybwd.planning.policy import WORTH_BYTES, WORTH_SHARE
+from lazybwd.planning import worth
 
 
 def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope) -> bool:
@@ -19,7 +19,7 @@ def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope) -> bool
     That speeds the forward too, which no longer writes those bytes. The frontier of what it leaves out is not counted.
     """
     everything = _bytes_needed(current, symbols, current.scope)
-    return everything - _bytes_needed(current, symbols, scope) >= max(WORTH_BYTES, WORTH_SHARE * everything)
+    return everything - _bytes_needed(current, symbols, scope) >= max(worth.LEAST_SAVED, worth.LEAST_SHARE * everything)
 
 
 def _bytes_needed(plan: Plan, symbols: Sequence[int], scope: Scope) -> int:

@@ -50,7 +50,7 @@ def only_first_order(ctx: Any, forward: ForwardState, scope: Scope, tangents: li
     inputs: list[Any] = []
     for edge, index in info.edges:
         tensor = None if index in info.mutated else forward.inputs.alive(index)
-        inputs += engine.leaves_behind(ctx.next_functions[edge][0]) if tensor is None else [tensor]
+        inputs += engine.leaves_behind(forward.next_functions(ctx)[edge][0]) if tensor is None else [tensor]
     gradients = _NotDifferentiable.apply(str(error), (ctx, forward, scope, tangents), *inputs, *tangents)
     forward.region.record.fall_back(f"a backward with create_graph=True cannot be differentiated, because {cause}")
     return gradients

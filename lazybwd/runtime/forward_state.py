@@ -10,23 +10,26 @@ import torch
 from lazybwd._torch.eager import cudagraphs, engine, streams
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
+from lazybwd.compiler.staged import now
 from lazybwd.core.restride import restrided
 from lazybwd.core.signature import ALL, SavedIndex, Scope, bits
 from lazybwd.dispatch import Dispatcher
+from lazybwd.runtime import late_saved
 from lazybwd.runtime.evidence import Evidence, checksums
 from lazybwd.runtime.leftovers import Held, Leftovers
 from lazybwd.runtime.replay_inputs import ReplayInputs
 from lazybwd.runtime.samples import Samples
+from lazybwd.runtime.stage_chain import Chain
 from lazybwd.runtime.state import RegionState
 
-Start = tuple[RegionState, Dispatcher, ReplayInputs, list[torch.Tensor]]
-"""What is settled before a forward runs. The last are the inputs that autograd should save for a replay."""
+Start = tuple[RegionState, Dispatcher, ReplayInputs, list[torch.Tensor], Chain | None, Sequence[Any]]
+"""What is settled before a forward runs. The list has the inputs to save for a replay, and the last are all inputs."""
 
 
 class ForwardState:
     """It lives on `ctx`. Autograd holds the plan's checked tensors, their version sentinels, and then the inputs."""
 
-    started = False
+    started = was_watched = False
     finished_backwards: tuple[Scope, ...] = ()
     """Those that ran without `retain_graph`."""
     freed_in_step = 0
@@ -35,10 +38,8 @@ class ForwardState:
     _samples: Samples | None = None
     _unpacked: list[torch.Tensor] | None = None
 
-    def __init__(
-        self, ctx: Any, start: Start, arguments: Sequence[Any], results: Results, graphed: Graphed | None
-    ) -> None:
-        self.region, self.dispatcher, self.inputs, inputs_to_save = start
+    def __init__(self, ctx: Any, start: Start, results: Results, graphed: Graphed | None) -> None:
+        self.region, self.dispatcher, self.inputs, inputs_to_save, self.chain, arguments = start
         outputs, saved, self.metadata = results
         self._graphed, info = graphed, self.region.info
         self.streams = streams.current() if streams.TABLE else []
@@ -64,6 +65,16 @@ class ForwardState:
             stock_saves = self.region.planner.first.record.saved_bytes
             self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)
 
+    def next_functions(self, ctx: Any) -> Sequence[Any]:
+        """The edges to the inputs' own nodes."""
+        return self.chain.next_functions(ctx) if self.chain else ctx.next_functions
+
+    def on_outputs_replaced(self, outputs: Sequence[Any]) -> None:
+        self._outputs = self._outputs and [weakref.ref(outputs[p]) for p in self.region.info.tangent_positions]
+
+    def on_watched(self) -> None:
+        self.was_watched = True
+
     def on_first_backward(self, create_graph: bool) -> None:
         self.started, region = True, self.region
         if region.retention.before_first_backward:
@@ -86,6 +97,8 @@ class ForwardState:
     def can_serve(self, scope: Scope) -> bool:
         """Whether the backward can run from the saved values."""
         plan, available = self.dispatcher.plan, self.available
+        if scope.watch and not plan.args.plain:
+            return False
         if available == ALL or not plan.serves.covers(scope):
             return plan.serves.covers(scope)
         reads = plan.args.saved_among(plan.pruned(scope.defined_tangents, scope.needed_grads).reads)
@@ -111,10 +124,19 @@ class ForwardState:
         slots, references = self._independent_of(scope), self._outputs or ()
         return {slot: output for slot in bits(slots, len(references)) if (output := references[slot]()) is not None}
 
-    def take_saved(self, ctx: Any, scope: Scope, reads: Sequence[SavedIndex], retained: bool, hold: int) -> list[Any]:
-        """The plan's saved values, for a backward that `reads` some of them. Unless `retained`, it releases them."""
-        count = self.dispatcher.plan.args.num_checked
-        tensors, unchecked = self._unpack(ctx, reads) if reads or hold else ([], self._unchecked)
+    def take_saved(
+        self, ctx: Any, scope: Scope, reads: Sequence[SavedIndex], retained: bool, hold: int, in_stages: bool
+    ) -> list[Any]:
+        """The plan's saved values, for a backward that `reads` some of them. Unless `retained`, it releases them.
+
+        For a backward `in_stages`, some of them are `Late`.
+        """
+        count, is_packed = self.dispatcher.plan.args.num_checked, self._versions is None
+        stays_packed = in_stages and is_packed and not (hold or self.finished_backwards or self._unpacked)
+        if stays_packed:
+            tensors, unchecked = late_saved.unpacked_when_read(ctx, self._strides, self._on_unpacked), self._unchecked
+        else:
+            tensors, unchecked = self._unpack(ctx, reads) if reads or hold else ([], self._unchecked)
         saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
@@ -122,7 +144,16 @@ class ForwardState:
             self.region.planner.stop_betting(changed)
         if not retained:
             self._release(ctx, scope, hold, tensors, unchecked, reads)
+        if in_stages and not is_packed and tensors:
+            late_saved.check_when_read(saved, zip(self._indices(), tensors), self.dispatcher.plan.aliases.exposed)
         return saved
+
+    def _on_unpacked(self, index: int, tensor: torch.Tensor) -> None:
+        """What was still packed when the backward began could not be summed then."""
+        plan = self.dispatcher.plan
+        is_computed = index < plan.args.num_checked and plan.args.saved[index] not in plan.inputs_by_arg
+        if is_computed and self._in_first_step and self._saved_sums is not None:
+            self._saved_sums.update(zip([index], checksums([tensor], 1).values()))
 
     def _changed(self, saved: Sequence[Any], scope: Scope) -> list[str]:
         """The names of what has silently changed, among the tensors that the backward for `scope` recomputes from."""
@@ -134,7 +165,7 @@ class ForwardState:
 
     def release_unread(self, ctx: Any, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""
-        if not engine.graph_is_retained():
+        if not (engine.graph_is_retained() or (scope.watch and scope.watch.asked)):
             held = self._leftovers and self._leftovers.get()
             hold, tensors, unchecked = (self.to_hold_after(scope), *held[1:]) if held else (0, [], [])
             self._release(ctx, scope, hold, tensors, unchecked, ())
@@ -142,12 +173,13 @@ class ForwardState:
     @contextlib.contextmanager
     def unpacking_once(self, ctx: Any) -> Iterator[None]:
         """For a backward that may look at the saved tensors several times, which a checkpoint does not allow."""
+        before = self._unpacked
         if self._versions is None and not self.finished_backwards:
             self._unpacked = self._unpack(ctx, ())[0]
         try:
             yield
         finally:
-            self._unpacked = None
+            self._unpacked = before
 
     def for_replay(self, ctx: Any, scope: Scope) -> tuple[list[Any], Evidence]:
         """The inputs as the forward got them, and what it made of them. May raise CannotReplay."""
@@ -215,7 +247,7 @@ class ForwardState:
         retention, plan, (mask, tensors, unchecked) = self.region.retention, self.dispatcher.plan, saved
         hold_inputs, prepare = retention.on_work_left(self, self._in_first_step, bool(self._independent_of(scope)))
         if hold_inputs:
-            self.inputs.hold(tensors[self._inputs_start :])
+            self.inputs.hold(list(map(now, tensors[self._inputs_start :])))
         else:
             self.inputs.release(keep_rng=prepare)
         if not self.finished_backwards:

@@ -1,6 +1,7 @@
-"""Stock's zeros, for the inputs that get no gradient and whose users cannot take None.
+"""What becomes of an input that gets no gradient.
 
-Eager never reaches such an input. Behind a region the engine still does, and would call its hooks with None.
+Eager never reaches such an input. Behind a region the engine still does, and would call the hooks on its way with None.
+A leaf's hooks are muted, so the leaf is left alone. A hook on a computed tensor or on its node gets stock's zeros.
 """
 
 from collections.abc import Sequence
@@ -8,16 +9,27 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import engine
+from lazybwd._torch.eager import engine, hooks
 from lazybwd.runtime.forward_state import ForwardState
 
 
-def with_zeros_where_needed(ctx: Any, forward: ForwardState, needed: int, gradients: Sequence[Any]) -> Sequence[Any]:
+class Partial(list[Any]):
+    """Gradients among which None may also stand for one that has been added to `.grad`, or that a later stage gives."""
+
+    def __init__(self, gradients: Sequence[Any], further: dict[int, Any], delivered: int) -> None:
+        super().__init__(map(further.get, range(len(gradients)), gradients))
+        self.delivered = delivered
+        """A bit for each of those."""
+
+
+def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients: Sequence[Any]) -> Sequence[Any]:
     region, inputs = forward.region, forward.inputs
+    if isinstance(gradients, Partial):
+        needed &= ~gradients.delivered
     missing = [(edge, index) for edge, index in region.info.edges if gradients[index] is None and needed >> index & 1]
     if not missing:
         return gradients
-    gradients, edges = list(gradients), ctx.next_functions
+    gradients, edges = list(gradients), forward.next_functions(ctx)
     always = region.options.unused_gradients == "zeros"
     verdicts = engine.backward_memo()
     for edge, index in missing:
@@ -27,15 +39,18 @@ def with_zeros_where_needed(ctx: Any, forward: ForwardState, needed: int, gradie
         tensor = None if index in region.info.mutated else inputs.alive(index)
         if not isinstance(tensor, torch.Tensor):
             tensor = None
-        hooked = index in inputs.hooked or (tensor is not None and engine.has_gradient_hook(tensor))
+        hooked = index in inputs.hooked or (
+            tensor is not None and not tensor.is_leaf and hooks.has_gradient_hook(tensor)
+        )
         if always or hooked or _leads_to_a_hook(node, type(ctx), verdicts):
             gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
     return gradients
 
 
 def _leads_to_a_hook(start: Any, ours: type, verdicts: dict[Any, bool]) -> bool:
-    """Searches depth first, and adds to `verdicts` every node that it enters, so that a backward enters each one once.
+    """Whether a node upstream has a hook that needs zeros. The leaves that it meets on the way are muted.
 
+    It searches depth first, and adds to `verdicts` every node that it enters, so that a backward enters each one once.
     A hook on a computed tensor cannot be seen from its node. Another of our nodes looks after its own inputs.
     """
     everything_runs, stack, path = engine.all_grads_are_needed(), [(start, 0)], list[Any]()
@@ -43,8 +58,11 @@ def _leads_to_a_hook(start: Any, ours: type, verdicts: dict[Any, bool]) -> bool:
         node, depth = stack.pop()
         path[depth:] = [node]
         if node not in verdicts and (everything_runs or engine.will_reach(node)):
-            verdicts[node] = engine.has_python_hook(node)
-            if type(node) is not ours:
+            is_leaf = type(node) is engine.Accumulator
+            verdicts[node] = not is_leaf and hooks.has_node_hook(node)
+            if is_leaf:
+                hooks.mute_unless_reached(node)
+            elif type(node) is not ours:
                 stack += [(each, depth + 1) for each, _ in node.next_functions if each is not None]
         if verdicts.get(node):
             # The nodes on the path lead here. Every other one that was entered has been searched to its end.

@@ -19,8 +19,10 @@ from lazybwd.planning.compile_budget import Role
 from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime import node
+from lazybwd.runtime.accumulation import Accumulation
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.retention import Retention
+from lazybwd.runtime.stage_chain import Stager
 from lazybwd.runtime.state import RegionState
 
 _STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
@@ -39,14 +41,17 @@ def compile_region(
 
 class Region:
     def __init__(self, graph: RegionGraph, first: Plan, options: Options, record: RegionRecord, role: Role) -> None:
-        info, traced = RegionInfo(graph, first), first.traced
+        info, traced = RegionInfo(graph, first, role is Role.REGION), first.traced
         can_retrace = options.repartition and info.can_replay and graph.traceable
         self._can_repartition = can_retrace and not (info.has_effects or info.cudagraphs)
         has_residual_form = self._can_repartition and first.has_backward and traced.flat and traced.is_functional
+        has_residual_form = has_residual_form and not info.output_levels  # Its outputs could not be watched.
         planner = Planner(graph, first, info.full_scope, record, options.max_variants)
         streak_needed = _STREAK_NEEDED.get(role) if has_residual_form else None
         selector = HigherOrderSelector(graph, planner, record, self._compile_related, streak_needed)
-        self.state = RegionState(info, Retention(info, options.keep_inputs), planner, selector, options, record)
+        retention, stager = Retention(info, options.keep_inputs), Stager(info, record, options.stages)
+        accumulation = Accumulation(info, record, options.fuse_accumulation)
+        self.state = RegionState(info, retention, planner, selector, accumulation, stager, options, record)
         self._forward_of = functools.cache(self._bind)
 
     def __call__(self, *inputs: Any) -> Any:

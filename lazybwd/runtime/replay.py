@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lazybwd.compiler.region_graph import CannotTrace
 from lazybwd.core.signature import Scope
 from lazybwd.higher_order.recomputed import RecomputedForm
@@ -23,14 +25,15 @@ def first_order(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[An
     saved, metadata = rerun.saved_by(dispatcher)
     if not dispatcher.record.saved_bytes:
         dispatcher.measure(saved[: dispatcher.plan.args.num_checked], rerun.inputs, metadata, stock_saves=0)
+    dispatcher = dispatcher.watching(scope.watch) if scope.watch else dispatcher
     call = dispatcher.prepare(scope, metadata, tangents, donates=True)
     _finish(ctx, forward, scope)
     del rerun
     return dispatcher.run(call, metadata, saved, tangents)
 
 
-def differentiably(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
-    """For `create_graph=True`, runs the region's derivative as a region of its own. May raise CannotReplay."""
+def through_autograd(ctx: Any, forward: ForwardState, scope: Scope, tangents: list[Any]) -> Sequence[Any]:
+    """Runs the region's derivative as a region of its own, as `create_graph=True` needs. May raise CannotReplay."""
     if reason := forward.region.info.graph.why_only_first_order:
         raise CannotReplay(reason)
     rerun = Rerun(ctx, forward, scope)
@@ -42,7 +45,7 @@ def differentiably(ctx: Any, forward: ForwardState, scope: Scope, tangents: list
         gradients, outputs = derivative(rerun.inputs, tangents)
     rerun.check_outputs(outputs)
     _finish(ctx, forward, scope)
-    return gradients
+    return gradients if torch.is_grad_enabled() else [each if each is None else each.detach() for each in gradients]
 
 
 def _finish(ctx: Any, forward: ForwardState, scope: Scope) -> None:

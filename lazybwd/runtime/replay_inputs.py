@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import aliases, cudagraphs, engine, subclasses, thread_state
+from lazybwd._torch.eager import aliases, cudagraphs, engine, hooks, subclasses, thread_state
 from lazybwd.compiler.region_graph import duplicate
 from lazybwd.runtime.region_info import RegionInfo
 
@@ -68,7 +68,7 @@ class ReplayInputs:
         if computed := info.traced_as_leaves and [i for i in info.traced_as_leaves if not values[i].is_leaf]:
             transient, non_leaves = transient + computed, non_leaves + computed
         self._transient = transient
-        self.hooked = non_leaves and [index for index in non_leaves if engine.has_gradient_hook(values[index])]
+        self.hooked = non_leaves and [index for index in non_leaves if hooks.has_gradient_hook(values[index])]
         """The inputs that are not leaves, and that had a gradient hook."""
 
         if keep is Keep.IF_CHEAP:

@@ -6,8 +6,10 @@ from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
 from lazybwd.higher_order.selector import HigherOrderSelector
 from lazybwd.planning.planner import Planner
+from lazybwd.runtime.accumulation import Accumulation
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.retention import Retention
+from lazybwd.runtime.stage_chain import Stager
 
 
 @dataclass(frozen=True)
@@ -16,5 +18,7 @@ class RegionState:
     retention: Retention
     planner: Planner
     higher_order: HigherOrderSelector
+    accumulation: Accumulation
+    stager: Stager
     options: Options
     record: RegionRecord

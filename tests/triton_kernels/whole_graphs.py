@@ -123,7 +123,7 @@ class Compiled:
         """The dispatcher of another plan for the same outputs and gradients, and that plan's forward."""
         info = self._state.info
         plan = partition.later_plan(info.graph, info.first, Scope(), inputs, (), info.first.settings)
-        return Dispatcher(plan, self._state.record, info.full_scope, 100), _lowered[-1]
+        return Dispatcher(plan, self._state.record, self._state.record.add_plan("a test", 0), 100), _lowered[-1]
 
 
 def _stock_with_its_backward(module, inputs):

@@ -37,7 +37,7 @@ from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.settings import Settings, cached_apart, code_version
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import TensorSpec, known_facts, spec_of
+from lazybwd._torch.fx.shapes import TensorSpec, known_facts, size_hints, spec_of
 from lazybwd.core.signature import Scope
 
 
@@ -139,8 +139,8 @@ def _as_graph(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any]
                 node.meta["eager_spec"] = spec(node)
             node.meta["spec"] = actual if isinstance(actual.offset, int) else replace(actual, offset=1)
     static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
-    facts = known_facts(node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
-    return UncompiledBackward(forward, backward, static_inputs, facts, arguments)
+    fakes = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    return UncompiledBackward(forward, backward, static_inputs, known_facts(fakes), size_hints(fakes), arguments)
 
 
 def _uncompiled_behind(compiled: Any) -> UncompiledBackward | None:

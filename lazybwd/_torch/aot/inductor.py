@@ -42,7 +42,8 @@ def compile_backward(
     """Call this within `Settings.compiling`."""
     # Inductor finds static and donated inputs by position, and the passes have moved them.
     args = [node.meta["arg"] for node in graph.inputs]
-    donated = [i for i, arg in enumerate(args) if donates and arg in traced.donated]
+    last_read = [i for i, node in enumerate(graph.inputs) if not node.meta.get("is_read_later")]
+    donated = [i for i in last_read if donates and args[i] in traced.donated]
     static = [i for i, arg in enumerate(args) if arg is None or arg in fixed]
     # These go into Inductor's cache key, so pass only those that are the same for a traced plan and a cached one.
     given = traced.uncompiled.inductor_arguments

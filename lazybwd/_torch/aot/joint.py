@@ -4,7 +4,8 @@ A built-in derivative is linear in its tangent, so what depends only on undefine
 sorts of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
 its tangent, like floor's; and one of several outputs that fills in zeros by itself. Their values pass through `gate`,
 whose other inputs are the tangents that reach the node.
-`passes/prune.py` reads the gates and removes them.
+`passes/prune.py` reads the gates and removes them. It also removes `whole`, which marks the complete gradient of an
+output that feeds another output.
 
 Private APIs:
 - `graph_capture.create_joint`: wrapped, to see the primals and tangents and to take over its one `autograd.grad` call.
@@ -16,9 +17,10 @@ Private APIs:
 
 import contextlib
 import copy
+import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -44,6 +46,15 @@ def _gate(value: torch.Tensor, tangents: list[torch.Tensor]) -> torch.Tensor:
 
 _gate.register_fake(lambda value, tangents: value.new_empty_strided(value.shape, value.stride()))
 GATE = torch.ops.lazybwd.gate.default
+
+
+@torch.library.custom_op("lazybwd::whole", mutates_args=())
+def _whole(value: torch.Tensor, slot: int) -> torch.Tensor:
+    return value.clone()
+
+
+_whole.register_fake(lambda value, slot: value.new_empty_strided(value.shape, value.stride()))
+WHOLE = torch.ops.lazybwd.whole.default
 
 
 class UntraceableBackward(Exception):
@@ -141,7 +152,7 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> An
             state["stack"].close()
             state["intercepted"] = True
             pairs = [(output, slots[id(tangent)]) for output, tangent in zip(outputs, kwargs["grad_outputs"])]
-            used = [(output, tangents[slot]) for output, slot in pairs if scope.defined_tangents >> slot & 1]
+            used = {slot: (output, tangents[slot]) for output, slot in pairs if scope.defined_tangents >> slot & 1}
             wanted = {id(primals[i]): primals[i] for i in bits(scope.needed_grads, len(primals))}
             chosen = [tensor for tensor in inputs if id(tensor) in wanted]
             found = dict(zip(map(id, chosen), _differentiate(used, chosen, scope, bool(batched))))
@@ -168,13 +179,15 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> An
 
 
 def _differentiate(
-    used: list[tuple[torch.Tensor, torch.Tensor]], inputs: list[torch.Tensor], scope: Scope, batched: bool
+    used: dict[int, tuple[torch.Tensor, torch.Tensor]], inputs: list[torch.Tensor], scope: Scope, batched: bool
 ) -> Sequence[torch.Tensor | None]:
     if not used or not inputs:
         return [None] * len(inputs)
-    outputs, tangents = zip(*used)
+    outputs, tangents = zip(*used.values())
     if len(used) > 1 and not batched:
-        _install_gates(outputs, tangents)
+        reachability = _reachability(outputs)
+        _mark_whole_gradients(dict(zip(used, outputs)), reachability)
+        _install_gates(reachability, tangents)
     try:
         with thread_state.autocast_set_to(scope.autocast), warnings.catch_warnings():
             # AOTAutograd traces in anomaly mode, which would warn of a derivative that nobody may ever ask for.
@@ -184,7 +197,19 @@ def _differentiate(
         raise UntraceableBackward(str(error)) from error
 
 
-def _install_gates(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor]) -> None:
+def _mark_whole_gradients(outputs: dict[int, torch.Tensor], nodes: Iterable[AutogradNode]) -> None:
+    """`outputs` are by slot, and `nodes` are all that lie behind them."""
+
+    def mark(slot: int, gradient: torch.Tensor) -> torch.Tensor:
+        return subclasses.map_differentiable(lambda part: WHOLE(part, slot), gradient)
+
+    read = {edge for node in nodes for edge in node.next_functions}
+    slots = {(output.grad_fn, output.output_nr): slot for slot, output in outputs.items() if output.grad_fn}
+    for slot in sorted(slot for edge, slot in slots.items() if edge in read):
+        outputs[slot].register_hook(functools.partial(mark, slot))
+
+
+def _install_gates(reachability: dict[AutogradNode, int], tangents: Sequence[torch.Tensor]) -> None:
     handles = [subclasses.differentiable_parts(tangent)[0] for tangent in tangents]
     follows_a_tangent = _DataFlow(handles)
 
@@ -194,7 +219,7 @@ def _install_gates(outputs: Sequence[torch.Tensor], tangents: Sequence[torch.Ten
 
         return lambda values, *_: tuple(None if v is None else subclasses.map_differentiable(gate, v) for v in values)
 
-    for node, mask in _reachability(outputs).items():
+    for node, mask in reachability.items():
         if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
             node.register_prehook(gating(mask, lambda _: True))
             node.register_hook(gating(mask, lambda _: True))

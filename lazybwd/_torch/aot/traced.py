@@ -93,6 +93,7 @@ class UncompiledBackward:
     """The backward's inputs whose address CUDA graphs may take as fixed."""
     size_facts: list[Expr]
     """What was known of the backward's symbols, such as their bounds."""
+    size_hints: dict[Expr, int]
     inductor_arguments: dict[str, Any] = field(default_factory=dict)
     backward_state_indices: Sequence[int] = ()
     num_symints_saved_for_bw_: int = 0

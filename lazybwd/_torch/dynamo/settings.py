@@ -11,7 +11,6 @@ import contextlib
 import copy
 import functools
 import hashlib
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor import config as inductor_config
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lazybwd._torch.eager import thread_state
+from lazybwd._torch.eager import accumulators, thread_state
 from lazybwd._torch.fx.shapes import FreshShapes
 
 COMPILE_LOCK = compile_lock
@@ -129,7 +128,7 @@ class Settings:
     def compiling(self, shapes: FreshShapes, what: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(COMPILE_LOCK)
-            if threading.current_thread().name.startswith("Dummy"):  # Started by the engine, not by Python.
+            if accumulators.is_engines_thread():
                 stack.enter_context(thread_state.callers_context())
             stack.enter_context(self._switched())
             for config, values in self._configs:

@@ -5,26 +5,28 @@ Private APIs:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
-- `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._input_metadata`: who needs zeros, and which.
-- `RemovableHandle.hooks_dict_ref`, `Function._backward_cls`, `_functions.AccumulateGrad`: find a node's Python hooks.
+- `Node._input_metadata`, `_functions.AccumulateGrad`: the zeros that a node needs, and the nodes of leaves.
+- the frames of `_engine_run_backward`: the tensors whose gradients `autograd.grad` was asked for.
 - `_execution_engine.queue_callback`: keep an object for as long as one backward runs.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
 
+import contextlib
 import functools
 import operator
+import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
 
 import torch
 
 Tensors = Sequence[torch.Tensor]
-Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-_current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
+current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
 all_grads_are_needed: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
 _will_execute = torch._C._will_engine_execute_node
@@ -32,7 +34,9 @@ saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_def
 """The pack and unpack hooks in force, if any."""
 free_saved_tensors: Callable[[Any], None] = operator.methodcaller("maybe_clear_saved_tensors")
 _version_of = operator.attrgetter("_version")
-_Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -47,11 +51,11 @@ def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Any]
     return tangents
 
 
-def needed_grads(ctx: Any, edges: Iterable[tuple[int, int]]) -> int:
+def needed_grads(next_functions: Sequence[Any], edges: Iterable[tuple[int, int]]) -> int:
     """A bit for each input whose gradient the engine will use. `edges` pairs an edge's index with its input's."""
-    wanted, nodes = 0, ctx.next_functions
+    wanted = 0
     for edge, index in edges:
-        node, bit = nodes[edge][0], 1 << index
+        node, bit = next_functions[edge][0], 1 << index
         try:
             if node is not None and _will_execute(node):
                 wanted |= bit
@@ -68,6 +72,32 @@ def will_reach(node: Any) -> bool:
         return True
 
 
+def accumulates_into(node: Any) -> bool:
+    """Whether this backward adds to the `.grad` of that leaf's node. `autograd.grad` never does."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:
+        return False
+
+
+def requested_edges() -> set[tuple[int, int]] | None:
+    """For each computed tensor whose gradient is asked for, its node's id and its number there. None if unknown.
+
+    The engine does not tell a node whose tangent it returns from one that it merely runs, so this reads the call's
+    arguments. That call may wait in another thread, and the calls of further threads only add to the answer.
+    """
+    calls = []
+    for top in sys._current_frames().values():
+        frame: FrameType | None = top
+        while frame:
+            if frame.f_code is _RUN_BACKWARD:
+                calls.append(frame.f_locals["args"])
+            frame = frame.f_back
+    requested = [each for arguments in calls for each in arguments[3]]
+    edges = [(getattr(each, "node", None) or each.grad_fn, each.output_nr) for each in requested]
+    return {(id(node), number) for node, number in edges} if calls else None
+
+
 def is_checkpointing() -> bool:
     """Whether the pack hook is non-reentrant checkpointing's, PyTorch's or a library's copy of it."""
     hooks = saved_tensor_hooks()
@@ -79,7 +109,7 @@ def is_checkpointing() -> bool:
 
 def is_recomputing() -> bool:
     """Whether this forward may be the repeat of an earlier one, whatever its hooks are called."""
-    return bool(saved_tensor_hooks()) and _current_backward() != -1
+    return bool(saved_tensor_hooks()) and current_backward() != -1
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -106,52 +136,14 @@ def unpack_unchecked(ctx: Any) -> list[torch.Tensor]:
     return [saved.data for saved in ctx._raw_saved_tensors]
 
 
+def packed(ctx: Any) -> list[tuple[Callable[[Any], torch.Tensor], Any]]:
+    """Tensors saved under hooks, each as its unpack hook and what that takes. They outlive the node's own."""
+    return [(saved.unpack_hook, saved.data) for saved in ctx._raw_saved_tensors]
+
+
 def raise_second_time(ctx: Any) -> None:
     """Makes the engine raise its own error about a second backward, by asking for the tensors that it has freed."""
     _ = ctx.saved_tensors
-
-
-def has_gradient_hook(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def has_python_hook(node: Any) -> bool:
-    """A hook or pre-hook on the node, or on the leaf that it accumulates into. C++ hooks, like DDP's, don't count."""
-    if type(node) is _Accumulator:  # It usually outlives the step, so it remembers where its hooks are.
-        metadata = node.metadata
-        if "lazybwd_hooks" not in metadata:
-            metadata["lazybwd_hooks"] = _hooks_of(node.register_prehook), _hooks_of(node.register_hook)
-        before, after = metadata["lazybwd_hooks"]
-        return bool(before() or after()) or has_gradient_hook(node.variable)
-    after = node.lazybwd_hooks if hasattr(node, "lazybwd_hooks") else _hooks_of(node.register_hook)
-    return bool((after and after()) or _hooks_of(node.register_prehook)())
-
-
-def _hooks_of(register: Callable[[Any], Any]) -> "weakref.ref[dict[int, Any]]":
-    """A node shows its hooks only to the handle of a new one. All that stays behind is their empty dictionary."""
-    handle = register(_do_nothing)
-    del handle.hooks_dict_ref()[handle.id]
-    return handle.hooks_dict_ref
-
-
-def _do_nothing(*_: Any) -> None:
-    pass
-
-
-def noting_hooks(function: Function) -> Function:
-    """Makes the Function's nodes note their hooks, so that `has_python_hook` need not register one to find them.
-
-    The engine holds a node's tangents until it returns if it has ever had a hook, so a variant cannot free them.
-    """
-
-    def register_hook(node: Any, hook: Any) -> Any:
-        handle = torch.autograd.function.BackwardCFunction.register_hook(node, hook)  # type: ignore[attr-defined]
-        node.lazybwd_hooks = handle.hooks_dict_ref
-        return handle
-
-    nodes: Any = function._backward_cls  # type: ignore[attr-defined]
-    nodes.register_hook, nodes.lazybwd_hooks = register_hook, None
-    return function
 
 
 class _Memo(dict[Any, Any]):
@@ -163,7 +155,7 @@ _memos: "weakref.WeakValueDictionary[int, _Memo]" = weakref.WeakValueDictionary(
 
 def backward_memo() -> dict[Any, Any]:
     """One dictionary for the backward in progress. Only the engine holds it, so it goes even if the backward raises."""
-    backward = _current_backward()
+    backward = current_backward()
     memo = _memos.get(backward)
     if memo is None:
         memo = _Memo()
@@ -180,7 +172,7 @@ def leaves_behind(start: Any) -> list[torch.Tensor]:
         upstream = [each for each, _ in node.next_functions if each not in seen]
         seen.update(upstream)
         stack += upstream
-    return [node.variable for node in stack if type(node) is _Accumulator]
+    return [node.variable for node in stack if type(node) is Accumulator]
 
 
 def zeros_for_edge(node: Any, index: int) -> torch.Tensor:
@@ -211,12 +203,24 @@ def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
 
 
 def vjp(
-    outputs: Tensors, inputs: Tensors, tangents: Tensors, *, batched: bool = False, create_graph: bool = False
+    outputs: Tensors,
+    inputs: Tensors,
+    tangents: Tensors,
+    *,
+    batched: bool = False,
+    create_graph: bool = False,
+    whole: Container[int] = (),
 ) -> Sequence[torch.Tensor | None]:
-    """`autograd.grad`, with None for what is not reached. `batched` tangents have a leading dimension to map over."""
+    """`autograd.grad`, with None for what is not reached. `batched` tangents have a leading dimension to map over.
+
+    The outputs at the positions in `whole` get their own tangent and nothing from the other outputs.
+    """
 
     def grad(*row: torch.Tensor) -> Sequence[torch.Tensor | None]:
-        return torch.autograd.grad(outputs, inputs, row, allow_unused=True, create_graph=create_graph)
+        with contextlib.ExitStack() as stack:
+            for position in filter(whole.__contains__, range(len(outputs))):
+                stack.enter_context(outputs[position].register_hook(lambda _, own=row[position]: own))
+            return torch.autograd.grad(outputs, inputs, row, allow_unused=True, create_graph=create_graph)
 
     if not batched:
         return grad(*tangents)

@@ -39,9 +39,9 @@ class SpecGraph:
             node.target: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")
         }
         result = SpecGraph(module.graph, attributes).copy()
-        for node in result.graph.nodes:
+        for position, node in enumerate(result.graph.nodes):
             traced, node.meta = node.meta, {key: node.meta[key] for key in _PORTABLE_META if key in node.meta}
-            node.meta["spec"] = spec_of(traced.get("val"))
+            node.meta.update(spec=spec_of(traced.get("val")), position=position)
             if node.op == "placeholder" and spec(node) is None:
                 node.meta["opaque"] = traced.get("val")
             if "eager_input_vals" in traced:

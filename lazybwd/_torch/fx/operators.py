@@ -69,11 +69,19 @@ def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def is_index_put(node: Node) -> bool:
+    return node.target in (aten.index_put.default, aten._unsafe_index_put.default)
+
+
 def accumulates(node: Node) -> bool:
     """Whether it adds values into some places of its first argument, and leaves the rest as it is."""
-    if node.target in (aten.index_put.default, aten._unsafe_index_put.default):
+    if is_index_put(node):
         return bool(_argument(node, "accumulate"))
     return node.target is aten._unsafe_masked_index_put_accumulate.default
+
+
+def scatters_into_zeros(node: Any) -> bool:
+    return accumulates(node) and node.args[0].target is aten.full.default and node.args[0].args[1] == 0
 
 
 def reduces(node: Node) -> bool:

@@ -1,0 +1,149 @@
+"""The Python hooks that watch a backward: finds them, and keeps them from being called where eager would not.
+
+Private APIs:
+- `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._register_hook_dict`: a tensor's hooks.
+- `RemovableHandle.hooks_dict_ref`, `Function._backward_cls`: a node's hooks.
+"""
+
+import operator
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from lazybwd._torch.eager import engine
+
+Function = TypeVar("Function", bound=type[torch.autograd.Function])
+Hooks = dict[int, Callable[..., Any]]
+
+_tensor_hooks = operator.attrgetter("_backward_hooks")
+_post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def has_gradient_hook(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def any_has_gradient_hook(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(map(_post_accumulate_hooks, tensors)) or any(map(_tensor_hooks, tensors))
+
+
+def has_node_hook(node: Any) -> bool:
+    """A hook or a pre-hook. C++ hooks, like DDP's, don't count."""
+    if type(node) is engine.Accumulator:
+        return any(_hooks_of_accumulator(node))
+    after = node.lazybwd_hooks if hasattr(node, "lazybwd_hooks") else _hooks_of(node.register_hook)
+    return bool((after and after()) or _hooks_of(node.register_prehook)())
+
+
+def sees_the_gradient(accumulator: Any) -> bool:
+    """Whether a hook is given a leaf's gradient before it is added. A post-accumulate hook is only given the leaf."""
+    return bool(accumulator.variable._backward_hooks) or has_node_hook(accumulator)
+
+
+def _hooks_of_accumulator(node: Any) -> tuple[Hooks, Hooks]:
+    metadata = node.metadata  # The node usually outlives the step, so it remembers where its hooks are.
+    if "lazybwd_hooks" not in metadata:
+        metadata["lazybwd_hooks"] = _hooks_of(node.register_prehook)(), _hooks_of(node.register_hook)()
+    return metadata["lazybwd_hooks"]
+
+
+def _hooks_of(register: Callable[[Any], Any]) -> "weakref.ref[Hooks]":
+    """A node shows its hooks only to the handle of a new one. All that stays behind is their empty dictionary."""
+    handle = register(_do_nothing)
+    del handle.hooks_dict_ref()[handle.id]
+    return handle.hooks_dict_ref
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+def noting_hooks(function: Function) -> Function:
+    """Makes the Function's nodes note their hooks, so that `has_node_hook` need not register one to find them.
+
+    The engine holds a node's tangents until it returns if it has ever had a hook, so a variant cannot free them.
+    """
+
+    def register_hook(node: Any, hook: Any) -> Any:
+        handle = torch.autograd.function.BackwardCFunction.register_hook(node, hook)  # type: ignore[attr-defined]
+        node.lazybwd_hooks = handle.hooks_dict_ref
+        return handle
+
+    nodes: Any = function._backward_cls  # type: ignore[attr-defined]
+    nodes.register_hook, nodes.lazybwd_hooks = register_hook, None
+    return function
+
+
+def future_hooks(output: Any) -> Hooks:
+    """Where the hooks of a new, computed tensor will go. They can then be seen even after the tensor has died."""
+    hooks = output._backward_hooks = OrderedDict()
+    output.grad_fn._register_hook_dict(output)
+    return hooks
+
+
+def any_reads_the_gradient(hooks: Hooks) -> bool:
+    """FSDP hooks every output, but only to learn that the backward has begun."""
+    names = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks.values())
+    return not all(name.startswith("torch.distributed.fsdp") for name in names)
+
+
+def note_added(leaves: Iterable[torch.Tensor]) -> None:
+    """These leaves have got a gradient in this backward, although their nodes will be given None."""
+    if hooked := list(filter(_post_accumulate_hooks, leaves)):
+        engine.backward_memo().setdefault("added", set()).update(map(id, hooked))
+
+
+def mute_unless_reached(accumulator: Any) -> None:
+    """For the rest of this backward, the leaf's hooks are called only if it gets a gradient after all."""
+    if has_gradient_hook(accumulator.variable) or has_node_hook(accumulator):
+        memo = engine.backward_memo()
+        if ("muted", accumulator) not in memo:
+            memo["muted", accumulator] = token = _Token()
+            weakref.finalize(token, _Muted(accumulator).restore)
+
+
+class _Token:
+    """It dies when its backward ends, even if that raises."""
+
+
+class _Muted:
+    def __init__(self, accumulator: Any) -> None:
+        leaf, (before, after) = accumulator.variable, _hooks_of_accumulator(accumulator)
+        self._backward, self._arrived = engine.current_backward(), False
+        self._replaced: list[tuple[Hooks, int, Any, Any]] = []
+        self._wrap(leaf._backward_hooks, lambda gradient: gradient is not None)
+        self._wrap(before, lambda gradients: gradients[0] is not None)
+        self._wrap(leaf._post_accumulate_grad_hooks, self._has_changed)
+        self._wrap(after, lambda _, gradients: gradients[0] is not None)
+        self._listening = accumulator.register_prehook(self._listen)
+
+    def _listen(self, gradients: Sequence[Any]) -> None:
+        if engine.current_backward() == self._backward:
+            self._arrived = gradients[0] is not None
+
+    def _has_changed(self, leaf: torch.Tensor) -> bool:
+        return self._arrived or id(leaf) in engine.backward_memo().get("added", ())
+
+    def _wrap(self, hooks: Hooks | None, is_reached: Callable[..., bool]) -> None:
+        def muted(hook: Any) -> Any:
+            def call(*arguments: Any) -> Any:
+                is_skipped = engine.current_backward() == self._backward and not is_reached(*arguments)
+                return None if is_skipped else hook(*arguments)
+
+            return call
+
+        for key, hook in list(hooks.items()) if hooks else ():
+            # `register_multi_grad_hook` waits for every leaf that the engine visits, and takes None.
+            if hooks and ".get_inner_hook." not in getattr(hook, "__qualname__", ""):
+                hooks[key] = muted(hook)
+                self._replaced.append((hooks, key, hooks[key], hook))
+
+    def restore(self) -> None:
+        self._listening.remove()
+        for hooks, key, wrapper, hook in self._replaced:
+            if hooks.get(key) is wrapper:
+                hooks[key] = hook
+        self._replaced.clear()

@@ -1,0 +1,136 @@
+"""Turns a gradient that the backward returns into an addition to its `.grad`, which becomes an input.
+
+A matmul adds its own product, and a scatter goes straight into `.grad`, so neither gradient ever exists. Any other is
+added as soon as it is complete, and is then freed.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd._torch.fx.shapes import TensorSpec
+
+aten = torch.ops.aten
+
+
+def _add_matmul(total: torch.Tensor, order: list[int], left: torch.Tensor, right: torch.Tensor) -> None:
+    product = total.permute(order).view(*left.shape[:-1], right.shape[-1])
+    (product.addmm_ if left.dim() == 2 else product.baddbmm_)(left, right)
+
+
+def _add(total: torch.Tensor, term: torch.Tensor) -> None:
+    total.add_(term)
+
+
+def _define(name: str, arguments: str, implementation: Any) -> Any:
+    """Not `custom_op`, whose checks would cost more at each call than launching the kernel does."""
+    torch.library.define(f"lazybwd::{name}", f"(Tensor(a!) total, {arguments}) -> ()", tags=torch.Tag.flexible_layout)
+    torch.library.impl(f"lazybwd::{name}", "CompositeExplicitAutograd", implementation)
+    torch.library.register_fake(f"lazybwd::{name}", lambda *_: None)
+    return getattr(torch.ops.lazybwd, name).default
+
+
+ADD_MATMUL = _define("add_matmul", "int[] order, Tensor left, Tensor right", _add_matmul)
+"""Inductor would make `addmm_` an `addmm` into a temporary, and a copy."""
+ADD = _define("add", "Tensor term", _add)
+"""For a term that no generated kernel makes. The kernels around it then stay those that are already compiled."""
+
+
+class _Term(NamedTuple):
+    value: Node
+    views: list[Node]
+    """Those that lead from it to the gradient."""
+    is_shared: bool
+    """Whether something else reads it too, so that it must be computed as it is."""
+
+
+def add_into_grads(backward: SpecGraph, grads: Mapping[int, TensorSpec], first_arg: int, *, split_sums: bool) -> None:
+    """`grads` gives each `.grad` by its output's position, which added to `first_arg` is its `meta["arg"]`.
+
+    With `split_sums`, a weight that is used several times gets each term as soon as that is ready.
+    """
+    graph, outputs = backward.graph, backward.outputs
+    for position, layout in grads.items():
+        with graph.inserting_after(backward.inputs[-1]):
+            total = graph.placeholder(f"grad_{position}")
+        total.meta.update(spec=layout, arg=first_arg + position, grad_of=position)
+        gradient, outputs[position] = outputs[position], None
+        graph.output_node().args = (tuple(outputs),)
+        for term in _terms(gradient, [], 0, split_sums and _is_wide(gradient)):
+            _add_term(total, term, split_sums)
+        _erase_unused(gradient)
+
+
+def _is_wide(node: Node) -> bool:
+    """In half precision, small terms would vanish one by one."""
+    return isinstance(spec(node), TensorSpec) and spec(node).dtype in (torch.float32, torch.float64)
+
+
+def _terms(value: Node, views: list[Node], own_users: int, split_sums: bool) -> list[_Term]:
+    arguments: Any = value.args
+    if len(value.users) > own_users:
+        return [_Term(value, views, True)]
+    if value.target in (aten.permute.default, aten.t.default) or operators.is_reshape(value):
+        return _terms(arguments[0], [value, *views], 1, split_sums)
+    if split_sums and _is_plain_sum(value):
+        return [term for each in arguments for term in _terms(each, views, 1, split_sums)]
+    itself = _Term(value, views, False)
+    if _is_scattered(itself, split_sums) and not operators.scatters_into_zeros(value):
+        return [*_terms(arguments[0], views, 1, split_sums), itself]
+    return [itself]
+
+
+def _is_scattered(term: _Term, split_sums: bool) -> bool:
+    value = term.value
+    if term.is_shared or term.views or not (operators.is_index_put(value) and _is_wide(value)):
+        return False
+    return operators.accumulates(value) if split_sums else operators.scatters_into_zeros(value)
+
+
+def _is_plain_sum(node: Node) -> bool:
+    if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
+        return False
+    parts = [spec(each) for each in (node, *node.all_input_nodes)]
+    return all(isinstance(p, TensorSpec) and (p.size, p.dtype) == (parts[0].size, parts[0].dtype) for p in parts)
+
+
+def _add_term(total: Node, term: _Term, split_sums: bool) -> None:
+    graph, value, order = total.graph, term.value, _order_before(term.views, spec(total))
+    after = value.next
+    while after.op == "placeholder":
+        after = after.next
+    with graph.inserting_before(after):
+        if value.target in (aten.mm.default, aten.bmm.default) and not term.is_shared and order is not None:
+            graph.call_function(ADD_MATMUL, (total, order, *value.args))
+        elif _is_scattered(term, split_sums):
+            graph.call_function(aten.index_put_.default, (total, *value.args[1:3], True))
+        else:
+            add = aten.add_.Tensor if operators.fuses(operators.base_of(value)) else ADD
+            for view in term.views:
+                value = graph.call_function(view.target, (value, *view.args[1:]))  # type: ignore[arg-type]
+            graph.call_function(add, (total, value))
+
+
+def _order_before(views: list[Node], layout: TensorSpec) -> list[int] | None:
+    """The permutation of `.grad` that undoes the views, but for a first reshape. None if there is none."""
+    order = list(range(len(layout.size)))
+    for view in reversed(views):
+        if operators.is_reshape(view):
+            return order if view is views[0] and order == layout.dense_order() else None
+        dims: Any = view.args[1] if view.target is aten.permute.default else range(len(order))[::-1]
+        order = [each for _, each in sorted(zip((dim % len(order) for dim in dims), order))]
+    return order
+
+
+def _erase_unused(gradient: Node) -> None:
+    stack, erased = [gradient], set[Node]()
+    while stack:
+        node = stack.pop()
+        if node.op == "call_function" and not (node.users or node in erased or node.is_impure()):
+            stack += node.all_input_nodes
+            erased.add(node)
+            node.graph.erase_node(node)

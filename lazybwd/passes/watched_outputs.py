@@ -1,0 +1,38 @@
+"""Makes a backward begin or end at an output that feeds later outputs.
+
+`joint.py` marks the whole gradient of each such output: its own tangent, plus what the later outputs contribute.
+"""
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from lazybwd._torch.aot.joint import WHOLE
+from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd.core.signature import Watch
+from lazybwd.passes import build
+
+
+def marks(backward: SpecGraph) -> dict[int, Node]:
+    """By the slot of their output's tangent."""
+    return {node.args[1]: node for node in backward.graph.find_nodes(op="call_function", target=WHOLE)}
+
+
+def rewritten(backward: SpecGraph, watch: Watch, tangents: Sequence[int]) -> SpecGraph:
+    """`tangents` gives each slot's position among the inputs."""
+    result = backward.copy()
+    graph, found, inputs = result.graph, marks(result), result.inputs
+    for slot, mark in found.items():
+        if watch.whole >> slot & 1:
+            tangent = inputs[tangents[slot]]
+            with graph.inserting_before(mark):
+                same_strides = spec(tangent).stride == spec(mark).stride
+                mark.update_arg(0, tangent if same_strides else build.laid_out_as(graph, tangent, spec(mark)))
+    if watch.asked:
+        graph.output_node().args = (
+            tuple(found.get(s) if watch.asked >> s & 1 else None for s in range(len(tangents))),
+        )
+        for node in reversed(graph.nodes):  # The backward for the inputs follows, and makes the mutations.
+            if node.op == "call_function" and not node.users:
+                graph.erase_node(node)
+    return result

@@ -1,0 +1,111 @@
+"""Gives an output that feeds later outputs its whole gradient, if a hook, `retain_grad` or `autograd.grad` wants it.
+
+The outputs are sorted into levels, each fed by the one before. Each level after the first gets a light node, which also
+takes the feeding outputs of the level before. While nobody watches those, it only passes its tangents on. Otherwise it
+computes what the later outputs contribute to them, and the region's node then takes their tangents as whole.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.eager import engine, hooks
+from lazybwd.core.signature import Watch, mask_of
+from lazybwd.runtime import serving
+from lazybwd.runtime.forward_state import ForwardState
+from lazybwd.runtime.region_info import OutputLevel, RegionInfo
+
+
+class _Feeder(NamedTuple):
+    slot: int
+    tensor: "weakref.ref[torch.Tensor]"
+    hooks: "weakref.ref[hooks.Hooks]"
+    edge: tuple[int, int]
+    """As in `engine.requested_edges`."""
+
+    def has_watcher(self) -> bool:
+        tensor, its_hooks = self.tensor(), self.hooks()
+        return bool(its_hooks and hooks.any_reads_the_gradient(its_hooks)) or (
+            tensor is not None and tensor.retains_grad
+        )
+
+
+def link(info: RegionInfo, results: Sequence[Any]) -> Sequence[Any]:
+    """What the user gets in place of the `results` of the region's node."""
+    outputs, positions, feeders = list(results), info.tangent_positions, list[_Feeder]()
+    node = outputs[positions[info.output_levels[0].slots[0]]].grad_fn
+    for level in info.output_levels:
+        earlier = [outputs[positions[slot]] for slot in level.feeders]
+        feeders = feeders + [
+            _Feeder(slot, weakref.ref(each), weakref.ref(hooks.future_hooks(each)), (id(each.grad_fn), each.output_nr))
+            for slot, each in zip(level.feeders, earlier)
+        ]
+        own = CompiledOutputs.apply(
+            (node, level, feeders), *[outputs[positions[slot]] for slot in level.slots], *earlier
+        )
+        for slot, output in zip(level.slots, own):
+            outputs[positions[slot]] = output
+    node.forward_state.on_outputs_replaced(outputs)
+    return outputs
+
+
+class _Watched:
+    """What the light nodes of one forward have seen in one backward."""
+
+    def __init__(self, node: Any, forward: ForwardState) -> None:
+        self.tangents: list[Any] = [None] * len(forward.region.info.tangent_positions)
+        self.whole, stack = 0, contextlib.ExitStack()
+        stack.enter_context(forward.unpacking_once(node))
+        self.close = weakref.finalize(self, stack.close)
+        forward.on_watched()
+
+    def contributions(self, node: Any, asked: int) -> Sequence[Any]:
+        """What the tangents so far give to each of those outputs, by slot."""
+        if all(tangent is None for tangent in self.tangents):
+            return self.tangents
+        found = serving.gradients(node, node.forward_state, list(self.tangents), Watch(self.whole, asked))
+        self.whole |= mask_of(slot for slot, each in enumerate(found) if each is not None)
+        return found
+
+    def add(self, slots: Sequence[int], tangents: Sequence[Any]) -> None:
+        for slot, tangent in zip(slots, tangents):
+            self.tangents[slot] = tangent
+
+
+@contextlib.contextmanager
+def finishing(forward: ForwardState) -> Iterator[Watch | None]:
+    """For the backward of the region's own node. Yields which of its tangents are whole, if any are."""
+    watched: _Watched | None = engine.backward_memo().pop(forward, None)
+    if watched is None:
+        yield None
+        return
+    watched.tangents.clear()
+    with contextlib.closing(watched):
+        yield Watch(watched.whole) if watched.whole else None
+
+
+class CompiledOutputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, start: tuple[Any, OutputLevel, list[_Feeder]], *outputs: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.start = start
+        return tuple([each.detach() for each in outputs[: len(start[1].slots)]])
+
+    @staticmethod
+    @frame.untraced
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        node, level, feeders = ctx.start
+        requested = () if engine.all_grads_are_needed() else engine.requested_edges()
+        slots = [each.slot for each in feeders if requested is None or each.edge in requested or each.has_watcher()]
+        if not slots:
+            return None, *tangents, *[None] * len(level.feeders)
+        memo, forward = engine.backward_memo(), node.forward_state
+        watched = memo[forward] = memo.get(forward) or _Watched(node, forward)
+        watched.add(level.slots, tangents)
+        asked = mask_of(slots) & mask_of(level.feeders)
+        found = watched.contributions(node, asked) if asked else ()
+        return None, *tangents, *[found[slot] if asked >> slot & 1 else None for slot in level.feeders]
