@@ -1,7 +1,9 @@
 """Outputs and gradients of the tested backend against an fp64 eager run, with eager's own error as the yardstick."""
 
+import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,30 +58,46 @@ def worst_error(got: Results, eager: Results, exact: Results) -> tuple[float, st
     return worst
 
 
-def _step(runner: Contender) -> tuple[Results, Results]:
-    """A step's outputs, those that the loss ignores too, and its gradients."""
-    outputs: Results = {}
+class _Recorder:
+    """A contender, and all that its steps show to the training loop."""
 
-    def keep(tree: Any) -> None:
-        leaves = tree_flatten_with_path(tree)[0]
-        outputs.update({f"output{keystr(path)}": t.detach().clone() for path, t in leaves if isinstance(t, Tensor)})
+    def __init__(self, role: str, task: Task, settings: Settings) -> None:
+        self._outputs: Results = {}
+        self._in_hooks: Results = {}
+        self._runner = Contender(role, task, settings, self._keep_gradient)
 
-    runner.backward(runner.forward(keep))
-    gradients = {f"the gradient of {name}": gradient for name, gradient in runner.gradients().items()}
-    runner.finish()
-    return outputs, gradients
+    def _keep_outputs(self, micro_batch: int, tree: Any) -> None:
+        which = f" of micro-batch {micro_batch + 1}" if len(self._runner.micro_batches) > 1 else ""
+        for path, leaf in tree_flatten_with_path(tree)[0]:
+            if isinstance(leaf, Tensor):
+                self._outputs[f"output{keystr(path)}{which}"] = leaf.detach().clone()
+
+    def _keep_gradient(self, name: str, parameter: Tensor) -> None:
+        """Each call has its own entry, since a hook that fires twice steps its optimiser twice."""
+        if parameter.grad is not None:
+            keys = (f"the gradient of {name} in call {call} of its hook" for call in itertools.count(1))
+            self._in_hooks[next(key for key in keys if key not in self._in_hooks)] = parameter.grad.clone()
+
+    def step(self) -> tuple[Results, Results]:
+        """The outputs, those that the loss ignores too, and the gradients: as hooks saw them, and as they are left."""
+        runner, self._outputs, self._in_hooks = self._runner, {}, {}
+        for micro_batch in runner.micro_batches:
+            runner.backward(runner.forward(micro_batch, partial(self._keep_outputs, micro_batch)))
+        left = {f"the gradient of {name}": gradient for name, gradient in runner.gradients().items()}
+        runner.finish()
+        return self._outputs, self._in_hooks | left
 
 
 def check(task: Task, settings: Settings, blank: Row) -> list[Row]:
     """Compare every step up to the steady plan, since the first and the last may run different code."""
     runners = [
-        Contender(TESTED, task, settings),
-        Contender(EAGER, task, settings),
-        Contender(EAGER, task.to(settings.device, torch.float64), replace(settings, amp=False)),
+        _Recorder(TESTED, task, settings),
+        _Recorder(EAGER, task, settings),
+        _Recorder(EAGER, task.to(settings.device, torch.float64), replace(settings, amp=False)),
     ]
     before, worst, reason = compiler.counts(), 0.0, ""
     for step in range(warmup_steps(task, settings)):
-        for got, eager, exact in zip(*map(_step, runners)):
+        for got, eager, exact in zip(*(runner.step() for runner in runners)):
             share, words = worst_error(got, eager, exact)
             if share > worst:
                 worst, reason = share, f"step {step + 1}: {words}"

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,16 +60,38 @@ class ByHand(nn.Module):
         return self.read(self.model(*args, **kwargs))
 
 
-class Contender:
-    """One way to run a step, on its own copy of the task. A step is `forward`, `backward` and `finish`."""
+def _step_in_hook(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+    optimizer.step()
+    parameter.grad = None
 
-    def __init__(self, role: str, task: Task, settings: Settings) -> None:
+
+class Contender:
+    """One way to run a step, on its own copy of the task.
+
+    A step is `forward` and `backward` for each of `micro_batches`, and then `finish`.
+    """
+
+    def __init__(
+        self, role: str, task: Task, settings: Settings, watch: Callable[[str, Tensor], None] | None = None
+    ) -> None:
+        """If the task has optimisers in hooks, `watch` is given each parameter, by name, just before its own steps."""
         self.role, self.settings = role, settings
         self.task = task.to(settings.device)
         self.device = torch.device(settings.device)
         self.steps = 0
+        self.micro_batches = range(task.micro_batches)
         self._read = self.task.read
+        self._install_hooks(watch)
         self._call = self._compile()
+
+    def _install_hooks(self, watch: Callable[[str, Tensor], None] | None) -> None:
+        if not (make_optimizer := self.task.optimizer_in_hooks):
+            return
+        for name, parameter in self.task.model.named_parameters():
+            if parameter.requires_grad:
+                if watch:
+                    parameter.register_post_accumulate_grad_hook(partial(watch, name))
+                parameter.register_post_accumulate_grad_hook(partial(_step_in_hook, make_optimizer([parameter])))
 
     def _compile(self) -> Callable[..., Any]:
         model = self.task.model
@@ -83,29 +106,31 @@ class Contender:
             model, self._read = ByHand(model, self.task.read), everything
         return torch.compile(model, **arguments)
 
-    @property
-    def batch(self) -> Batch:
-        return self.task.batches[self.steps % len(self.task.batches)]
+    def _batch(self, micro_batch: int = 0) -> Batch:
+        return self.task.batches[(self.steps * self.task.micro_batches + micro_batch) % len(self.task.batches)]
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.settings.amp else contextlib.nullcontext()
 
-    def forward(self, observe: Callable[[Any], None] | None = None) -> Tensor:
-        """The loss. The outputs are let go, as in `loss(model(x)).backward()`."""
-        batch = self.batch
-        if self.task.before_step:
+    def forward(self, micro_batch: int = 0, observe: Callable[[Any], None] | None = None) -> Tensor:
+        """This micro-batch's share of the loss. The outputs are let go, as in `loss(model(x)).backward()`."""
+        batch = self._batch(micro_batch)
+        if self.task.before_step and micro_batch == 0:
             self.task.before_step(self.task.model)
         with self._autocast():
             outputs = self._call(*batch.args, **batch.kwargs)
             if observe:
                 observe(outputs)
-            return self.task.loss(self._read(outputs), batch)
+            loss = self.task.loss(self._read(outputs), batch)
+        return loss if self.task.micro_batches == 1 else loss / self.task.micro_batches
 
     def backward(self, loss: Tensor) -> None:
         loss.backward(inputs=self._leaves() if self.task.input_gradients_only else None)
 
     def _leaves(self) -> list[Tensor]:
-        return [tensor for tensor in self.batch.inputs() if tensor.requires_grad]
+        return [
+            tensor for index in self.micro_batches for tensor in self._batch(index).inputs() if tensor.requires_grad
+        ]
 
     def gradients(self) -> dict[str, Tensor | None]:
         inputs = {f"input {index}": leaf.grad for index, leaf in enumerate(self._leaves())}
@@ -118,7 +143,8 @@ class Contender:
         self.steps += 1
 
     def step(self) -> None:
-        self.backward(self.forward())
+        for micro_batch in self.micro_batches:
+            self.backward(self.forward(micro_batch))
         self.finish()
 
 
@@ -130,8 +156,8 @@ class Limit(Contender):
 
     def _whole_step(self, parameters: dict[str, Tensor], args: list[Tensor], target: list[Tensor]) -> Any:
         parameters = {name: value.detach().requires_grad_() for name, value in parameters.items()}
-        args = [arg.detach().requires_grad_(like.requires_grad) for arg, like in zip(args, self.batch.args)]
-        batch = Batch(tuple(args), self.batch.kwargs, *target)
+        args = [arg.detach().requires_grad_(like.requires_grad) for arg, like in zip(args, self._batch().args)]
+        batch = Batch(tuple(args), self._batch().kwargs, *target)
         with self._autocast():
             outputs = functional_call(self.task.model, parameters, batch.args, batch.kwargs)
             loss = self.task.loss(self.task.read(outputs), batch)
@@ -143,8 +169,8 @@ class Limit(Contender):
         self._call = torch.compile(graph, **compile_arguments(self.role, self.settings))
         return self._call(*inputs)
 
-    def forward(self, observe: Callable[[Any], None] | None = None) -> Tensor:
-        batch, parameters = self.batch, dict(self.task.model.named_parameters())
+    def forward(self, micro_batch: int = 0, observe: Callable[[Any], None] | None = None) -> Tensor:
+        batch, parameters = self._batch(), dict(self.task.model.named_parameters())
         loss, gradients = self._call(
             {name: value.detach() for name, value in parameters.items()},
             [arg.detach() for arg in batch.args],

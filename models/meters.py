@@ -27,7 +27,7 @@ def clock(device: torch.device) -> float:
 @dataclass(frozen=True)
 class Times:
     step: float
-    """Seconds for the forward, the loss and the backward."""
+    """Seconds for the forward, the loss and the backward, of every micro-batch."""
     backward: float
 
 
@@ -48,23 +48,24 @@ def time_steps(contender: Contender, steps: int) -> Times:
     """The mean of the next steps."""
     marks, device = [], contender.device
     for _ in range(steps):
-        start = _mark(device)
-        loss = contender.forward()
-        middle = _mark(device)
-        contender.backward(loss)
-        marks.append((start, middle, _mark(device)))
-        del loss
+        for micro_batch in contender.micro_batches:
+            start = _mark(device)
+            loss = contender.forward(micro_batch)
+            middle = _mark(device)
+            contender.backward(loss)
+            marks.append((start, middle, _mark(device)))
+            del loss
         contender.finish()
     clock(device)
     return Times(
-        statistics.fmean(_seconds(start, end) for start, _, end in marks),
-        statistics.fmean(_seconds(middle, end) for _, middle, end in marks),
+        sum(_seconds(start, end) for start, _, end in marks) / steps,
+        sum(_seconds(middle, end) for _, middle, end in marks) / steps,
     )
 
 
 def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Times]]:
     """One sample of each contender a round. The order rotates, and reverses so that neighbours change too."""
-    cycle = len(contenders[0].task.batches)
+    cycle = contenders[0].task.cycle
     slowest = max(time_steps(contender, cycle).step for contender in contenders)
     steps = cycle * math.ceil(SHORTEST_SAMPLE / (slowest * cycle))
     samples: dict[str, list[Times]] = {contender.role: [] for contender in contenders}
@@ -96,13 +97,13 @@ class Memory:
 
     peak: int
     held: int
-    """Alive once the loss is computed and the outputs are let go."""
+    """The most that one forward leaves alive, once the outputs are let go. Earlier gradients are no part of it."""
 
 
 def memory(contender: Contender) -> Memory:
-    """The most that any of the task's batches needs."""
+    """The most that any step of the task's cycle needs."""
     meter = _cuda_memory if contender.device.type == "cuda" else _cpu_memory
-    steps = [meter(contender) for _ in contender.task.batches]
+    steps = [meter(contender) for _ in range(contender.task.cycle)]
     return Memory(max(step.peak for step in steps), max(step.held for step in steps))
 
 
@@ -110,27 +111,34 @@ def _cuda_memory(contender: Contender) -> Memory:
     device = contender.device
     torch.cuda.synchronize(device)
     torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    loss = contender.forward()
-    held = torch.cuda.memory_allocated(device) - before
-    contender.backward(loss)
+    before, held = torch.cuda.memory_allocated(device), []
+    for micro_batch in contender.micro_batches:
+        before_forward = torch.cuda.memory_allocated(device)
+        loss = contender.forward(micro_batch)
+        held.append(torch.cuda.memory_allocated(device) - before_forward)
+        contender.backward(loss)
+        del loss
     torch.cuda.synchronize(device)
     contender.finish()
-    return Memory(torch.cuda.max_memory_allocated(device) - before, held)
+    return Memory(torch.cuda.max_memory_allocated(device) - before, max(held))
 
 
 def _cpu_memory(contender: Contender) -> Memory:
     """The CPU allocator keeps no statistics, but it tells the profiler of every allocation and release."""
-    marker = "between forward and backward"
+    marker = "before or after a forward"
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        loss = contender.forward()
-        with record_function(marker):
-            pass
-        contender.backward(loss)
-        del loss
+        for micro_batch in contender.micro_batches:
+            with record_function(marker):
+                pass
+            loss = contender.forward(micro_batch)
+            with record_function(marker):
+                pass
+            contender.backward(loss)
+            del loss
         contender.finish()
     assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() in ("[memory]", marker)]
     events.sort(key=lambda event: event.start_ns())
     alive = list(itertools.accumulate(event.nbytes() for event in events))
-    return Memory(max(alive), alive[[event.name() for event in events].index(marker)])
+    marked = [total for total, event in zip(alive, events) if event.name() == marker]
+    return Memory(max(alive), max(after - before for before, after in zip(marked[::2], marked[1::2])))

@@ -1,6 +1,7 @@
 """Time and memory of every contender on one task, in one process."""
 
 import gc
+import math
 import statistics
 import sys
 import time
@@ -20,8 +21,12 @@ GB = 1e9
 
 
 def warmup_steps(task: Task, settings: Settings) -> int:
-    """A second batch shape makes Dynamo compile a dynamic region, which then has to settle by itself."""
-    return settings.warmup + len(task.batches) - 1
+    """lazybwd settles by forwards, so `settings.warmup` counts those.
+
+    The last of them begins a whole step, because a plan has to meet both a missing `.grad` and an existing one.
+    A second batch shape makes Dynamo compile a dynamic region, which then has to settle by itself.
+    """
+    return math.ceil((settings.warmup - 1) / task.micro_batches) + task.cycle
 
 
 def _python_blocks() -> int:
@@ -32,7 +37,7 @@ def _python_blocks() -> int:
 def _warm_up(runner: Contender) -> dict[str, Any]:
     """Take a contender from cold caches to its steady state, and return the columns that tell of it."""
     if runner.role == EAGER:
-        meters.time_steps(runner, EAGER_WARMUP * len(runner.task.batches))
+        meters.time_steps(runner, EAGER_WARMUP * runner.task.cycle)
         return {}
     before = compiler.counts()
     if not runner.settings.compile_rounds:

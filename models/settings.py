@@ -103,7 +103,7 @@ def add_process_flags(parser: argparse.ArgumentParser, repeat: int = Settings.re
     """The flags of the commands that measure in child processes."""
     add = parser.add_argument
     add("-n", "--repeat", type=positive, default=repeat, help="timed rounds (%(default)s)")
-    add("--warmup", type=positive, default=Settings.warmup, help="steps to reach the steady plan (%(default)s)")
+    add("--warmup", type=positive, default=Settings.warmup, help="forwards to reach the steady plan (%(default)s)")
     add("--timeout", type=float, default=Settings.timeout, help="seconds for each process (%(default)s)")
 
 

@@ -35,7 +35,7 @@ def everything(outputs: Any) -> Any:
 class Task:
     model: nn.Module
     batches: list[Batch]
-    """Steps take these in turn."""
+    """Forwards take these in turn."""
     loss: Callable[[Any, Batch], Tensor]
     """Of what `read` gives. It always runs outside the compiled model."""
     read: Callable[[Any], Any] = everything
@@ -48,6 +48,21 @@ class Task:
     input_gradients_only: bool = False
     higher_order: bool = False
     """The loss differentiates the model, which stock refuses."""
+    micro_batches: int = 1
+    """The forwards of one step. Each is followed by its backward, and their gradients add up in `.grad`."""
+    optimizer_in_hooks: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None
+    """Makes an optimiser for each parameter, which a hook steps during the backward."""
+
+    def __post_init__(self) -> None:
+        if self.micro_batches < 1 or len(self.batches) % self.micro_batches:
+            raise ValueError(f"{len(self.batches)} batches do not make steps of {self.micro_batches} micro-batches")
+        if self.higher_order and (self.micro_batches > 1 or self.optimizer_in_hooks):
+            raise ValueError("a higher-order step is traced whole, so it can have neither micro-batches nor hooks")
+
+    @property
+    def cycle(self) -> int:
+        """The steps after which the batches repeat."""
+        return len(self.batches) // self.micro_batches
 
     @property
     def batch_size(self) -> int:

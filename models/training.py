@@ -29,12 +29,15 @@ def train(runner: Contender, steps: int, make_optimiser: Callable[..., torch.opt
     before, losses, first = compiler.counts(), [], {}
     with compiler.own_dynamo_state(), trange(steps, desc=f"{title(runner):>16}", unit="step") as progress:
         for step in progress:
-            loss = runner.forward()
-            runner.backward(loss)
+            shares = []
+            for micro_batch in runner.micro_batches:
+                loss = runner.forward(micro_batch)
+                runner.backward(loss)
+                shares.append(loss.item())
             if step == 0:
                 first = {name: None if g is None else g.clone() for name, g in runner.gradients().items()}
             optimiser.step()
             runner.finish()
-            losses.append(loss.item())
+            losses.append(sum(shares))
             progress.set_postfix(loss=f"{losses[-1]:.4f}")
     return Training(losses, first, compiler.counts_since(before))
