@@ -45,6 +45,10 @@ def llama(layers: int, width: int, heads: int, inner: int, vocabulary: int) -> d
 LLAMA = Size(llama(2, 576, 9, 1536, 49_152), 2, 256, "HuggingFaceTB/SmolLM2-135M")
 MEDIUM_LLAMA = Size(llama(2, 384, 6, 1024, 4096), 4, 128)
 SMALL_LLAMA = Size(llama(1, 48, 3, 96, 200), 2, 16)
+WIDE_LLAMA = Size(encoder(3, 768, 12, 3072, vocab_size=2048, tie_word_embeddings=False), 1, 128)
+"""Its gradients outweigh its activations, as a large model's do on a small micro-batch."""
+SMALL_WIDE_LLAMA = Size(encoder(2, 48, 3, 192, vocab_size=200, tie_word_embeddings=False), 1, 16)
+MICRO_BATCHES = 4
 CLIP = Size(encoder(4, 768, 12, 3072, image_size=224, patch_size=16), 2, weights="openai/clip-vit-base-patch16")
 SMALL_CLIP = Size(encoder(2, 32, 2, 64, image_size=32, patch_size=8), 2)
 BERT = Size(encoder(2, 384, 6, 1536, vocab_size=4096), 8, 128)
@@ -67,6 +71,18 @@ def embeddings(size: Size, settings: Settings) -> Task:
 def labels(size: Size, settings: Settings) -> Task:
     model = size.create("LlamaForCausalLM", settings)
     return with_labels(model, [size.tokens(model, settings)])
+
+
+def accumulation(size: Size, settings: Settings) -> Task:
+    model = size.create("LlamaForCausalLM", settings)
+    task = with_labels(model, [size.tokens(model, settings) for _ in range(MICRO_BATCHES)])
+    return replace(task, micro_batches=MICRO_BATCHES, by_hand=False)
+
+
+def optimizer_in_hooks(size: Size, settings: Settings) -> Task:
+    """As in PyTorch's tutorial on fusing the optimiser's step into the backward."""
+    sgd = partial(torch.optim.SGD, lr=1e-3, foreach=False)
+    return replace(labels(size, settings), optimizer_in_hooks=sgd, by_hand=False)
 
 
 def _logits(outputs: Any) -> Tensor:
@@ -135,6 +151,8 @@ _workload = partial(Workload, suite="huggingface")
 WORKLOADS = [
     _workload("llama_hidden_states", group="target", build=partial(embeddings, LLAMA)),
     _workload("llama_labels", group="target", build=partial(labels, LLAMA)),
+    _workload("llama_accumulation", group="target", build=partial(accumulation, WIDE_LLAMA)),
+    _workload("llama_optimizer_in_hooks", group="target", build=partial(optimizer_in_hooks, WIDE_LLAMA)),
     _workload("clip_penultimate", group="target", build=partial(penultimate_layer, CLIP)),
     _workload("bert_classification", group="control", build=partial(text_classification, BERT)),
     _workload("llama_lora_padded", group="control", build=partial(lora_padded, MEDIUM_LLAMA)),
@@ -142,6 +160,8 @@ WORKLOADS = [
     *(_workload(f"small_{name}", group="accuracy", build=partial(small, name)) for name in SMALL_CONFIGS),
     _workload("small_llama", group="accuracy", build=partial(labels, SMALL_LLAMA)),
     _workload("small_llama_hidden_states", group="accuracy", build=partial(embeddings, SMALL_LLAMA)),
+    _workload("small_llama_accumulation", group="accuracy", build=partial(accumulation, SMALL_WIDE_LLAMA)),
+    _workload("small_llama_optimizer_in_hooks", group="accuracy", build=partial(optimizer_in_hooks, SMALL_WIDE_LLAMA)),
     _workload("small_llama_lora_padded", group="accuracy", build=partial(lora_padded, SMALL_LLAMA)),
     _workload(
         "small_llama_blocks",
