@@ -4,8 +4,7 @@ import gc
 import math
 import statistics
 import sys
-import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +17,9 @@ from models.task import Task
 
 EAGER_WARMUP = 2
 GB = 1e9
+COMPILES = ("unique_graphs", "plans", "variants")
+NOTICEABLE = 0.02
+"""Of the first step's time. A step that is late by this much is taken to have compiled, even if no counter moved."""
 
 
 def warmup_steps(task: Task, settings: Settings) -> int:
@@ -34,60 +36,104 @@ def _python_blocks() -> int:
     return sys.getallocatedblocks()
 
 
-def _warm_up(runner: Contender) -> dict[str, Any]:
-    """Take a contender from cold caches to its steady state, and return the columns that tell of it."""
+@dataclass(frozen=True)
+class WarmUp:
+    """A contender's steps from cold caches."""
+
+    seconds: list[float]
+    compiled: list[bool]
+
+    def until_settled(self, steady: float) -> list[float]:
+        """The times up to the last step that compiled. Later ones would add only their noise, and be slow to repeat."""
+        late = steady + NOTICEABLE * self.seconds[0]
+        unsettled = (index for index, seconds in enumerate(self.seconds) if self.compiled[index] or seconds > late)
+        return self.seconds[: max(unsettled, default=0) + 1]
+
+
+def _take_steps(runner: Contender, steps: int) -> WarmUp:
+    seconds, compiled = [], []
+    for _ in range(steps):
+        before = compiler.counts()
+        seconds.append(meters.time_steps(runner, 1).step)
+        counts = compiler.counts_since(before)
+        compiled.append(any(counts[name] for name in COMPILES))
+    return WarmUp(seconds, compiled)
+
+
+def _warm_up(runner: Contender) -> tuple[dict[str, Any], WarmUp | None]:
+    """Take a contender to its steady state. Returns the columns that tell of it, and its steps if they were timed."""
     if runner.role == EAGER:
         meters.time_steps(runner, EAGER_WARMUP * runner.task.cycle)
-        return {}
-    before = compiler.counts()
+        return {}, None
+    before, steps = compiler.counts(), warmup_steps(runner.task, runner.settings)
     if not runner.settings.compile_rounds:
         with compiler.own_dynamo_state():
-            meters.time_steps(runner, warmup_steps(runner.task, runner.settings))
-        return dict(compiler.counts_since(before))
+            meters.time_steps(runner, steps)
+        return dict(compiler.counts_since(before)), None
     with compiler.cold_caches(), compiler.own_dynamo_state():
         blocks = _python_blocks()
-        start = time.perf_counter()
-        first = meters.time_steps(runner, 1).step
-        for _ in range(warmup_steps(runner.task, runner.settings) - 1):
-            runner.step()
-        seconds = meters.clock(runner.device) - start
+        warm_up = _take_steps(runner, steps)
         blocks = _python_blocks() - blocks
-    columns = {"compilation_latency": first, "warmup_latency": seconds, "python_blocks": blocks}
-    return columns | compiler.counts_since(before)
+    columns = {"warmup_latency": sum(warm_up.seconds), "python_blocks": blocks}
+    return columns | compiler.counts_since(before), warm_up
 
 
-def _cold_compiles(task: Task, settings: Settings, first: dict[str, float]) -> dict[str, list[float]]:
-    """`first` is the round of the warm-up, which lazybwd leads. Whoever leads pays for imports, so they take turns."""
-    seconds = {role: [first[role]] for role in (TESTED, STOCK)}
-    for lap in range(1, settings.compile_rounds):
+def _cold_compiles(task: Task, settings: Settings, first: dict[str, list[float]]) -> dict[str, list[list[float]]]:
+    """By role, the times of each round's steps, of which later rounds take as many as `first` has.
+
+    `first` is the round of the warm-up, which lazybwd leads. Whoever leads pays for imports, so they take turns.
+    """
+    rounds = {role: [seconds] for role, seconds in first.items()}
+    for lap in range(1, settings.compile_rounds if STOCK in first else 1):
         for role in (STOCK, TESTED) if lap % 2 else (TESTED, STOCK):
             torch.compiler.reset()
             runner = contender(role, task, settings)
             gc.collect()
             with compiler.cold_caches(), compiler.own_dynamo_state():
-                seconds[role].append(meters.time_steps(runner, 1).step)
-    return seconds
+                rounds[role].append(_take_steps(runner, len(first[role])).seconds)
+    return rounds
+
+
+def fill_compile_times(rows: dict[str, Row], rounds: dict[str, list[list[float]]], steady: dict[str, float]) -> None:
+    """`rounds` is as `_cold_compiles` gives it, and `steady` has the seconds of a step once nothing compiles."""
+    firsts = {role: [seconds[0] for seconds in laps] for role, laps in rounds.items()}
+    settles = {role: [sum(seconds) - len(seconds) * steady[role] for seconds in laps] for role, laps in rounds.items()}
+    # Noise can outweigh a very short compile. No figure is then better than a negative one.
+    settles = {role: times for role, times in settles.items() if min(times) > 0}
+    for role, times in firsts.items():
+        row, paired = rows[role], role in (TESTED, STOCK)
+        row.compilation_latency = statistics.median(times)
+        if paired and STOCK in firsts:
+            row.compile_ratio_low, row.compile_ratio, row.compile_ratio_high = meters.paired_ratio(times, firsts[STOCK])
+        if role in settles:
+            row.settle_latency = statistics.median(settles[role])
+            if paired and STOCK in settles:
+                row.settle_ratio_low, row.settle_ratio, row.settle_ratio_high = meters.paired_ratio(
+                    settles[role], settles[STOCK]
+                )
 
 
 def _ratio(a: float | None, b: float | None) -> float | None:
     return a / b if a is not None and b else None
 
 
-def warmed_up(task: Task, settings: Settings, blank: Row) -> tuple[list[Contender], dict[str, Row]]:
-    """The contenders in their steady state, and by role a row for each, filled in from `blank`."""
+def warmed_up(task: Task, settings: Settings, blank: Row) -> tuple[list[Contender], dict[str, Row], dict[str, WarmUp]]:
+    """The contenders in their steady state, and by role a row for each, filled in from `blank`, and its warm-up."""
     if settings.compile_rounds:
         compiler.pay_one_off_costs(task, settings)
     runners = [contender(role, task, settings) for role in roles(task)]
-    rows = {
-        runner.role: replace(
-            blank, contender=runner.role, backend=backend_of(runner.role, settings), **_warm_up(runner)
-        )
-        for runner in runners
-    }
-    return runners, rows
+    rows, warm_ups = {}, {}
+    for runner in runners:
+        columns, warm_up = _warm_up(runner)
+        rows[runner.role] = replace(blank, contender=runner.role, backend=backend_of(runner.role, settings), **columns)
+        if warm_up:
+            warm_ups[runner.role] = warm_up
+    return runners, rows, warm_ups
 
 
-def measure(task: Task, settings: Settings, runners: list[Contender], rows: dict[str, Row]) -> list[Row]:
+def measure(
+    task: Task, settings: Settings, runners: list[Contender], rows: dict[str, Row], warm_ups: dict[str, WarmUp]
+) -> list[Row]:
     """Completes what `warmed_up` began. `runners` is emptied."""
     # A full collection of what the compilers left would land in somebody's sample.
     gc.freeze()
@@ -119,12 +165,7 @@ def measure(task: Task, settings: Settings, runners: list[Contender], rows: dict
         )
         row.held_mem, row.held_ratio = memory[role].held / GB, _ratio(memory[role].held, memory[baseline].held)
     runners.clear()
-    if baseline == STOCK and settings.compile_rounds:
-        seconds = _cold_compiles(task, settings, {role: row.compilation_latency or 0 for role, row in rows.items()})
-        for role, times in seconds.items():
-            row = rows[role]
-            row.compilation_latency = statistics.median(times)
-            row.compile_ratio_low, row.compile_ratio, row.compile_ratio_high = meters.paired_ratio(
-                times, seconds[STOCK]
-            )
+    steady = {role: statistics.median(times) for role, times in steps.items()}
+    first = {role: warm_up.until_settled(steady[role]) for role, warm_up in warm_ups.items()}
+    fill_compile_times(rows, _cold_compiles(task, settings, first), steady)
     return list(rows.values())

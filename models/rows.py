@@ -70,6 +70,14 @@ class Row:
     replays: int | None = None
     copies: int | None = None
 
+    # New columns go last, so that the others keep their places.
+    settle_latency: float | None = None
+    """Seconds from cold caches to the steady state, less what the same steps take once it is reached."""
+    settle_ratio: float | None = None
+    """Over stock's in the same round."""
+    settle_ratio_low: float | None = None
+    settle_ratio_high: float | None = None
+
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -25,9 +25,9 @@ def run_here(name: str, settings: Settings, accuracy: bool, blank: Row) -> list[
     blank = replace(blank, batch_size=task.batch_size)
     if accuracy:
         return check(task, settings, blank)
-    runners, rows = performance.warmed_up(task, settings, blank)
+    warm = performance.warmed_up(task, settings, blank)
     turn.wait_until_alone()
-    return performance.measure(task, settings, runners, rows)
+    return performance.measure(task, settings, *warm)
 
 
 def run_apart(name: str, settings: Settings, accuracy: bool, log: Path | None = None) -> list[Row]:

@@ -56,11 +56,9 @@ def _share(ratio: float | None, amount: float | None, unit: str, scale: float = 
     return f"{amount * scale:.1f} {unit}" if ratio is None else f"{ratio:.2f} ({amount * scale:.1f} {unit})"
 
 
-def _compile_time(row: Row) -> str:
-    seconds = _share(None, row.compilation_latency, "s")
-    if row.compile_ratio is None:
-        return seconds
-    return f"{row.compile_ratio:.2f} ({row.compile_ratio_low:.2f}-{row.compile_ratio_high:.2f}), {seconds}"
+def _compile_time(latency: float | None, ratio: float | None, low: float | None, high: float | None) -> str:
+    seconds = _share(None, latency, "s")
+    return seconds if ratio is None else f"{ratio:.2f} ({low:.2f}-{high:.2f}), {seconds}"
 
 
 def _other(row: Row | None) -> str:
@@ -78,7 +76,8 @@ def _performance_line(result: Result) -> list[str]:
         _spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
         _share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
         _share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
-        _compile_time(row),
+        _compile_time(row.compilation_latency, row.compile_ratio, row.compile_ratio_low, row.compile_ratio_high),
+        _compile_time(row.settle_latency, row.settle_ratio, row.settle_ratio_low, row.settle_ratio_high),
         _other(result.get("eager") if row.baseline != "eager" else None),
         _other(result.get("by hand") or result.get("limit")),
         _notes(row),
@@ -91,13 +90,13 @@ def _mean_line(group: str, rows: list[Row]) -> list[str]:
         return _number(statistics.geometric_mean(values), suffix) if all(values) else ""
 
     speed = [mean("step_speedup", "x"), mean("backward_speedup", "x")]
-    shares = [mean("peak_ratio"), mean("held_ratio"), mean("compile_ratio")]
+    shares = [mean("peak_ratio"), mean("held_ratio"), mean("compile_ratio"), mean("settle_ratio")]
     return [f"**{group}**, geometric mean of {len(rows)}", rows[0].baseline, *speed, *shares, "", "", ""]
 
 
 def performance_table(rows: Iterable[Row]) -> str:
     header = ["Workload", "Baseline", "Step", "Backward", "Peak memory", "Held for backward", "Cold compile"]
-    header += ["Eager: step / peak / held", "By hand or limit: step / peak / held", "Notes"]
+    header += ["Compile to steady state", "Eager: step / peak / held", "By hand or limit: step / peak / held", "Notes"]
     results = by_workload(rows)
     groups: dict[str, list[Row]] = {}
     for row in (result["tested"] for result in results):
