@@ -35,6 +35,9 @@ def parts(small: bool) -> list[Part]:
         # With a few small images, the one ReLU that bf16 happens to flip decides a channel's error, in stock too.
         Job("small_resnet_features", {**amp, "batch_size": 128}) if small else Job("resnet18_features", amp),
         Job("small_cait", bfloat16),
+        Job("small_llama_accumulation", amp),
+        # In bf16, rounding would hide a weight that was stepped while the backward still had to read it.
+        Job("small_llama_optimizer_in_hooks"),
     )
     models = (
         Job("gpu_llama_labels", bfloat16),
@@ -48,6 +51,8 @@ def parts(small: bool) -> list[Part]:
         Job("tiny_region"),
     )
     more = (
+        Job("gpu_llama_accumulation", bfloat16),
+        Job("gpu_llama_optimizer_in_hooks", bfloat16),
         Job("gpu_llama_hidden_states", bfloat16),
         Job("gpu_bert", {**amp, "mode": "reduce-overhead", "batch_size": 2 if small else 8}),
     )

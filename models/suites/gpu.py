@@ -14,6 +14,10 @@ from models.task import Task, Workload, classification
 
 LLAMA = Size(encoder(16, 2048, 32, 8192, num_key_value_heads=8, vocab_size=128_256, tie_word_embeddings=True), 2, 2048)
 """The shape of Llama 3.2 1B."""
+WIDE_LLAMA = Size(
+    encoder(8, 2048, 32, 8192, num_key_value_heads=8, vocab_size=32_000, tie_word_embeddings=False), 1, 1024
+)
+"""Half of those layers, to compile within a short part's time, and a vocabulary that does not outweigh them."""
 BERT = Size(encoder(12, 768, 12, 3072), 32, 512, "google-bert/bert-base-uncased")
 SMALL_BERT = Size(huggingface.SMALL_TEXT, 2, 16)
 
@@ -36,9 +40,12 @@ def _workload(name: str, suite: str, build: Callable[[Any, Settings], Task], lar
 
 _IMAGENET: tuple[int, int, dict[str, Any]] = (128, 224, {})
 _SMALL_VIT = (2, 32, {**timm_models.PATCHES, "depth": 1, "num_heads": 2})
+_WIDE_LLAMAS = (WIDE_LLAMA, huggingface.SMALL_WIDE_LLAMA)
 WORKLOADS = [
     _workload("gpu_llama_labels", "huggingface", huggingface.labels, LLAMA, huggingface.SMALL_LLAMA),
     _workload("gpu_llama_hidden_states", "huggingface", huggingface.embeddings, LLAMA, huggingface.SMALL_LLAMA),
+    _workload("gpu_llama_accumulation", "huggingface", huggingface.accumulation, *_WIDE_LLAMAS),
+    _workload("gpu_llama_optimizer_in_hooks", "huggingface", huggingface.optimizer_in_hooks, *_WIDE_LLAMAS),
     _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),
     _workload("gpu_vit", "timm", partial(_classifier, "vit_base_patch16_224"), _IMAGENET, _SMALL_VIT),
     _workload("gpu_resnet", "timm", partial(_classifier, "resnet50"), _IMAGENET, (2, 64, timm_models.SMALL_RESNET)),

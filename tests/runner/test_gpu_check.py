@@ -113,6 +113,8 @@ def test_the_parts_fit_their_time_limits():
     ("name", "millions", "elements"),
     [
         ("gpu_llama_labels", 1236, 4096),
+        ("gpu_llama_accumulation", 618, 1024),
+        ("gpu_llama_optimizer_in_hooks", 618, 1024),
         ("gpu_bert", 109, 32 * 512),
         ("gpu_vit", 87, 128 * 3 * 224 * 224),
         ("gpu_resnet", 26, 128 * 3 * 224 * 224),
