@@ -28,6 +28,7 @@ def test_a_crash_is_a_row_and_the_other_rows_survive(tmp_path, capsys):
     assert by_role["by hand"].held_mem < tested.held_mem < by_role["stock"].held_mem / 2
     assert tested.step_speedup_low <= tested.step_speedup <= tested.step_speedup_high
     assert tested.compile_ratio_low < tested.compile_ratio < tested.compile_ratio_high
+    assert 0 < tested.settle_ratio_low < tested.settle_ratio < tested.settle_ratio_high
     assert (tested.plans, tested.fallbacks) == (2, 0)
     assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
