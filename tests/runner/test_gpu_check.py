@@ -32,38 +32,41 @@ def written(folder):
     return {path.name: path.stat().st_mtime_ns for path in (folder / "logs").glob("*.log")}
 
 
-def test_a_later_call_adds_its_part_to_the_earlier_results(tmp_path):
-    some = "--backend lazybwd_eager --tests fp32_island -k norm_sum"
-    make(tmp_path, f"{some} --part tests")
+@pytest.mark.parametrize(
+    ("workloads", "first_parts", "first_logs", "later_parts"),
+    [
+        pytest.param("norm_sum", "layouts", {"layouts-norm_sum.log"}, "tests layouts", id="short"),
+        pytest.param(
+            "cait|gpu_vit|norm_sum|gpu_llama_hidden",
+            "tests accuracy",
+            {"tests.log", "accuracy-small_cait.log"},
+            "accuracy models layouts more",
+            id="every part",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_later_call_adds_its_parts_and_repeats_no_finished_one(
+    workloads, first_parts, first_logs, later_parts, tmp_path
+):
+    some = f"--backend lazybwd_eager --tests fp32_island -k '{workloads}'"
+    make(tmp_path, f"{some} --part {first_parts}")
     first = written(tmp_path)
-    assert "layouts: norm_sum" in (tmp_path / "summary.md").read_text().split("Left for a later call")[1]
-
-    printed = make(tmp_path, f"{some} --part layouts")
-    assert first.items() < written(tmp_path).items()
-    assert "Tests passed in part: 1 passed" in printed
-    rows = read_csv(tmp_path / "layouts.csv")
-    assert {row.contender for row in rows} == {"eager", "stock", "tested"}
-    assert all(row.status == "ok" and row.step_speedup > 0 and not row.fallbacks for row in rows)
-
-
-@pytest.mark.slow
-def test_every_part_runs_and_a_later_call_goes_on_from_the_last(tmp_path):
-    some = "--backend lazybwd_eager --tests fp32_island -k 'cait|gpu_vit|norm_sum|gpu_llama_hidden'"
-    make(tmp_path, f"{some} --part tests accuracy")
-    first = written(tmp_path)
-    assert set(first) == {"tests.log", "accuracy-small_cait.log"}
+    assert set(first) == first_logs
     assert "models: gpu_vit" in (tmp_path / "summary.md").read_text().split("Left for a later call")[1]
 
-    printed = make(tmp_path, f"{some} --part accuracy models layouts more")
+    printed = make(tmp_path, f"{some} --part {later_parts}")
     assert first.items() < written(tmp_path).items()
     assert (tmp_path / "summary.md").read_text() in printed
     assert "Tests passed in part: 1 passed" in printed
-    assert [row.accuracy for row in read_csv(tmp_path / "accuracy.csv")] == ["pass"]
-    for part in ("models", "layouts", "more"):
+    for part in set(later_parts.split()) - {"tests"}:
         rows = read_csv(tmp_path / f"{part}.csv")
-        assert {row.contender for row in rows} == {"eager", "stock", "tested"}
-        assert all(row.status == "ok" and row.step_speedup > 0 and not row.fallbacks for row in rows)
-        assert rows[0].name in printed.split("Left for a later call")[0]
+        assert f"| {rows[0].name}" in printed
+        if part == "accuracy":
+            assert [row.accuracy for row in rows] == ["pass"]
+        else:
+            assert {row.contender for row in rows} == {"eager", "stock", "tested"}
+            assert all(row.status == "ok" and row.step_speedup > 0 and not row.fallbacks for row in rows)
 
 
 @pytest.mark.slow
@@ -76,13 +79,16 @@ def test_all_of_it_passes_through_inductor(tmp_path):
 def test_a_workload_that_hangs_is_stopped_in_time_for_the_others_and_is_tried_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     (tmp_path / "logs").mkdir()
-    hangs, crashes = Job("runner_workloads:hangs"), Job("runner_workloads:crashes")
-    part = Part("some", 1, (hangs, crashes))
-    run.run_jobs(part, part.jobs, DEBUG, tmp_path, 2, 30)
-    rows = {row.name: row for row in run.rows_of(part, tmp_path)}
-    assert "the others had to be timed" in rows[hangs.workload].reason
-    assert [rows[job.workload].status for job in part.jobs] == ["timeout", "fail_to_run"]
-    assert run.unfinished(part, DEBUG, tmp_path) == [hangs, crashes]
+    crashes, hangs = Job("runner_workloads:crashes"), Job("runner_workloads:hangs")
+    part = Part("some", 1, (crashes, hangs, Job(hangs.workload, {"amp": True})))
+    run.run_jobs(part, part.jobs[:1], DEBUG, tmp_path, 2, 100)
+    # This leaves one second to compile, so that the test need not wait. The crash could not be reached in that time.
+    monkeypatch.setattr(run, "TIMING_SHARE", 0.99)
+    run.run_jobs(part, part.jobs[1:], DEBUG, tmp_path, 2, 100)
+    rows = run.rows_of(part, tmp_path)
+    assert [row.status for row in rows] == ["fail_to_run", "timeout", "timeout"]
+    assert all("the others had to be timed" in row.reason for row in rows[1:])
+    assert run.unfinished(part, DEBUG, tmp_path) == list(part.jobs)
 
 
 def test_nobody_is_timed_while_another_process_compiles(tmp_path):
