@@ -86,7 +86,7 @@ def _terms(value: Node, views: list[Node], own_users: int, split_sums: bool) -> 
 
 def _is_scattered(term: _Term, split_sums: bool) -> bool:
     value = term.value
-    if term.is_shared or term.views or not (operators.is_index_put(value) and _is_wide(value)):
+    if term.is_shared or term.views or not _is_wide(value):
         return False
     return operators.accumulates(value) if split_sums else operators.scatters_into_zeros(value)
 
@@ -107,12 +107,26 @@ def _add_term(total: Node, term: _Term, split_sums: bool) -> None:
         if value.target in (aten.mm.default, aten.bmm.default) and not term.is_shared and order is not None:
             graph.call_function(ADD_MATMUL, (total, order, *value.args))
         elif _is_scattered(term, split_sums):
-            graph.call_function(aten.index_put_.default, (total, *value.args[1:3], True))
+            graph.call_function(aten.index_put_.default, (total, *_indices_and_values(value), True))
         else:
             add = aten.add_.Tensor if operators.fuses(operators.base_of(value)) else ADD
             for view in term.views:
                 value = graph.call_function(view.target, (value, *view.args[1:]))  # type: ignore[arg-type]
             graph.call_function(add, (total, value))
+
+
+def _indices_and_values(scatter: Node) -> tuple[Any, Any]:
+    arguments: Any = scatter.args
+    if operators.is_index_put(scatter):
+        return arguments[1:3]
+    # A masked scatter has no form in place. Where its mask is false, its indices may be out of range.
+    (_, mask, indices, values), call, layout = arguments, scatter.graph.call_function, spec(scatter)
+    zero = call(aten.full.default, ([], 0), {"dtype": layout.dtype, "device": layout.device})
+    clamped = [
+        index and call(aten.clamp_max.default, (call(aten.clamp_min.default, (index, -size)), size - 1))
+        for index, size in zip(indices, layout.size)
+    ]
+    return clamped, call(aten.where.self, (mask, values, zero))
 
 
 def _order_before(views: list[Node], layout: TensorSpec) -> list[int] | None:
