@@ -53,6 +53,13 @@ def unpadded(inductor):
         yield inductor
 
 
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """Even a small model adds its gradients in place, and runs in stages."""
+    for name in ("SMALLEST_ADDED", "LEAST_ADDED", "SMALLEST_STAGE"):
+        monkeypatch.setattr(f"lazybwd.planning.worth.{name}", 0)
+
+
 @pytest.fixture(params=["debug", "inductor"])
 def both(request):
     return request.getfixturevalue(request.param)

@@ -74,7 +74,7 @@ def _terms(value: Node, views: list[Node], own_users: int, split_sums: bool) -> 
     arguments: Any = value.args
     if len(value.users) > own_users:
         return [_Term(value, views, True)]
-    if value.target in (aten.permute.default, aten.t.default) or operators.is_reshape(value):
+    if value.target in (aten.permute.default, aten.t.default, aten.transpose.int) or operators.is_reshape(value):
         return _terms(arguments[0], [value, *views], 1, split_sums)
     if split_sums and _is_plain_sum(value):
         return [term for each in arguments for term in _terms(each, views, 1, split_sums)]
@@ -132,12 +132,20 @@ def _indices_and_values(scatter: Node) -> tuple[Any, Any]:
 def _order_before(views: list[Node], layout: TensorSpec) -> list[int] | None:
     """The permutation of `.grad` that undoes the views, but for a first reshape. None if there is none."""
     order = list(range(len(layout.size)))
+    views = [view for view in views if not (operators.is_reshape(view) and _keeps_size(view))]
     for view in reversed(views):
         if operators.is_reshape(view):
             return order if view is views[0] and order == layout.dense_order() else None
-        dims: Any = view.args[1] if view.target is aten.permute.default else range(len(order))[::-1]
-        order = [each for _, each in sorted(zip((dim % len(order) for dim in dims), order))]
+        # Each dimension has its own size here, so the view shows where it goes.
+        target: Any = view.target
+        dims = target(torch.empty(tuple(range(len(order))), device="meta"), *view.args[1:]).shape
+        order = [each for _, each in sorted(zip(dims, order))]
     return order
+
+
+def _keeps_size(view: Node) -> bool:
+    before, after = spec(view.all_input_nodes[0]), spec(view)
+    return bool(before and after) and before.size == after.size
 
 
 def _erase_unused(gradient: Node) -> None:

@@ -89,7 +89,8 @@ class _Splitter:
     def _assign(self, staging: Staging, weights: Mapping[int, int]) -> dict[Node, int]:
         last, deadlines = len(staging.starts), dict[Node, int]()
         for node in self._backward.inputs:
-            deadlines[node] = self._due.get(node.meta.get("grad_of", weights.get(node.meta["arg"])), last)
+            index: Any = node.meta.get("grad_of", weights.get(node.meta["arg"]))
+            deadlines[node] = self._due.get(index, last)
         needed_in: dict[Node, int] = {}
         for stage, indices in reversed(list(enumerate(self._gradients))):
             needed_in |= {node: stage for index in indices for node in self._behind(index)}
@@ -128,8 +129,8 @@ class _Splitter:
 
         def copy(node: Node) -> Node:
             if node not in copies:
-                arguments: Any = map_arg((node.args, node.kwargs), copy)
-                copies[node] = graph.create_node(node.op, node.target, *arguments, _stem(node))
+                args, kwargs = map_arg(node.args, copy), map_arg(node.kwargs, copy)
+                copies[node] = graph.create_node(node.op, node.target, args, kwargs, _stem(node))
                 copies[node].meta = dict(node.meta)
             return copies[node]
 

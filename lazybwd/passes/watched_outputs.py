@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch.fx import Node
 
@@ -14,8 +15,13 @@ from lazybwd.passes import build
 
 
 def marks(backward: SpecGraph) -> dict[int, Node]:
-    """By the slot of their output's tangent."""
-    return {node.args[1]: node for node in backward.graph.find_nodes(op="call_function", target=WHOLE)}
+    """By the slot of their output's tangent, later outputs first."""
+    return {slots_of(node)[-1]: node for node in backward.graph.find_nodes(op="call_function", target=WHOLE)}
+
+
+def slots_of(mark: Any) -> list[int]:
+    """An output that is returned several times has as many slots, and its tangent arrives in the last."""
+    return mark.args[1]
 
 
 def rewritten(backward: SpecGraph, watch: Watch, tangents: Sequence[int]) -> SpecGraph:

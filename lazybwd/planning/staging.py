@@ -41,8 +41,9 @@ def choose(plan: Plan, hooked: Hooked) -> Staging | str:
         return "its backward has collectives, mutations or other effects"
     if not all(_has_known_sizes(plan, node) for node in backward.graph.nodes):
         return "it has sizes that depend on data"
-    staging = _Walk(plan, backward).staging(hooked)
-    return staging if staging.starts else "it is too small to gain"
+    has_steps = any(map(_is_step, backward.graph.nodes))
+    staging = _Walk(plan, backward).staging(hooked) if has_steps else None
+    return staging if staging and staging.starts else "it is too small to gain"
 
 
 def _has_known_sizes(plan: Plan, node: Node) -> bool:
@@ -51,14 +52,17 @@ def _has_known_sizes(plan: Plan, node: Node) -> bool:
     return not isinstance(spec(node), TensorSpec) or plan.args.symbols.knows(spec(node))
 
 
+def _is_step(node: Node) -> bool:
+    return node.op == "call_function" and "position" in node.meta and not stages.is_repeated(node)
+
+
 class _Walk:
     """A step is one node that computes something. A stage is a run of steps."""
 
     def __init__(self, plan: Plan, backward: SpecGraph) -> None:
         self._plan, self._hints, sources = plan, plan.traced.uncompiled.size_hints, stages.sources(backward.graph)
-        calls = [node for node in backward.graph.nodes if node.op == "call_function" and not stages.is_repeated(node)]
-        self._steps = [node for node in calls if "position" in node.meta]
-        step_of, last = {node: step for step, node in enumerate(self._steps)}, max(0, len(self._steps) - 1)
+        self._steps = list(filter(_is_step, backward.graph.nodes))
+        step_of, last = {node: step for step, node in enumerate(self._steps)}, len(self._steps) - 1
         self._first_read: dict[Node, int] = {}
         self._last_read: dict[Node, int] = {}
         for step, node in enumerate(self._steps):
@@ -75,11 +79,16 @@ class _Walk:
         self._gradients = {index: node for index, node in enumerate(backward.outputs) if isinstance(node, Node)}
         self._handed_over: dict[int, int] = {}
         """For each gradient, the step after which it can leave. A computed input's waits for the end."""
-        for index, node in self._gradients.items():
-            behind = sources[node] if stages.is_repeated(node) else {node}
-            ready = max([weights_read.get(index, 0), *(step_of.get(each, 0) for each in behind)])
-            step = self._handed_over[index] = ready if index in plan.leaves else last
-            self._last_read |= {each: max(step, self._last_read.get(each, 0)) for each in behind}
+        behind = {i: sources[node] if stages.is_repeated(node) else {node} for i, node in self._gradients.items()}
+        made = {index: max((step_of.get(each, 0) for each in nodes), default=0) for index, nodes in behind.items()}
+        operator = {index: self._steps[step].meta.get("seq_nr", -1 - index) for index, step in made.items()}
+        finished: dict[int, int] = {}  # As in eager, the gradients of one operator leave together.
+        for index in made.keys() & plan.leaves:
+            finished[operator[index]] = max(made[index], finished.get(operator[index], 0))
+        for index, nodes in behind.items():
+            step = max(finished[operator[index]], weights_read.get(index, 0)) if index in plan.leaves else last
+            self._handed_over[index] = step
+            self._last_read |= {each: max(step, self._last_read.get(each, 0)) for each in nodes}
 
     def _size(self, node: Node) -> int:
         return spec(node).nbytes(self._hints) if isinstance(spec(node), TensorSpec) else 0
@@ -125,8 +134,9 @@ class _Walk:
         return starts[1:]
 
     def staging(self, hooked: Hooked) -> Staging:
-        starts, traced = self._starts(hooked), self._plan.backward.outputs
+        starts = self._starts(hooked)
+        rank = {index: rank for rank, index in enumerate(self._plan.traced.uncompiled.gradient_order)}
         gradients: list[list[int]] = [[] for _ in range(len(starts) + 1)]
-        for index in sorted(self._gradients, key=lambda index: traced[index].meta["position"]):
+        for index in sorted(self._gradients, key=lambda index: rank.get(index, len(rank))):
             gradients[bisect.bisect_right(starts, self._handed_over[index])].append(index)
         return Staging(tuple(self._steps[step].meta["position"] for step in starts), tuple(map(tuple, gradients)))

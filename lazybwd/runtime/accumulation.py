@@ -24,7 +24,7 @@ _RIVAL = "another thread runs backwards too"
 
 
 class _Leaf(NamedTuple):
-    index: int
+    input: int
     edge: int
     layout: TensorSpec
     """That of its `.grad`."""
@@ -53,7 +53,7 @@ class Accumulation:
             elif leaf:
                 self._leaves.append(_Leaf(index, edge, variant.grad_spec(leaf), leaf.nbytes({})))
         if sum(leaf.nbytes for leaf in self._leaves) < worth.LEAST_ADDED:
-            self._never += [(leaf.edge, leaf.index, "they are too small to gain") for leaf in self._leaves]
+            self._never += [(leaf.edge, leaf.input, "they are too small to gain") for leaf in self._leaves]
             self._leaves = []
         self._transient = [index for index in info.unmutated if index not in first.traced.leaves]
 
@@ -67,7 +67,7 @@ class Accumulation:
             _Found(leaf, node, grad)
             for leaf in self._leaves
             if type(node := edges[leaf.edge][0]) is engine.Accumulator
-            if (grad := node.variable.grad) is not None and needed >> leaf.index & 1
+            if (grad := node.variable.grad) is not None and needed >> leaf.input & 1
         ]
         if not present:
             return None
@@ -79,8 +79,8 @@ class Accumulation:
             else:
                 found.append(each)
         if overlapping := _overlapping(found):
-            self._note("their .grads share memory", [each for each in found if each.leaf.index in overlapping])
-            found = [each for each in found if each.leaf.index not in overlapping]
+            self._note("their .grads share memory", [each for each in found if each.leaf.input in overlapping])
+            found = [each for each in found if each.leaf.input not in overlapping]
         least = max(1, worth.LEAST_ADDED, worth.LEAST_SHARE * saved_bytes)
         if sum(each.leaf.nbytes for each in found) < least:
             self._note("they are too small to gain", found)
@@ -97,7 +97,7 @@ class Accumulation:
 
     def _note(self, reason: str, found: Sequence[_Found]) -> None:
         if found:
-            self._record.note_not_added(reason, (self._info.first.input_names[each.leaf.index] for each in found))
+            self._record.note_not_added(reason, (self._info.first.input_names[each.leaf.input] for each in found))
 
     def _note_never(self, edges: Sequence[Any]) -> None:
         self._looks_left -= 1
@@ -148,7 +148,7 @@ def _storages(values: Sequence[Any]) -> set[int]:
 
 def _overlapping(found: Sequence[_Found]) -> set[int]:
     """The inputs whose `.grad` overlaps another. Each is dense, and one kernel may add into several."""
-    spans = sorted((each.grad.data_ptr(), each.grad.nbytes, each.leaf.index) for each in found)
+    spans = sorted((each.grad.data_ptr(), each.grad.nbytes, each.leaf.input) for each in found)
     ends = itertools.accumulate((start + size for start, size, _ in spans), max)
     return {index for (start, _, index), end in zip(spans[1:], ends) if start < end}
 
@@ -157,7 +157,7 @@ class Additions:
     """The `.grad`s that one backward adds into."""
 
     def __init__(self, found: Sequence[_Found], record: RegionRecord) -> None:
-        self._found, self._record = {each.leaf.index: each for each in found}, record
+        self._found, self._record = {each.leaf.input: each for each in found}, record
         self.mask = sum(1 << index for index in self._found)
         self._stand_ins: dict[int, torch.Tensor] = {}
         on_cpu = any(each.grad.is_cpu for each in found)
@@ -178,10 +178,10 @@ class Additions:
     def finish(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
         """Call this once these gradients have been added. Returns those that autograd must add after all."""
         found = [self._found.pop(index) for index in indices]
-        added = [each for each in found if each.leaf.index not in self._stand_ins]
+        added = [each for each in found if each.leaf.input not in self._stand_ins]
         torch.autograd.graph.increment_version([each.grad for each in added])
         hooks.note_added(each.node.variable for each in added)
         if on_device := [each.node for each in added if not each.grad.is_cpu]:
             accumulators.follow_this_stream(on_device)
         self._record.count_added(sum(each.leaf.nbytes for each in added))
-        return {i: self._stand_ins.pop(i) for i in [each.leaf.index for each in found] if i in self._stand_ins}
+        return {i: self._stand_ins.pop(i) for i in [each.leaf.input for each in found] if i in self._stand_ins}

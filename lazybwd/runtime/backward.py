@@ -24,7 +24,7 @@ def from_saved(
 ) -> Sequence[Any]:
     """`to_engine` says that the node returns the result as it is. Only then may a gradient take another way."""
     region, dispatcher, retained = forward.region, forward.dispatcher, retain or engine.graph_is_retained()
-    plan, staging, additions = dispatcher.plan, forward.chain and forward.chain.staging, None
+    plan, staging, additions = dispatcher.plan, forward.chain.staging if forward.chain else None, None
     if scope.watch:
         dispatcher = dispatcher.watching(scope.watch)
         if scope.watch.asked:  # The backward for the inputs is still to come.

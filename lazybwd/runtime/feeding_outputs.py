@@ -17,7 +17,7 @@ from lazybwd._torch.eager import engine, hooks
 from lazybwd.core.signature import Watch, mask_of
 from lazybwd.runtime import serving
 from lazybwd.runtime.forward_state import ForwardState
-from lazybwd.runtime.region_info import OutputLevel, RegionInfo
+from lazybwd.runtime.output_levels import Level, OutputLevels
 
 
 class _Feeder(NamedTuple):
@@ -34,11 +34,11 @@ class _Feeder(NamedTuple):
         )
 
 
-def link(info: RegionInfo, results: Sequence[Any]) -> Sequence[Any]:
-    """What the user gets in place of the `results` of the region's node."""
-    outputs, positions, feeders = list(results), info.tangent_positions, list[_Feeder]()
-    node = outputs[positions[info.output_levels[0].slots[0]]].grad_fn
-    for level in info.output_levels:
+def link(levels: OutputLevels, positions: Sequence[int], results: Sequence[Any]) -> Sequence[Any]:
+    """What the user gets in place of the `results` of the region's node. `positions` has each slot's."""
+    outputs, feeders = list(results), list[_Feeder]()
+    node = outputs[positions[levels.later[0].slots[0]]].grad_fn
+    for level in levels.later:
         earlier = [outputs[positions[slot]] for slot in level.feeders]
         feeders = feeders + [
             _Feeder(slot, weakref.ref(each), weakref.ref(hooks.future_hooks(each)), (id(each.grad_fn), each.output_nr))
@@ -49,6 +49,8 @@ def link(info: RegionInfo, results: Sequence[Any]) -> Sequence[Any]:
         )
         for slot, output in zip(level.slots, own):
             outputs[positions[slot]] = output
+    for slot, original in levels.repeats.items():
+        outputs[positions[slot]] = outputs[positions[original]]
     node.forward_state.on_outputs_replaced(outputs)
     return outputs
 
@@ -90,7 +92,7 @@ def finishing(forward: ForwardState) -> Iterator[Watch | None]:
 
 class CompiledOutputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: tuple[Any, OutputLevel, list[_Feeder]], *outputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, start: tuple[Any, Level, list[_Feeder]], *outputs: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.start = start
         return tuple([each.detach() for each in outputs[: len(start[1].slots)]])

@@ -133,6 +133,7 @@ class ForwardState:
         """
         count, is_packed = self.dispatcher.plan.args.num_checked, self._versions is None
         stays_packed = in_stages and is_packed and not (hold or self.finished_backwards or self._unpacked)
+        tensors: list[Any]
         if stays_packed:
             tensors, unchecked = late_saved.unpacked_when_read(ctx, self._strides, self._on_unpacked), self._unchecked
         else:

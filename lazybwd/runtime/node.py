@@ -21,7 +21,8 @@ def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> 
     chain = region.stager.chain_for(dispatcher.plan, arguments) if region.stager.is_active else None
     start = region, dispatcher, inputs, to_save, chain, arguments
     outputs = CompiledFunction.apply(start, *(chain.link(arguments) if chain else arguments))
-    return feeding_outputs.link(region.info, outputs) if region.info.output_levels else outputs
+    levels = region.info.output_levels
+    return feeding_outputs.link(levels, region.info.tangent_positions, outputs) if levels else outputs
 
 
 @hooks.noting_hooks

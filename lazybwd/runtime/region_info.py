@@ -1,7 +1,7 @@
 """What is known of a region once its first plan has been traced. It never changes."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,35 +12,13 @@ from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.signature import Autocast, Scope, bits, mask_of
-from lazybwd.passes import watched_outputs
-
-
-class OutputLevel(NamedTuple):
-    """Outputs, by the slots of their tangents."""
-
-    slots: list[int]
-    feeders: list[int]
-    """Those of the level before that feed any later output."""
-
-
-def _output_levels(first: Plan) -> list[OutputLevel]:
-    """Every level but the first, whose outputs no other output feeds."""
-    slots, levels, feeders = first.traced.slots, dict.fromkeys(range(len(first.traced.slots)), 0), list[int]()
-    for slot, mark in reversed(watched_outputs.marks(first.backward).items()):
-        fed = set(bits(first.reach.tangents[mark], len(slots))) - {slot, *feeders}
-        if fed and slots[slot].role == "output":
-            feeders.append(slot)
-            levels |= {each: max(levels[each], levels[slot] + 1) for each in fed}
-    return [
-        OutputLevel([slot for slot in levels if levels[slot] == level], [s for s in feeders if levels[s] == level - 1])
-        for level in range(1, max(levels.values(), default=0) + 1)
-    ]
+from lazybwd.runtime.output_levels import OutputLevels
 
 
 class RegionInfo:
     def __init__(self, graph: RegionGraph, first: Plan, has_users_outputs: bool) -> None:
         """A derivative's outputs are not the user's, so nobody can watch them."""
-        self.output_levels = _output_levels(first) if has_users_outputs else []
+        self.output_levels = OutputLevels.of(first) if has_users_outputs else None
         self.graph, self.first, traced = graph, first, first.traced
         tensors, flat = graph.tensors, traced.forward.inputs
         if not first.has_own_inputs:

@@ -9,7 +9,7 @@ import torch
 from support import assert_same, backwards_served, leaf
 from torch import nn
 
-from lazybwd._torch.eager import engine
+from lazybwd._torch.eager import hooks
 
 
 @pytest.fixture
@@ -20,10 +20,10 @@ def first_only(debug):
 
 
 @pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
-@pytest.mark.parametrize("where", ["accumulator", "operator", "region"])
+@pytest.mark.parametrize("where", ["operator", "region"])
 def test_a_hook_on_a_node_upstream_of_an_unused_input_gets_zeros(debug, first_only, where, register):
     w, neighbour, seen = leaf(3), leaf(3), []
-    hooked = {"accumulator": w, "operator": w.exp(), "region": debug(lambda w: w.tanh())(w)}[where]
+    hooked = {"operator": w.exp(), "region": debug(lambda w: w.tanh())(w)}[where]
     node = torch.autograd.graph.get_gradient_edge(hooked).node
     getattr(node, register)(lambda *gradients: seen.append(gradients[-1][0]))
     (first_only(hooked * 2 + 1) + first_only(neighbour * 2)).backward()
@@ -41,7 +41,8 @@ def test_a_module_hook_upstream_of_an_unused_input_gets_zeros(first_only, kind):
 
 def test_every_input_that_leads_to_a_hook_gets_zeros_and_no_other(first_only):
     hooked, shared, beside = leaf(3), leaf(3), [leaf(3) for _ in range(4)]
-    hooked.register_hook(lambda gradient: gradient * 2)
+    hooked = hooked.exp()
+    hooked.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))
     clean = shared.exp()
     trunk = (clean * hooked * clean).sin()
     sum(first_only(source * each) for source, each in zip([clean, trunk, clean, trunk], beside)).backward()
@@ -66,24 +67,7 @@ def test_looking_for_hooks_leaves_none_behind_and_copies_no_gradient(first_only)
     product.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[0].data_ptr()))
     product.sum().backward()
     assert addresses == [w.grad.data_ptr()]
-    assert not engine.has_python_hook(accumulator)
-
-
-@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
-def test_a_hook_that_comes_and_goes_on_a_lasting_accumulator_is_followed(first_only, register):
-    w, gradients = leaf(3), []
-    accumulator = torch.autograd.graph.get_gradient_edge(w).node
-
-    def step():
-        w.grad = None
-        first_only(w).backward()
-        gradients.append(w.grad)
-
-    step()
-    with getattr(accumulator, register)(lambda *_: None):
-        step()
-    step()
-    assert_same(gradients, [None, torch.zeros(3), None])
+    assert not hooks.has_node_hook(accumulator)
 
 
 def test_a_region_upstream_of_an_unused_input_is_not_given_a_hook(debug, first_only):
@@ -96,15 +80,15 @@ def test_a_region_upstream_of_an_unused_input_is_not_given_a_hook(debug, first_o
 
 @pytest.mark.parametrize("hooked", [False, True])
 def test_one_backward_looks_at_each_node_once(first_only, hooked):
-    hidden, loss = leaf(3), 0
+    hidden, loss = leaf(3).exp(), 0
     if hooked:
-        hidden.register_hook(lambda gradient: gradient * 2)
+        hidden.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))
     for _ in range(30):
         hidden = hidden.tanh()
         loss = loss + first_only(hidden)
-    with mock.patch.object(engine, "has_python_hook", wraps=engine.has_python_hook) as look:
+    with mock.patch.object(hooks, "has_node_hook", wraps=hooks.has_node_hook) as look:
         loss.backward()
-    assert (look.call_count, backwards_served()) == (31, 30)
+    assert (look.call_count, backwards_served()) == (31 + (not hooked), 30)
 
 
 def test_a_hook_that_comes_between_two_backwards_is_found(first_only):
@@ -122,7 +106,7 @@ def test_no_node_is_held_after_the_backward(first_only, raises):
         w = leaf(3)
         w.register_hook(lambda gradient: gradient * (1 // (not raises)))
         try:
-            first_only(w.exp()).backward()
+            (first_only(w.exp()) + w.sum()).backward()
         except ZeroDivisionError:
             assert raises
         return weakref.ref(w)

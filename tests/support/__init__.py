@@ -2,8 +2,8 @@
 
 from support.comparison import assert_same, check, eager
 from support.profiling import memory, operators_run
-from support.reports import backwards_served, counts, forwards_by_plan, residual_forwards
-from support.training import SETTLING_STEPS, Heads, PassesNone, grads, leaf, settle
+from support.reports import backwards_served, counts, forwards_by_plan, reasons, residual_forwards, variants
+from support.training import SETTLING_STEPS, Heads, PassesNone, grads, leaf, mlp, settle, step_in_hooks
 
 __all__ = [
     "SETTLING_STEPS",
@@ -18,7 +18,11 @@ __all__ = [
     "grads",
     "leaf",
     "memory",
+    "mlp",
     "operators_run",
+    "reasons",
     "residual_forwards",
     "settle",
+    "step_in_hooks",
+    "variants",
 ]

@@ -1,5 +1,6 @@
 """What a call allocates and which operators it runs, from PyTorch's profiler."""
 
+import gc
 import itertools
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ class Memory(NamedTuple):
 
 def memory(fn):
     """CPU bytes during `fn()`: all that it allocated, the most at once, and what its result still holds."""
+    gc.collect()  # What an earlier profile allocated would count as freed by this one.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = fn()
     del result

@@ -11,13 +11,22 @@ def plans():
     return [plan for region in lazybwd.explain().regions for plan in region["plans"]]
 
 
+def variants():
+    return [variant for plan in plans() for variant in plan["variants"]]
+
+
+def reasons(key):
+    """Of `not_added` or `not_staged`, in one text."""
+    return "; ".join(reason for region in lazybwd.explain().regions for reason in region[key])
+
+
 def forwards_by_plan():
     return [plan["forwards"] for plan in plans()]
 
 
 def backwards_served():
     """Rises with each backward that runs a variant or a replay."""
-    return sum(variant["calls"] for plan in plans() for variant in plan["variants"]) + lazybwd.stats()["replays"]
+    return sum(variant["calls"] for variant in variants()) + lazybwd.stats()["replays"]
 
 
 def residual_forwards():

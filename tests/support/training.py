@@ -16,6 +16,23 @@ def grads(module):
     return [None if parameter.grad is None else parameter.grad.clone() for parameter in module.parameters()]
 
 
+def mlp(width, depth):
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+
+
+def step_in_hooks(model, **settings):
+    """Gives each parameter an optimiser that steps as soon as its gradient is there."""
+    optimisers = {parameter: torch.optim.SGD([parameter], **settings) for parameter in model.parameters()}
+
+    def step(parameter):
+        optimisers[parameter].step()
+        parameter.grad = None
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    return model
+
+
 class Heads(nn.Module):
     """A cheap main head and a deep side head on one trunk. On 256 rows the side head is worth a plan."""
 

@@ -95,9 +95,9 @@ def compile_forward(
 
     def compile_unless_backward(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
         if arguments.get("is_backward"):
-            if not joint_is_ours():
+            if not notes.is_ours:
                 raise RuntimeError("AOTAutograd traced its joint graph somewhere else")
-            return _as_graph(forwards[-1], graph, examples, arguments)
+            return _as_graph(forwards[-1], notes, graph, examples, arguments)
         if not arguments.get("is_inference"):
             forwards.append(ForwardFacts.of(graph))
             cutting.pin_strides_saved_in_place(graph.graph)
@@ -109,7 +109,7 @@ def compile_forward(
         cached_apart(f"{code_version()} {scope!r} {chooser!r}"),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
         cutting.choosing(chooser) as on_traced,
-        joint.traced_for(scope, tangents, on_traced) as joint_is_ours,
+        joint.traced_for(scope, tangents, on_traced) as notes,
         mock.patch.object(partitioners, "has_recomputable_rng_ops", _recomputes_random_numbers),
         _replacing_apply(node) as traces,
         _storing_uncompiled(),
@@ -127,7 +127,9 @@ def _recomputes_random_numbers(graph: GraphModule) -> bool:
     return any(partitioners.must_recompute(node) and operators.uses_generator(node) for node in graph.graph.nodes)
 
 
-def _as_graph(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any], arguments: Any) -> UncompiledBackward:
+def _as_graph(
+    forward: ForwardFacts, notes: joint.Notes, graph: GraphModule, examples: Sequence[Any], arguments: Any
+) -> UncompiledBackward:
     backward = SpecGraph.of(graph)
     for node, example in zip(backward.inputs, examples):
         if "rng_state" in node.name and "opaque" in node.meta:
@@ -140,7 +142,9 @@ def _as_graph(forward: ForwardFacts, graph: GraphModule, examples: Sequence[Any]
             node.meta["spec"] = actual if isinstance(actual.offset, int) else replace(actual, offset=1)
     static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
     fakes = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-    return UncompiledBackward(forward, backward, static_inputs, known_facts(fakes), size_hints(fakes), arguments)
+    return UncompiledBackward(
+        forward, backward, static_inputs, known_facts(fakes), size_hints(fakes), notes.gradient_order, arguments
+    )
 
 
 def _uncompiled_behind(compiled: Any) -> UncompiledBackward | None:

@@ -21,7 +21,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -49,11 +49,12 @@ GATE = torch.ops.lazybwd.gate.default
 
 
 @torch.library.custom_op("lazybwd::whole", mutates_args=())
-def _whole(value: torch.Tensor, slot: int) -> torch.Tensor:
+def _whole(value: torch.Tensor, slots: list[int]) -> torch.Tensor:
+    """There are several slots if the output is returned more than once."""
     return value.clone()
 
 
-_whole.register_fake(lambda value, slot: value.new_empty_strided(value.shape, value.stride()))
+_whole.register_fake(lambda value, slots: value.new_empty_strided(value.shape, value.stride()))
 WHOLE = torch.ops.lazybwd.whole.default
 
 
@@ -61,15 +62,24 @@ class UntraceableBackward(Exception):
     """The forward traced, and its derivative did not. The cause is the error that eager would raise."""
 
 
+@dataclass
+class Notes:
+    """What is seen while the joint graph is traced, and cannot be read from it later."""
+
+    is_ours: bool = False
+    gradient_order: list[int] = field(default_factory=list)
+    """The inputs, in the order in which the engine finished their gradients."""
+
+
 @contextlib.contextmanager
 def traced_for(
     scope: Scope, examples: dict[int, torch.Tensor], on_traced: Callable[[torch.fx.Graph, Any], None]
-) -> Iterator[Callable[[], bool]]:
+) -> Iterator[Notes]:
     """Applies to the first joint graph in the block; later ones are Inductor's, which traces its patterns this way.
 
-    `examples` has a fake tangent for each subclass in `scope`. The yielded function says whether this has applied.
+    `examples` has a fake tangent for each subclass in `scope`.
     """
-    joints: list[Any] = []
+    notes = Notes()
     dispatch, create_joint = graph_compile.aot_dispatch_autograd_graph, graph_capture.create_joint
 
     def dispatch_once(*args: Any, fw_metadata: Any) -> Any:
@@ -83,11 +93,11 @@ def traced_for(
 
     def create_joint_once(forward: Any, *args: Any, **kwargs: Any) -> Any:
         graph_capture.create_joint = create_joint
-        joints.append(_joint(scope, forward, lambda fn: create_joint(fn, *args, **kwargs)))
-        return joints[-1]
+        notes.is_ours = True
+        return _joint(scope, forward, lambda fn: create_joint(fn, *args, **kwargs), notes)
 
     with mock.patch.object(graph_compile, "aot_dispatch_autograd_graph", dispatch_once):
-        yield lambda: bool(joints)
+        yield notes
 
 
 def _outputs_left_in_place() -> contextlib.AbstractContextManager[Any]:
@@ -138,9 +148,12 @@ def _prefer_primal_objects(module: torch.fx.GraphModule) -> None:
             module.recompile()
 
 
-def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> Any:
+def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes: Notes) -> Any:
     batched = {slot for slot, type_ in scope.tangent_types if isinstance(type_, subclasses.Batched)}
     state: dict[str, Any] = {}
+
+    def note_finished(index: int, _: Any) -> None:
+        notes.gradient_order.append(index)
 
     def forward_then_intercept(*primals: Any) -> Any:
         result = forward(*primals)
@@ -153,9 +166,12 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any]) -> An
             state["intercepted"] = True
             pairs = [(output, slots[id(tangent)]) for output, tangent in zip(outputs, kwargs["grad_outputs"])]
             used = {slot: (output, tangents[slot]) for output, slot in pairs if scope.defined_tangents >> slot & 1}
-            wanted = {id(primals[i]): primals[i] for i in bits(scope.needed_grads, len(primals))}
+            wanted = {id(primals[i]): i for i in bits(scope.needed_grads, len(primals))}
             chosen = [tensor for tensor in inputs if id(tensor) in wanted]
-            found = dict(zip(map(id, chosen), _differentiate(used, chosen, scope, bool(batched))))
+            with contextlib.ExitStack() as stack:
+                for tensor in chosen:
+                    stack.enter_context(tensor.register_hook(functools.partial(note_finished, wanted[id(tensor)])))
+                found = dict(zip(map(id, chosen), _differentiate(used, chosen, scope, bool(batched))))
             return tuple(found.get(id(tensor)) for tensor in inputs)
 
         state["stack"].enter_context(mock.patch.object(torch.autograd, "grad", intercept))
@@ -200,13 +216,15 @@ def _differentiate(
 def _mark_whole_gradients(outputs: dict[int, torch.Tensor], nodes: Iterable[AutogradNode]) -> None:
     """`outputs` are by slot, and `nodes` are all that lie behind them."""
 
-    def mark(slot: int, gradient: torch.Tensor) -> torch.Tensor:
-        return subclasses.map_differentiable(lambda part: WHOLE(part, slot), gradient)
+    def mark(slots: list[int], gradient: torch.Tensor) -> torch.Tensor:
+        return subclasses.map_differentiable(lambda part: WHOLE(part, slots), gradient)
 
-    read = {edge for node in nodes for edge in node.next_functions}
-    slots = {(output.grad_fn, output.output_nr): slot for slot, output in outputs.items() if output.grad_fn}
-    for slot in sorted(slot for edge, slot in slots.items() if edge in read):
-        outputs[slot].register_hook(functools.partial(mark, slot))
+    read, by_edge = {edge for node in nodes for edge in node.next_functions}, dict[Any, list[int]]()
+    for slot, output in outputs.items():
+        by_edge.setdefault((output.grad_fn, output.output_nr), []).append(slot)
+    for edge, slots in by_edge.items():
+        if edge[0] and (edge in read or len(slots) > 1):
+            outputs[slots[0]].register_hook(functools.partial(mark, slots))
 
 
 def _install_gates(reachability: dict[AutogradNode, int], tangents: Sequence[torch.Tensor]) -> None:

@@ -94,6 +94,8 @@ class UncompiledBackward:
     size_facts: list[Expr]
     """What was known of the backward's symbols, such as their bounds."""
     size_hints: dict[Expr, int]
+    gradient_order: list[int]
+    """The inputs, in the order in which eager finishes their gradients."""
     inductor_arguments: dict[str, Any] = field(default_factory=dict)
     backward_state_indices: Sequence[int] = ()
     num_symints_saved_for_bw_: int = 0

@@ -26,7 +26,7 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-def is_held_elsewhere(grad: torch.Tensor) -> bool:
+def is_held_elsewhere(grad: Any) -> bool:
     """As a pending tangent, a saved tensor, a view's base or another leaf's `.grad`. DDP holds its buckets' views."""
     return grad._use_count() > _OWNERS and not grad._is_view()
 

@@ -150,7 +150,7 @@ def known_facts(values: Iterable[Any]) -> list[Expr]:
 def size_hints(values: Iterable[Any]) -> dict[Expr, int]:
     """What the symbols in these fake tensors and scalars were when they were traced."""
     sizes: list[Any] = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
-    nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    nodes: list[Any] = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     return {node.expr: node.hint for node in nodes if node.expr.is_Symbol and node.hint is not None}
 
 
