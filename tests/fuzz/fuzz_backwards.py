@@ -27,18 +27,23 @@ LOSSES = {
 class BackwardKind(NamedTuple):
     function: Callable
     share: int
-    """How often it is drawn, relative to the others."""
+    """How often it is drawn, relative to the others. One with no share is drawn only as a habit."""
     forwards: int
     independent_outputs: bool
     """Whether the used outputs must share no work."""
+    chooses: bool
+    """Whether it reads `wanted`."""
+    second_order: bool
 
 
 BACKWARDS = {}
 
 
-def backward(share=1, forwards=1, independent_outputs=False):
+def backward(share=1, forwards=1, independent_outputs=False, chooses=False, second_order=False):
     def register(function):
-        BACKWARDS[function.__name__] = BackwardKind(function, share, forwards, independent_outputs)
+        BACKWARDS[function.__name__] = BackwardKind(
+            function, share, forwards, independent_outputs, chooses, second_order
+        )
         return function
 
     return register
@@ -57,17 +62,17 @@ def plain(losses, wanted):
     total(losses).backward()
 
 
-@backward(share=2)
+@backward(share=2, chooses=True)
 def some_inputs(losses, wanted):
     total(losses).backward(inputs=list(wanted.values()))
 
 
-@backward(share=2)
+@backward(share=2, chooses=True)
 def autograd_grad(losses, wanted):
     return gradients(total(losses), wanted)
 
 
-@backward()
+@backward(chooses=True)
 def retained_twice(losses, wanted):
     first = gradients(losses[0][0], wanted, retain_graph=True)
     total(losses).backward(retain_graph=True)
@@ -81,7 +86,7 @@ def separate(losses, wanted):
         loss.backward()
 
 
-@backward(share=2)
+@backward(share=2, chooses=True, second_order=True)
 def penalty(losses, wanted):
     slopes = gradients(total(losses), wanted, create_graph=True)
     norms = [(1 + slope.square().sum()).sqrt() for slope in slopes.values() if slope is not None]
@@ -89,19 +94,25 @@ def penalty(losses, wanted):
     return slopes
 
 
-@backward()
+@backward(chooses=True, second_order=True)
 def retained_then_penalty(losses, wanted):
     losses[0][-1].backward(retain_graph=True)
     return penalty(losses, wanted)
 
 
-@backward()
+@backward(chooses=True)
 def create_graph_only(losses, wanted):
     """Stock can do this, since nothing differentiates the result."""
     return gradients(total(losses), wanted, create_graph=True)
 
 
-@backward()
+@backward(share=0)
+def accumulated_with_a_graph(losses, wanted):
+    """This adds to `.grad` out of place."""
+    total(losses).backward(create_graph=True)
+
+
+@backward(chooses=True)
 def batched(losses, wanted):
     vector = torch.stack(losses[0])
     return gradients(vector, wanted, grad_outputs=torch.randn(3, len(vector)).to(vector), is_grads_batched=True)

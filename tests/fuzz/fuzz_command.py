@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from fuzz_drawing import draw
+from fuzz_habits import with_habits
 from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
 
 PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
@@ -22,20 +23,21 @@ def parse(arguments):
     add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
     add("--first-seed", type=int, default=0, help="each program has the next seed (%(default)s)")
     add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
+    add("--no-habits", action="store_true", help="draw no accumulation, hooks or watchers")
     add("--jobs", type=int, default=1, help="processes to split the programs over")
     return parser.parse_args(arguments)
 
 
-def run_seed(backend, seed):
+def run_seed(backend, habits, seed):
     torch.set_num_threads(1)
     try:
-        return check(draw(seed), backend)
+        return check(with_habits(draw(seed)) if habits else draw(seed), backend)
     except Exception as error:
         raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
 
 
-def outcomes(seeds, backend, jobs):
-    run = functools.partial(run_seed, backend)
+def outcomes(seeds, backend, habits, jobs):
+    run = functools.partial(run_seed, backend, habits)
     if jobs == 1:
         yield from map(run, seeds)
     else:
@@ -54,6 +56,9 @@ def summary(results):
         (sum(each.lost_bet for each in coverages), "", "lost a bet"),
         (sum(each.replayed for each in coverages), "", "replayed"),
         (sum(each.fell_back for each in coverages), "", "fell back"),
+        (sum(each.added_in_place for each in coverages), "", "added to .grad in place"),
+        (sum(each.ran_in_stages for each in coverages), "", "ran in stages"),
+        (sum(each.watched_an_output for each in coverages), "", "watched an output"),
     ]
     return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)
 
@@ -62,7 +67,7 @@ def fuzz(backend, flags):
     """Prints each finding and a summary, and returns whether the backend passed."""
     count = PROGRAMS[backend] if flags.programs is None else flags.programs
     seeds, start, results = flags.seed or range(flags.first_seed, flags.first_seed + count), time.perf_counter(), []
-    for outcome in outcomes(seeds, backend, flags.jobs):
+    for outcome in outcomes(seeds, backend, not flags.no_habits, flags.jobs):
         results.append(outcome)
         if flags.seed or outcome.has(*FINDINGS):
             print(outcome.report(list(Verdict) if flags.seed else FINDINGS), end="\n\n", flush=True)
@@ -70,7 +75,8 @@ def fuzz(backend, flags):
             print(f"{len(results)} of {len(seeds)} programs are done.", flush=True)
     print(f"On {backend}, in {time.perf_counter() - start:.0f} s:\n{summary(results)}", flush=True)
     if failed := [str(outcome.program.seed) for outcome in results if outcome.has(*FINDINGS)]:
-        print(f'To run those that failed again: make fuzz ARGS="--backend {backend} --seed {" ".join(failed)}"')
+        chosen = f"--backend {backend}" + " --no-habits" * flags.no_habits
+        print(f'To run those that failed again: make fuzz ARGS="{chosen} --seed {" ".join(failed)}"')
     return not failed and any(outcome.has(*COMPARED) for outcome in results)
 
 

@@ -1,7 +1,28 @@
 """Compares named tensors. `None` is not zeros, and NaN matches nothing."""
 
+import torch
+
 EXACT = 1e-12
 """The tolerance between two runs of one backend."""
+
+
+def copy_of(tensor):
+    """A vmapped tensor has no value outside its backward, so it counts as a zero."""
+    if tensor is None:
+        return None
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return torch.zeros(())
+    return tensor.detach().to_dense().clone()
+
+
+def copies(tensors):
+    return {name: copy_of(tensor) for name, tensor in tensors.items()}
+
+
+def other_facts(actual, expected):
+    """What differs between two dicts of plain values, in words, or an empty string."""
+    pairs = {name: (actual.get(name, 0), expected.get(name, 0)) for name in expected | actual}
+    return "; ".join(f"{name} is {got}, not {want}" for name, (got, want) in pairs.items() if got != want)
 
 
 def difference(actual, expected, tolerance, none_is_zeros=False):
@@ -11,7 +32,7 @@ def difference(actual, expected, tolerance, none_is_zeros=False):
     floor = max(norms.values(), default=0) * min(0.1, tolerance**0.5)
     found = []
     for name, want in expected.items():
-        got = actual[name]
+        got = actual.get(name)
         if got is None or want is None:
             other = want if got is None else got
             if other is not None and (not none_is_zeros or other.any()):

@@ -11,6 +11,9 @@ class Coverage:
         """Such a forward's backward needed a replay, or an output or gradient that the plan's first did not."""
         self.replayed = False
         self.fell_back = False
+        self.added_in_place = False
+        self.ran_in_stages = False
+        self.watched_an_output = False
         self._regions = []
 
     def observe(self):
@@ -25,6 +28,10 @@ class Coverage:
                     self.lost_bet |= replayed or has_grown(plan["variants"])
         self.replayed = any(region["replays"] for region in regions)
         self.fell_back = any(region["fallbacks"] for region in regions)
+        called = [each for region in regions for plan in region["plans"] for each in plan["variants"] if each["calls"]]
+        self.added_in_place |= any(variant["added_in_place"] for variant in called)
+        self.ran_in_stages |= any(variant["stages"] > 1 for variant in called)
+        self.watched_an_output |= any(variant["watched_outputs"] for variant in called)
         self._regions = regions
 
 

@@ -137,7 +137,7 @@ class PhaseDrawer:
                 used = [[rng.choice(tower) for tower in self.towers]]
             rows, used = self.rows - 4 * rng.randrange(3) * self.varies, tuple(tuple(sorted(each)) for each in used)
             phase = Phase(steps, rows, used, rng.choice(list(LOSSES)), name, some(rng, self.leaves))
-            if self.has_oracle(phase):
+            if has_oracle(self.program, phase):
                 break
         return phase
 
@@ -146,13 +146,14 @@ class PhaseDrawer:
         for _ in range(ATTEMPTS if rng.random() < chance else 0):
             (names,) = rng.choices(list(self.families.values()), [1 + (name == "batch") for name in self.families])
             written = replace(phase, write=Write(rng.choice(list(WRITES)), some(rng, names)))
-            if self.has_oracle(written):
+            if has_oracle(self.program, written):
                 return written
         return phase
 
-    def has_oracle(self, phase):
-        """Whether eager runs the phase, and gives the gradients that it would give without the write."""
-        program = replace(self.program, phases=(replace(phase, steps=len(phase.used)),))
-        early = train(program)
-        late = train(program, postponed=phase.targets) if phase.write else early
-        return not any(a.error or b.error or difference(a.gradients, b.gradients, EXACT) for a, b in zip(early, late))
+
+def has_oracle(program, phase):
+    """Whether eager runs the phase, and gives the gradients that it would give without its writes."""
+    program = replace(program, phases=(replace(phase, steps=len(phase.used)),))
+    early = train(program)
+    late = train(program, eager=early, postponed=phase.written) if phase.written else early
+    return not any(a.error or b.error or difference(a.gradients, b.gradients, EXACT) for a, b in zip(early, late))

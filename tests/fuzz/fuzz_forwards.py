@@ -11,7 +11,7 @@ class ForwardKind(NamedTuple):
     call: Callable
     """Takes the function and its batches."""
     share: int = 1
-    """How often it is drawn, relative to the others."""
+    """How often it is drawn, relative to the others. One with no share is drawn only as a habit."""
     runs_twice: bool = False
 
 
@@ -29,8 +29,15 @@ def offloaded(function, *batches):
         return function(*batches)
 
 
+def fetched(function, *batches):
+    """As `offloaded`, but each read makes another copy, as one from another device does."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), torch.clone):
+        return function(*batches)
+
+
 FORWARDS = {
     "direct": ForwardKind(direct, share=13),
     "checkpointed": ForwardKind(checkpointed, runs_twice=True),
     "offloaded": ForwardKind(offloaded),
+    "fetched": ForwardKind(fetched, share=0),
 }

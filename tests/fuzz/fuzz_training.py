@@ -1,21 +1,28 @@
 """Runs a program on one backend, and records what each step gave.
 
-No step's tensors depend on an earlier step's gradients. So after a backward that raised or was wrong, the next step
-can still be compared.
+Each step starts from the `.grad` and the weights that eager's last step left. So after a backward that raised or was
+wrong, the next step can still be compared.
 """
 
+import contextlib
 import traceback
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
 from fuzz_backwards import BACKWARDS, LOSSES
 from fuzz_batches import BATCHES
+from fuzz_carried import follow, snapshot
+from fuzz_comparison import copies
 from fuzz_forwards import FORWARDS
+from fuzz_grads import GRADS, Former, GradAsTangent
+from fuzz_hooking import Hooking
 from fuzz_layers import noise_calls
 from fuzz_models import Model
+from fuzz_programs import STEPPED, TANGENT
 from fuzz_writes import WRITES
 
 import lazybwd
@@ -38,6 +45,13 @@ class Step:
     values: dict = field(default_factory=dict)
     """The outputs as the forward returned them, and the state that the step left."""
     gradients: dict = field(default_factory=dict)
+    """With those that hooks saw."""
+    facts: dict = field(default_factory=dict)
+    """How often each hook was called, and what became of each `.grad` that was there."""
+    weights: dict = field(default_factory=dict)
+    """The parameters, if hooks step them."""
+    left: dict = field(default_factory=dict)
+    """The `.grad` for the next step. Only a run that follows no other records it."""
     backward_error: Failure | None = None
     warned: bool = False
     """Whether the backward said that it recomputes from a tensor that has changed."""
@@ -49,8 +63,11 @@ class Step:
         return self.forward_error or self.backward_error
 
 
-def train(program, backend=None, *, postponed=(), after_step=lambda: None):
-    """Without a backend, this is eager. A write to a `postponed` tensor waits until its step's backward is over."""
+def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda: None):
+    """Without a backend, this is eager. A write to a `postponed` tensor waits until its step's backward is over.
+
+    `eager` has the steps of the run to follow.
+    """
     steps = []
     if backend:
         torch.compiler.reset()
@@ -58,12 +75,14 @@ def train(program, backend=None, *, postponed=(), after_step=lambda: None):
         warnings.catch_warnings(),
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),
         torch._inductor.config.patch(fallback_random=True, emulate_precision_casts=program.autocast),
+        thresholds(program.threshold),
     ):
         warnings.simplefilter("ignore", lazybwd.FallbackWarning)
-        loop = Loop(program, backend, postponed)
-        for index, (phase, used) in enumerate(program.steps()):
+        warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph|The \.grad attribute of a Tensor")
+        loop = Loop(program, backend, eager, postponed)
+        for index, (phase, number) in enumerate(program.steps()):
             try:
-                steps.append(loop.step(index, phase, used))
+                steps.append(loop.step(index, phase, number))
             except Exception as error:
                 if backend is None:  # Only a backward may raise in eager, so the program was drawn wrongly.
                     raise
@@ -72,15 +91,20 @@ def train(program, backend=None, *, postponed=(), after_step=lambda: None):
     return steps
 
 
-def copies(tensors):
-    return {name: None if tensor is None else tensor.detach().clone() for name, tensor in tensors.items()}
+def thresholds(size):
+    if size is None:
+        return contextlib.nullcontext()
+    sizes = dict.fromkeys(["SMALLEST_ADDED", "LEAST_ADDED", "SMALLEST_STAGE"], size)
+    return mock.patch.multiple("lazybwd.planning.worth", LEAST_SHARE=0, **sizes)
 
 
 class Loop:
-    def __init__(self, program, backend, postponed):
-        self.program, self.postponed, self.persistent = program, postponed, {}
+    def __init__(self, program, backend, eager, postponed):
+        self.program, self.eager, self.postponed, self.persistent = program, eager, postponed, {}
         torch.default_generator.manual_seed(program.seed)
         self.model = Model(program.architecture).to(torch.float32 if program.autocast else torch.float64)
+        self.parameters = dict(self.model.named_parameters())
+        self.hooking = Hooking(self.parameters, steps_weights=STEPPED not in postponed)
         self.function = self.model.forward
         if backend:
             whole = not any(node.after_graph_break for node in program.architecture.nodes)
@@ -89,32 +113,49 @@ class Loop:
                 self.function, backend=backend, dynamic=program.dynamic, fullgraph=whole, options=options
             )
 
-    def step(self, index, phase, used):
+    def step(self, index, phase, number):
         torch.default_generator.manual_seed(self.program.seed * 1000 + index)
         noise_calls.clear()
+        buffers = self.prepare(phase, number, late=False)
         kind, state = BACKWARDS[phase.backward], self.model.tensors()
         written = [(name, state[name]) for name in phase.targets if name in state]
-        leaves, values, losses = dict(self.model.named_parameters()), {}, []
+        leaves, values, losses = dict(self.parameters), {}, []
         for flight in range(kind.forwards):
             batches = self.batches(phase.rows, flight)
-            outputs = self.forward(batches)
-            tensors = batches | {f"output{number}": output for number, output in enumerate(outputs)}
+            outputs = self.forward(phase, batches)
+            tensors = batches | {f"output{place}": output for place, output in enumerate(outputs)}
             suffix = f" of forward {flight}" if flight else ""
             values |= {name + suffix: value for name, value in copies(tensors).items()}
             leaves |= {name + suffix: each for name, each in batches.items() if each.is_leaf and each.requires_grad}
+            leaves |= self.hooking.watch(phase.watches, tensors, suffix)
             written += [(name, tensors[name]) for name in phase.targets if name in tensors]
-            losses.append([LOSSES[phase.loss](outputs[number]) for number in used])
+            losses.append([self.loss(phase, outputs[place]) for place in phase.used[number % len(phase.used)]])
             del batches, outputs, tensors  # The backward must work without them, as it does in a real loop.
 
+        buffers |= self.prepare(phase, number, late=True)
         self.write(phase, [tensor for name, tensor in written if name not in self.postponed])
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
-            gradients, error = self.backward(kind, losses, leaves, phase.wanted)
+            step = self.backward(phase, losses, leaves, buffers)
         self.write(phase, [tensor for name, tensor in written if name in self.postponed])
 
-        values |= copies(dict(self.model.named_buffers())) | {"the next random numbers": torch.rand(4)}
-        self.update()
-        return Step(values, gradients, error, any("may differ from eager" in str(each.message) for each in caught))
+        step = replace(
+            step,
+            values=values | copies(dict(self.model.named_buffers())) | {"the next random numbers": torch.rand(4)},
+            weights=copies(self.parameters) if phase.steps_weights else {},
+            warned=any("may differ from eager" in str(each.message) for each in caught),
+        )
+        return self.end(index, step)
+
+    def prepare(self, phase, number, late):
+        """Changes the hooks and `.grad`, if this is the time for it. Returns any buffer that holds `.grad`."""
+        if late == phase.hooks_change_late:
+            self.hooking.change_to(phase.hooks)
+        treatment = phase.treatment
+        if late != treatment.late or number % treatment.period:
+            return {}
+        parameters = [self.parameters[name] for name in treatment.targets or self.parameters]
+        return {"the buffer of .grad": GRADS[treatment.how].function(parameters)}
 
     def batches(self, rows, flight):
         found = {}
@@ -125,24 +166,39 @@ class Loop:
             found[f"batch{index}"] = batch
         return found
 
-    def forward(self, batches):
+    def forward(self, phase, batches):
         with torch.autocast("cpu", torch.bfloat16, enabled=self.program.autocast):
-            return FORWARDS[self.program.forward].call(self.function, *batches.values())
+            return FORWARDS[phase.forward or self.program.forward].call(self.function, *batches.values())
+
+    def loss(self, phase, output):
+        if phase.tangent:
+            return GradAsTangent.apply(output, lambda: self.parameters[phase.tangent], TANGENT in self.postponed)
+        return LOSSES[phase.loss](output)
 
     def write(self, phase, tensors):
         for tensor in tensors:
             WRITES[phase.write.how](tensor)
 
-    def backward(self, kind, losses, leaves, wanted):
+    def backward(self, phase, losses, leaves, buffers):
+        former = {name: Former(each) for name, each in self.parameters.items() if each.grad is not None}
         try:
-            returned = kind.function(losses, {name: leaves[name] for name in wanted}) or {}
+            returned = BACKWARDS[phase.backward].function(losses, {name: leaves[name] for name in phase.inputs}) or {}
         except Exception as error:
-            return {}, Failure.of(error)
+            return Step(backward_error=Failure.of(error))
+        finally:
+            counts, seen = self.hooking.take_calls()
         found = {f"the gradient returned for {name}": gradient for name, gradient in returned.items()}
-        return copies(found | {f"{name}.grad": leaf.grad for name, leaf in leaves.items()}), None
+        found |= {f"{name}.grad": leaf.grad for name, leaf in leaves.items()}
+        found |= {f"the former {name}.grad": old.grad for name, old in former.items() if not old.is_kept()}
+        fates = {f"the former {name}.grad": old.fate() for name, old in former.items()}
+        return Step(gradients=copies(found | buffers) | seen, facts=counts | fates)
 
-    def update(self):
+    def end(self, index, step):
         """Every parameter changes at every step, so that a copy kept from an earlier step gives a wrong value."""
-        self.model.zero_grad()
-        for parameter in self.model.parameters():
+        if self.eager:
+            follow(self.parameters, self.eager[index], failed=bool(step.error))
+        else:
+            step = replace(step, left=snapshot(self.parameters))
+        for parameter in self.parameters.values():
             parameter.detach().mul_(0.99)
+        return step

@@ -1,6 +1,7 @@
 """Compares a backend's run of a program with eager's, and gives each step a verdict.
 
-Stock runs only if some step differs from eager's, to tell whether it does any better.
+Stock runs only if some step differs from eager's, to tell whether it does any better. It then runs without hooks
+and watchers: it is always wrong about those, and that must excuse nothing.
 """
 
 import enum
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from fuzz_backwards import BACKWARDS
-from fuzz_comparison import EXACT, difference
+from fuzz_comparison import EXACT, difference, other_facts
 from fuzz_coverage import Coverage
 from fuzz_programs import Program
 from fuzz_training import train
@@ -58,9 +59,8 @@ class Outcome:
 
 def check(program, backend, stock=None):
     """A backend that is not one of ours needs `stock`, the name of the one to hold it against."""
-    coverage = Coverage()
-    steps = train(program, backend, after_step=coverage.observe)
-    judge = Judge(program, backend, stock or STOCK[backend])
+    coverage, judge = Coverage(), Judge(program, backend, stock or STOCK[backend])
+    steps = train(program, backend, eager=judge.eager, after_step=coverage.observe)
     return Outcome(program, [judge.verdict(index, step) for index, step in enumerate(steps)], coverage)
 
 
@@ -68,15 +68,23 @@ class Judge:
     def __init__(self, program, backend, stock):
         self.program, self.backend, self.stock = program, backend, stock
         self.tolerance = 0.06 if program.autocast else 1e-8
-        self.targets = frozenset(name for phase in program.phases for name in phase.targets)
+        self.written = frozenset(name for phase in program.phases for name in phase.written)
+        self.eager = train(program)
         self.runs = functools.cache(self.train)
 
+    @functools.cached_property
+    def without_hooks(self):
+        program = self.program.without_hooks()
+        return self if program == self.program else Judge(program, self.backend, self.stock)
+
     def train(self, backend, postponed):
+        if not (backend or postponed):
+            return self.eager
         if backend != self.stock:
-            return train(self.program, backend, postponed=postponed)
+            return train(self.program, backend, eager=self.eager, postponed=postponed)
         # With donated buffers, stock refuses `retain_graph` after a backward without it, and would excuse any error.
         with torch._functorch.config.patch(donated_buffer=False):
-            return train(self.program, backend, postponed=postponed)
+            return train(self.program, backend, eager=self.eager, postponed=postponed)
 
     def step(self, backend, index, postponed=frozenset()):
         """If the run ended earlier, this is the step that ended it."""
@@ -85,30 +93,39 @@ class Judge:
     def verdict(self, index, ours):
         phase, eager = self.program.steps()[index][0], self.step(None, index)
         if ours.forward_error:
-            excused = self.step(self.stock, index).forward_error
+            excused = self.without_hooks.step(self.stock, index).forward_error
             return Verdict.STOCK_CANNOT_RUN if excused else Verdict.ERROR, ours.forward_error.trace
         for name, want in eager.values.items():
             if found := difference({name: ours.values[name]}, {name: want}, self.tolerance):
                 return Verdict.WRONG, found
         if eager.error:
             return Verdict.EAGER_RAISES, eager.error.message
-        if phase.write and self.reads(None, index, self.targets):
+        if phase.written and self.reads(None, index, self.written):
             return Verdict.EAGER_READS_WRITE, ""
         if ours.error:
-            if self.step(self.stock, index).error and any(cause in ours.error.message for cause in CAUSES):
+            if self.stock_raises(index) and any(cause in ours.error.message for cause in CAUSES):
                 return Verdict.REFUSAL, ours.error.message
-            return Verdict.ERROR, f"{ours.error.trace}Stock: {self.stock_fault(index) or 'right'}"
-        if not (found := difference(ours.gradients, eager.gradients, self.tolerance)):
+            return Verdict.ERROR, f"{ours.error.trace}Stock, without hooks: {self.stock_fault(index) or 'right'}"
+        if found := other_facts(ours.facts, eager.facts):
+            return Verdict.WRONG, found
+        if not (found := self.other_values(ours, eager.gradients, eager.weights)):
             return Verdict.PASS, ""
         if phase.write and self.is_due_to_the_write(index, phase, ours.warned):
             return Verdict.WARNED if ours.warned else Verdict.STOCK_READS_WRITE, found
-        return Verdict.WRONG, f"{found}\nStock: {self.stock_fault(index) or 'right'}"
+        return Verdict.WRONG, f"{found}\nStock, without hooks: {self.stock_fault(index) or 'right'}"
+
+    def other_values(self, ours, gradients, weights):
+        found = difference(ours.gradients, gradients, self.tolerance)
+        return found or difference(ours.weights, weights, self.tolerance)
+
+    def stock_raises(self, index):
+        return bool(self.without_hooks.step(self.stock, index).error)
 
     def stock_fault(self, index):
-        stock = self.step(self.stock, index)
+        stock, eager = self.without_hooks.step(self.stock, index), self.without_hooks.step(None, index)
         if stock.error:
             return stock.error.message.splitlines()[0]
-        return difference(stock.gradients, self.step(None, index).gradients, self.tolerance, none_is_zeros=True)
+        return difference(stock.gradients, eager.gradients, self.tolerance, none_is_zeros=True)
 
     def reads(self, backend, index, targets):
         """Whether the backend gives other gradients if the writes to these tensors come after the backward."""
@@ -117,12 +134,14 @@ class Judge:
 
     def is_due_to_the_write(self, index, phase, warned):
         """A write to one tensor that stock reads must not excuse reading another, or any other fault in that step."""
-        judge = self
-        if (warned or self.step(self.stock, index).error) and BACKWARDS[phase.backward].forwards == 1:
+        judge = self.without_hooks
+        if (warned or phase.watches or self.stock_raises(index)) and BACKWARDS[phase.backward].forwards == 1:
             # A plain backward shows all that was saved, and stock can run it.
-            phases = (replace(each, backward="plain") if each is phase else each for each in self.program.phases)
-            judge = Judge(replace(self.program, phases=tuple(phases)), self.backend, self.stock)
+            bare = judge.program.steps()[index][0]
+            phases = (replace(each, backward="plain") if each is bare else each for each in judge.program.phases)
+            judge = Judge(replace(judge.program, phases=tuple(phases)), self.backend, self.stock)
         readers = [self.stock, None] if warned else [self.stock] if judge.stock_fault(index) else []
         read = [name for name in phase.targets if any(judge.reads(each, index, frozenset([name])) for each in readers)]
         ours = self.step(self.backend, index, frozenset(read))
-        return not (ours.error or difference(ours.gradients, self.step(None, index).gradients, self.tolerance))
+        weights = self.step(None, index, frozenset(read)).weights if phase.steps_weights else {}
+        return not (ours.error or self.other_values(ours, self.step(None, index).gradients, weights))
