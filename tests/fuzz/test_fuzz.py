@@ -1,22 +1,34 @@
 """A seeded slice of `make fuzz`, and proof that the fuzzer can fail."""
 
-import pytest
 import torch
 from fuzz_command import main
 from fuzz_drawing import draw
+from fuzz_habits import with_habits
 from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
 from lazybwd.cut.exposure import Exposure
 
 ONCE_FAILED = [40, 250, 329, 332, 341, 472]
+"""Without their habits."""
 
 
-@pytest.mark.parametrize("seeds", [range(10), ONCE_FAILED], ids=["0-9", "once_failed"])
-def test_random_training_programs_give_eagers_gradients(seeds):
-    outcomes = [check(draw(seed), "lazybwd_eager") for seed in seeds]
+def passing_coverages(programs):
+    outcomes = [check(program, "lazybwd_eager") for program in programs]
     assert not "\n\n".join(each.report() for each in outcomes if each.has(*FINDINGS))
     assert all(each.has(*COMPARED) for each in outcomes)
-    assert any(each.coverage.lost_bet for each in outcomes)
+    return [each.coverage for each in outcomes]
+
+
+def test_random_training_programs_give_eagers_gradients():
+    coverages = passing_coverages(with_habits(draw(seed)) for seed in range(8))
+    assert any(each.lost_bet for each in coverages)
+    assert any(each.added_in_place for each in coverages)
+    assert any(each.ran_in_stages for each in coverages)
+    assert any(each.watched_an_output for each in coverages)
+
+
+def test_programs_that_once_failed_give_eagers_gradients():
+    assert any(each.lost_bet for each in passing_coverages(map(draw, ONCE_FAILED)))
 
 
 def test_the_fuzzer_finds_a_backward_that_reads_the_users_memory(monkeypatch):
@@ -30,5 +42,5 @@ def test_the_command_fails_on_an_error_that_stock_does_not_have(monkeypatch, cap
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("lazybwd.runtime.backward.from_saved", fail)
-    assert main(["--backend", "lazybwd_eager", "--programs", "1"]) == 1
-    assert 'make fuzz ARGS="--backend lazybwd_eager --seed 0"' in capsys.readouterr().out
+    assert main(["--backend", "lazybwd_eager", "--programs", "1", "--no-habits"]) == 1
+    assert 'make fuzz ARGS="--backend lazybwd_eager --no-habits --seed 0"' in capsys.readouterr().out
