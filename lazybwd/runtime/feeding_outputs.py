@@ -14,7 +14,7 @@ import torch
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks
-from lazybwd.core.signature import Watch, mask_of
+from lazybwd.core.signature import ALL, Watch, mask_of
 from lazybwd.runtime import serving
 from lazybwd.runtime.forward_state import ForwardState
 from lazybwd.runtime.output_levels import Level, OutputLevels
@@ -23,31 +23,49 @@ from lazybwd.runtime.output_levels import Level, OutputLevels
 class _Feeder(NamedTuple):
     slot: int
     tensor: "weakref.ref[torch.Tensor]"
-    hooks: "weakref.ref[hooks.Hooks]"
+    hooks: "weakref.ref[hooks.OutputHooks]"
     edge: tuple[int, int]
     """As in `engine.requested_edges`."""
 
-    def has_watcher(self) -> bool:
+    def has_watcher(self, reached: int) -> bool:
         tensor, its_hooks = self.tensor(), self.hooks()
-        return bool(its_hooks and hooks.any_reads_the_gradient(its_hooks)) or (
-            tensor is not None and tensor.retains_grad
+        is_hooked = bool(its_hooks and its_hooks.read_the_gradient() and reached >> self.slot & 1)
+        return is_hooked or (tensor is not None and tensor.retains_grad)
+
+
+class _Feeders:
+    """Those of one forward, earlier levels first. Their hooks hold this, so it holds no node or tensor."""
+
+    def __init__(self, levels: OutputLevels, node: Any) -> None:
+        self._levels, self._node, self.all = levels, weakref.ref(node), list[_Feeder]()
+
+    def add(self, slot: int, output: Any) -> None:
+        its_hooks = hooks.OutputHooks(output, lambda: bool(self.requested_and_reached()[1] >> slot & 1))
+        self.all.append(
+            _Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), (id(output.grad_fn), output.output_nr))
         )
+
+    def requested_and_reached(self) -> tuple[int, int]:
+        """A bit for each whose gradient this backward returns, and for each that eager's would pass through."""
+        if engine.all_grads_are_needed():
+            return 0, ALL
+        node: Any = self._node()
+        edges, info = engine.requested_edges(), node.forward_state.region.info
+        requested = [each.slot for each in self.all if edges is None or each.edge in edges]
+        needed = engine.needed_grads(node.forward_state.next_functions(node), info.edges)
+        reached = [each.slot for each in self.all if info.first.reach.gradients_for(1 << each.slot, needed)]
+        return mask_of(requested), mask_of([*requested, *reached, *(s for r in requested for s in self._levels.fed[r])])
 
 
 def link(levels: OutputLevels, positions: Sequence[int], results: Sequence[Any]) -> Sequence[Any]:
     """What the user gets in place of the `results` of the region's node. `positions` has each slot's."""
-    outputs, feeders = list(results), list[_Feeder]()
-    node = outputs[positions[levels.later[0].slots[0]]].grad_fn
+    outputs, node = list(results), results[positions[levels.later[0].slots[0]]].grad_fn
+    feeders = _Feeders(levels, node)
     for level in levels.later:
-        earlier = [outputs[positions[slot]] for slot in level.feeders]
-        feeders = feeders + [
-            _Feeder(slot, weakref.ref(each), weakref.ref(hooks.future_hooks(each)), (id(each.grad_fn), each.output_nr))
-            for slot, each in zip(level.feeders, earlier)
-        ]
-        own = CompiledOutputs.apply(
-            (node, level, feeders), *[outputs[positions[slot]] for slot in level.slots], *earlier
-        )
-        for slot, output in zip(level.slots, own):
+        for slot in level.feeders:
+            feeders.add(slot, outputs[positions[slot]])
+        inputs = [outputs[positions[slot]] for slot in (*level.slots, *level.feeders)]
+        for slot, output in zip(level.slots, CompiledOutputs.apply((node, level, feeders, len(feeders.all)), *inputs)):
             outputs[positions[slot]] = output
     for slot, original in levels.repeats.items():
         outputs[positions[slot]] = outputs[positions[original]]
@@ -92,7 +110,7 @@ def finishing(forward: ForwardState) -> Iterator[Watch | None]:
 
 class CompiledOutputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: tuple[Any, Level, list[_Feeder]], *outputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, start: tuple[Any, Level, _Feeders, int], *outputs: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.start = start
         return tuple([each.detach() for each in outputs[: len(start[1].slots)]])
@@ -100,9 +118,10 @@ class CompiledOutputs(torch.autograd.Function):
     @staticmethod
     @frame.untraced
     def backward(ctx: Any, *tangents: Any) -> Any:
-        node, level, feeders = ctx.start
-        requested = () if engine.all_grads_are_needed() else engine.requested_edges()
-        slots = [each.slot for each in feeders if requested is None or each.edge in requested or each.has_watcher()]
+        node, level, feeders, num_earlier = ctx.start
+        requested, reached = feeders.requested_and_reached()
+        earlier = feeders.all[:num_earlier]
+        slots = [each.slot for each in earlier if requested >> each.slot & 1 or each.has_watcher(reached)]
         if not slots:
             return None, *tangents, *[None] * len(level.feeders)
         memo, forward = engine.backward_memo(), node.forward_state

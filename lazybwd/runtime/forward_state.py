@@ -12,7 +12,7 @@ from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
 from lazybwd.compiler.staged import now
 from lazybwd.core.restride import restrided
-from lazybwd.core.signature import ALL, SavedIndex, Scope, bits
+from lazybwd.core.signature import ALL, SavedIndex, Scope, bits, mask_of
 from lazybwd.dispatch import Dispatcher
 from lazybwd.runtime import late_saved
 from lazybwd.runtime.evidence import Evidence, checksums
@@ -141,7 +141,8 @@ class ForwardState:
         saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
-        if self._samples and not self.dispatcher.plan.scope.covers(scope) and (changed := self._changed(saved, scope)):
+        is_lost_bet = self._samples and not self.dispatcher.plan.scope.covers(scope)
+        if is_lost_bet and (changed := self._changed(saved, scope, mask_of(reads))):
             self.region.planner.stop_betting(changed)
         if not retained:
             self._release(ctx, scope, hold, tensors, unchecked, reads)
@@ -156,13 +157,14 @@ class ForwardState:
         if is_computed and self._in_first_step and self._saved_sums is not None:
             self._saved_sums.update(zip([index], checksums([tensor], 1).values()))
 
-    def _changed(self, saved: Sequence[Any], scope: Scope) -> list[str]:
+    def _changed(self, saved: Sequence[Any], scope: Scope, among: int = ALL) -> list[str]:
         """The names of what has silently changed, among the tensors that the backward for `scope` recomputes from."""
         if not self._samples or cudagraphs.is_capturing():
             return []
         plan = self.dispatcher.plan
         names = {alias: plan.input_names[index] for alias, index in plan.aliases.inputs}
-        return [names.get(index, "an output") for index in self._samples.changed(saved, plan.saved_read_for(scope))]
+        changed = self._samples.changed(saved, plan.saved_read_for(scope) & among)
+        return [names.get(index, "an output") for index in changed]
 
     def release_unread(self, ctx: Any, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""

@@ -7,7 +7,7 @@ import torch
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, hooks
 from lazybwd.dispatch import Dispatcher
-from lazybwd.runtime import feeding_outputs, serving
+from lazybwd.runtime import feeding_outputs, pooled_grads, serving
 from lazybwd.runtime.forward_state import ForwardState, Start
 from lazybwd.runtime.state import RegionState
 
@@ -35,7 +35,10 @@ class CompiledFunction(torch.autograd.Function):
     def forward(ctx: Any, start: Start, *_: Any) -> Any:
         ctx.set_materialize_grads(False)
         region, dispatcher, arguments = start[0], start[1], start[-1]
-        before = cudagraphs.position(dispatcher.plan.traced.cudagraph_device) if region.info.cudagraphs else None
+        before = None
+        if region.pooled_grads:
+            pooled_grads.before_graphed_forward(dispatcher.plan.traced.cudagraph_device)
+            before = cudagraphs.position(dispatcher.plan.traced.cudagraph_device)
         results = dispatcher.plan.run_forward(ctx, arguments)
         ctx.forward_state = ForwardState(ctx, start, results, before and cudagraphs.Graphed(before))
         return results[0]
@@ -46,6 +49,8 @@ class CompiledFunction(torch.autograd.Function):
         forward: ForwardState = ctx.forward_state
         tangents = engine.take_tangents(grads, forward.region.info.tangent_positions)
         del grads
+        if forward.region.pooled_grads:
+            forward.region.pooled_grads.on_backward(ctx.next_functions)
         if forward.was_watched:
             with feeding_outputs.finishing(forward) as watch:
                 gradients = serving.gradients(ctx, forward, tangents, watch)

@@ -16,6 +16,8 @@ class Level(NamedTuple):
 class OutputLevels(NamedTuple):
     later: list[Level]
     """Every level but the first, whose outputs no other output feeds."""
+    fed: dict[int, set[int]]
+    """For each output that feeds any, all those that it feeds."""
     repeats: dict[int, int]
     """The slots that only repeat another slot's output, each with that slot."""
 
@@ -24,14 +26,14 @@ class OutputLevels(NamedTuple):
         """None if no output feeds another."""
         slots, marks = first.traced.slots, watched_outputs.marks(first.backward)
         repeats = {each: slot for slot, mark in marks.items() for each in watched_outputs.slots_of(mark)[:-1]}
-        levels, feeders = dict.fromkeys(sorted(set(range(len(slots))) - set(repeats)), 0), list[int]()
+        levels, fed = dict.fromkeys(sorted(set(range(len(slots))) - set(repeats)), 0), dict[int, set[int]]()
         for slot, mark in reversed(marks.items()):
-            fed = set(bits(first.reach.tangents[mark], len(slots))) - {slot, *feeders, *repeats}
-            if fed and slots[slot].role == "output":
-                feeders.append(slot)
-                levels |= {each: max(levels[each], levels[slot] + 1) for each in fed}
+            found = set(bits(first.reach.tangents[mark], len(slots))) - {slot, *fed, *repeats}
+            if found and slots[slot].role == "output":
+                fed[slot] = found
+                levels |= {each: max(levels[each], levels[slot] + 1) for each in found}
         later = [
-            Level([slot for slot in levels if levels[slot] == level], [s for s in feeders if levels[s] == level - 1])
+            Level([slot for slot in levels if levels[slot] == level], [s for s in fed if levels[s] == level - 1])
             for level in range(1, max(levels.values(), default=0) + 1)
         ]
-        return OutputLevels(later, repeats) if later else None
+        return OutputLevels(later, fed, repeats) if later else None

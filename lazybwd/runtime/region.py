@@ -20,6 +20,7 @@ from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime import node
 from lazybwd.runtime.accumulation import Accumulation
+from lazybwd.runtime.pooled_grads import PooledGrads
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.retention import Retention
 from lazybwd.runtime.stage_chain import Stager
@@ -51,7 +52,8 @@ class Region:
         selector = HigherOrderSelector(graph, planner, record, self._compile_related, streak_needed)
         retention, stager = Retention(info, options.keep_inputs), Stager(info, record, options.stages)
         accumulation = Accumulation(info, record, options.fuse_accumulation)
-        self.state = RegionState(info, retention, planner, selector, accumulation, stager, options, record)
+        pooled = PooledGrads(info.edges) if info.cudagraphs else None
+        self.state = RegionState(info, retention, planner, selector, accumulation, stager, pooled, options, record)
         self._forward_of = functools.cache(self._bind)
 
     def __call__(self, *inputs: Any) -> Any:

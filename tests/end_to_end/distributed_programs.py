@@ -6,11 +6,13 @@ import json
 import sys
 import traceback
 import warnings
+from contextlib import nullcontext
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, operators_run
+from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, mlp, operators_run
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -73,6 +75,59 @@ def fsdp_with_an_unused_head(compile):
     return results
 
 
+def accumulate(model, forward, defer_sync):
+    """Three steps of three micro-batches. `defer_sync` gives the context for one, and is told if more follow."""
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        for micro_batch in range(3):
+            with defer_sync(micro_batch < 2):
+                forward(data(4, 256)).square().mean().backward()
+        optimiser.step()
+        optimiser.zero_grad(set_to_none=step == 1)
+    assert not lazybwd.stats()["regions"] or counts("bytes_added_in_place")[0] >= 6 * 2 * 256 * 256 * 4
+
+
+def ddp_with_accumulation(compile, as_bucket_view=False):
+    model = mlp(256, 2)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=as_bucket_view)
+    accumulate(model, compile(wrapped, fullgraph=False), lambda defer: wrapped.no_sync() if defer else nullcontext())
+    return list(model.parameters())
+
+
+def ddp_with_accumulation_into_its_buckets(compile):
+    return ddp_with_accumulation(compile, as_bucket_view=True)
+
+
+def fsdp_with_accumulation(compile):
+    model = mlp(256, 2)
+    model.forward = compile(model.forward)
+    fully_shard(model, mesh=mesh())
+    accumulate(model, model, lambda defer: nullcontext(model.set_requires_gradient_sync(not defer)))
+    return [parameter.full_tensor() for parameter in model.parameters()]
+
+
+def fsdp_with_offloading_and_an_output_that_feeds_another(compile):
+    model = mlp(256, 3)
+    model.forward = compile(lambda x: ((hidden := model[1](model[0](x))), model[4](model[3](model[2](hidden)))))
+    fully_shard(model, mesh=mesh())
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        outputs = model(data(4, 256))
+    outputs[1].square().mean().backward()
+    assert compile is eager or counts("variants", "staged_backwards") == [1, 1]
+    return [parameter.grad.full_tensor() for parameter in model.parameters()]
+
+
+def hooks_that_reduce_each_gradient_as_it_finishes(compile):
+    model, pending = mlp(256, 3), []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: pending.append(dist.all_reduce(p.grad, async_op=True)))
+    compile(model)(data(4, 256)).square().mean().backward()
+    for work in pending:
+        work.wait()
+    assert compile is eager or counts("staged_backwards") == [1]
+    return grads(model)
+
+
 def dtensor_tangents_keep_their_placement(compile):
     devices, full, results = mesh(), torch.randn(8, 6), []
     x, fn = distribute_tensor(torch.randn(8, 6), devices, [Replicate()]).requires_grad_(), compile(lambda x: x * 3)
@@ -127,6 +182,16 @@ def ranks_that_use_different_outputs_run_the_same_collectives(compile):
     return x.grad, dist.get_rank() and w.grad
 
 
+def a_collective_between_two_outputs_is_never_run_twice(compile):
+    x = leaf(4)
+    features, scores = compile(lambda x: ((features := x.sin()), AllReducesItsGradient.apply(features)))(x)
+    if compile is not eager:
+        with features.register_hook(print), pytest.raises(RuntimeError, match="must not run twice"):
+            scores.sum().backward(retain_graph=True)
+    scores.sum().backward()
+    return x.grad
+
+
 def a_tangent_that_is_still_being_reduced(compile):
     x = leaf(4, 6)
     tangent = collectives.all_reduce(data(4, 6), "sum", dist.group.WORLD)
@@ -145,10 +210,16 @@ PROGRAMS = [
     ddp_with_a_static_graph,
     ddp_split_into_buckets,
     fsdp_with_an_unused_head,
+    ddp_with_accumulation,
+    ddp_with_accumulation_into_its_buckets,
+    fsdp_with_accumulation,
+    fsdp_with_offloading_and_an_output_that_feeds_another,
+    hooks_that_reduce_each_gradient_as_it_finishes,
     dtensor_tangents_keep_their_placement,
     dtensor_with_a_slim_plan_and_a_revived_head,
     a_region_with_collectives_takes_any_placement,
     ranks_that_use_different_outputs_run_the_same_collectives,
+    a_collective_between_two_outputs_is_never_run_twice,
     a_tangent_that_is_still_being_reduced,
     create_graph_through_a_collective,
 ]

@@ -6,8 +6,21 @@ import weakref
 import pytest
 import torch
 import torch.utils.checkpoint
-from support import SETTLING_STEPS, Heads, assert_same, backwards_served, check, counts, eager, forwards_by_plan, leaf
+from support import (
+    SETTLING_STEPS,
+    Heads,
+    assert_same,
+    backwards_served,
+    check,
+    counts,
+    eager,
+    forwards_by_plan,
+    grads,
+    leaf,
+    reasons,
+)
 from support.stand_ins.graph_trees import graph_trees
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lazybwd
 
@@ -223,3 +236,32 @@ def test_an_independent_output_does_not_hold_the_inputs_of_a_graphed_forward(gra
         del x
     assert reference() is None
     assert backwards_served() == 2
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_micro_batches_accumulate_though_each_starts_a_step(graphed, at_any_size, set_to_none):
+    def program(compile):
+        first, second, gradients = Heads(), Heads(), []
+        forwards = compile(lambda x: first(x)[1]), compile(lambda x: second(x)[0])
+        for _ in range(3):
+            for _ in range(2):
+                forwards[1](forwards[0](torch.randn(4, 32))).sum().backward()
+            gradients.append([grads(first), grads(second)])
+            for model in (first, second):
+                model.zero_grad(set_to_none)
+        return gradients
+
+    check(program, graphed)
+    assert "CUDA graph" in reasons("not_added")
+
+
+def test_a_loop_that_clears_grad_after_its_forward_pays_for_one_copy_only(graphed):
+    x, forward, moved = leaf(4, 4), graphed(region), []
+    forward(x).sum().backward()
+    for _ in range(STEPS):
+        storage = StorageWeakRef(x.grad.untyped_storage())
+        loss = forward(x).sum()
+        moved.append(storage != StorageWeakRef(x.grad.untyped_storage()))
+        x.grad = None
+        loss.backward()
+    assert moved == [True] + [False] * (STEPS - 1)

@@ -9,31 +9,40 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
-SLICES = {
-    "tangents, lost bets and replay": (
+SLICES = [
+    pytest.param(
         [
             "runtime/test_tangent_types.py",
-            "passes/test_unused_gradients.py",
             "runtime/test_cuda_graph_steps.py",
             "runtime/test_replay.py",
-            "compiler/test_saved_aliases.py",
-            "cut/test_lost_bets.py",
+            "runtime/test_stages.py",
+            "runtime/test_feeding_outputs.py",
+            "runtime/test_unreached_leaves.py",
         ],
         "not inductor",
+        id="tangents, replay and hooks",
     ),
-    "through Inductor": (["gpu/test_gpu_backward.py"], "jacobian or dropout or penalty or configuration or island"),
-}
-SLOW_SLICES = {
-    "variants, plans and operators": (
-        ["dispatch/test_variant_cache.py", "planning/test_plans.py", "_torch/test_operator_kinds.py"],
+    pytest.param(
+        ["gpu/test_gpu_backward.py"], "jacobian or dropout or penalty or configuration or island", id="through Inductor"
+    ),
+    pytest.param(
+        [
+            "passes/test_unused_gradients.py",
+            "compiler/test_saved_aliases.py",
+            "cut/test_lost_bets.py",
+            "dispatch/test_variant_cache.py",
+            "planning/test_plans.py",
+            "_torch/test_operator_kinds.py",
+        ],
         "not inductor",
+        id="variants, plans and operators",
+        marks=pytest.mark.slow,
     ),
-}
+]
 
 
-@pytest.mark.parametrize("name", [*SLICES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_SLICES)])
-def test_a_slice_of_the_tests_passes_there(name):
-    files, chosen = (SLICES | SLOW_SLICES)[name]
+@pytest.mark.parametrize(("files", "chosen"), SLICES)
+def test_a_slice_of_the_tests_passes_there(files, chosen):
     command = [sys.executable, "-m", "pytest", "-p", "support.stand_ins.device_thread", "-p", "no:cacheprovider"]
     command += ["-q", "-m", "not slow", "-k", chosen, *(str(TESTS / file) for file in files)]
     paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))

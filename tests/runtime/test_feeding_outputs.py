@@ -93,7 +93,18 @@ def under_autocast(_, scores, late, __):
         return torch.autograd.grad(scores.sum(), late)
 
 
+def not_reached(model, scores, late, early):
+    seen = []
+    for each in (late, early):
+        each.register_hook(lambda gradient: seen.append(gradient.clone()))
+    torch.autograd.grad(scores.sum() + early.sum(), model.second.bias, retain_graph=True)
+    torch.autograd.grad(scores.sum(), early, retain_graph=True)
+    early.sum().backward()
+    return seen
+
+
 WATCHERS = [
+    not_reached,
     retained,
     changed_by_hooks,
     only_the_first,

@@ -4,7 +4,7 @@ import functools
 
 import torch
 import triton_stubs
-from triton_cases import TANGENTS, against_eager, normalised, pointwise, two_heads
+from triton_cases import TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
 from triton_harness import write_report
 
 ROWS = 24
@@ -23,7 +23,14 @@ def interpreted(region, *layouts):
     }
 
 
+def added_in_place():
+    launches, grads, report = accumulating(triton_stubs.launches())
+    kernels = [[each.kernel for each in launches if grad in map(torch.Tensor.data_ptr, each.tensors)] for grad in grads]
+    return {**report, "kernels": kernels}
+
+
 CASES = {
+    "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in TANGENTS},
     **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in TANGENTS},
     "second undefined": functools.partial(interpreted, two_heads, "transposed", None),

@@ -2,10 +2,11 @@
 
 import functools
 import re
+from unittest import mock
 
 import torch
 import triton_stubs
-from triton_cases import TANGENTS, against_eager, flexible, normalised, pointwise, two_heads
+from triton_cases import TANGENTS, accumulating, against_eager, flexible, normalised, pointwise, two_heads
 from triton_harness import write_report
 
 ROWS = 4096
@@ -41,7 +42,15 @@ def lowered(region, *layouts, rows=ROWS):
     }
 
 
+def added_in_place():
+    """The real tensors are on the CPU, so the `.grad`s are not asked whether they suit the fake device."""
+    with mock.patch("lazybwd.runtime.accumulation._why_not", return_value=None):
+        (backward,), _, report = accumulating(triton_stubs.lowerings())
+    return {**report, "code": backward.code, "ptx": [kernel.ptx for kernel in backward.kernels]}
+
+
 CASES = {
+    "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(lowered, pointwise, layout) for layout in TANGENTS},
     **{f"normalised, {layout}": functools.partial(lowered, normalised, layout) for layout in TANGENTS},
     "second undefined": functools.partial(lowered, two_heads, "dense", None),

@@ -69,3 +69,9 @@ def test_a_user_written_kernel_does_not_run_when_none_of_its_outputs_is_used(use
     assert result["difference"] is None
     assert result["strides"] == []
     assert result["has_gradient"] == [False, True]
+
+
+def test_a_scatter_and_a_cast_each_add_into_grad_in_one_kernel(generated):
+    result = generated["added in place"]
+    assert result["added"] == ["table", "weight"]
+    assert [[name[:7] for name in kernels] for kernels in result["kernels"]] == [["triton_"]] * 2

@@ -69,3 +69,11 @@ def test_the_backward_of_flex_attention_lowers_to_inductors_template(lowered):
     assert sum(name.startswith("triton_tem_") for name in result["kernels"]) == 1
     assert set(result["targets"]) == {"sm_90a"}
     assert (result["variants"], result["fallbacks"]) == (1, 0)
+
+
+def test_the_kernels_that_add_into_grad_lower_and_allocate_no_gradient(lowered):
+    result = lowered["added in place"]
+    assert result["added"] == ["table", "weight"]
+    assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in result["ptx"]} == {"sm_90a"}
+    assert sorted(bool(re.search(r"\b(atom|red)\.global", ptx)) for ptx in result["ptx"]) == [False, True]
+    assert not re.search(r"empty_strided_cuda\(.*float32", result["code"])

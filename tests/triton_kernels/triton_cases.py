@@ -1,9 +1,10 @@
 """The regions and tangents that the recipes share."""
 
+import contextlib
 import functools
 
 import torch
-from support import assert_same, eager, leaf
+from support import assert_same, eager, leaf, variants
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
@@ -42,6 +43,33 @@ def flexible(x, y):
 
     attended = flex_attention(heads(x), heads(y), heads(y), lambda score, batch, head, row, column: score * 0.5)
     return attended.view(x.shape), y.sin()
+
+
+def mixed(table, weight, tokens):
+    """Its gradients are a scatter, and a matmul in half precision that is cast."""
+    return torch.nn.functional.embedding(tokens, table).half() @ weight.half()
+
+
+def accumulating(watching):
+    """Two backwards through `mixed`, eagerly and compiled. The second adds into `.grad`, within `watching`.
+
+    Returns what that gave, the addresses of the `.grad`s, and a report.
+    """
+
+    def run(how, second):
+        torch.manual_seed(1)
+        table, weight, forward = leaf(2048, 64), leaf(64, 256), how(mixed)
+        for context in (contextlib.nullcontext(), second):
+            output = forward(table, weight, torch.randint(8, (32,)))
+            with context as watched:
+                output.backward(torch.randn_like(output) / 16)
+        return watched, [table.grad, weight.grad]
+
+    torch.compiler.reset()
+    _, expected = run(eager, contextlib.nullcontext())
+    watched, actual = run(functools.partial(torch.compile, backend="lazybwd", fullgraph=True), watching)
+    torch.testing.assert_close(actual, expected)
+    return watched, [grad.data_ptr() for grad in actual], {"added": variants()[-1]["added_in_place"]}
 
 
 def against_eager(region, tangents, watching, backend="lazybwd"):

@@ -4,14 +4,14 @@ All of Inductor's graphs on a device share one pool of memory. The graphs of one
 and the first graph of the next step takes over the pool. A step can only end once a backward has run.
 
 Private APIs:
-- `cudagraph_trees.get_manager`, and the manager's `current_node`, `current_gen`, `update_generation` and
-  `running_forwards_with_pending_backwards`: where a step stands, and when it may end.
+- `cudagraph_trees.get_manager`, and the manager's `current_node`, `current_gen`, `update_generation`,
+  `can_start_new_generation` and `running_forwards_with_pending_backwards`: where a step stands, and when it ends.
 - a node's `parent` and `_is_cuda_graph_recorded_tensor`; `_is_cached_tensor`: which memory is the pool's.
 """
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,6 +46,14 @@ def position(device: int | None) -> Position | None:
         return None
     manager = _manager(device)
     return (device, manager.current_node, manager.current_gen) if manager else (device, None, None)
+
+
+def about_to_be_overwritten(device: int | None) -> Callable[[torch.Tensor], bool] | None:
+    """If a graphed forward would start a new step now, the test for a tensor in the pool that it takes over."""
+    manager = None if device is None else _manager(device)
+    if not manager or manager.current_node is None or not manager.can_start_new_generation():
+        return None
+    return manager.current_node._is_cuda_graph_recorded_tensor
 
 
 class Graphed:

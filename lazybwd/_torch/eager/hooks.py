@@ -5,6 +5,7 @@ Private APIs:
 - `RemovableHandle.hooks_dict_ref`, `Function._backward_cls`: a node's hooks.
 """
 
+import functools
 import operator
 import weakref
 from collections import OrderedDict
@@ -77,17 +78,38 @@ def noting_hooks(function: Function) -> Function:
     return function
 
 
-def future_hooks(output: Any) -> Hooks:
-    """Where the hooks of a new, computed tensor will go. They can then be seen even after the tensor has died."""
-    hooks = output._backward_hooks = OrderedDict()
-    output.grad_fn._register_hook_dict(output)
-    return hooks
+class OutputHooks(OrderedDict[int, Any]):
+    """The hooks of a new, computed tensor. They can be seen here even after the tensor has died.
+
+    Its node has other outputs, so the engine may call them where eager would not. They are then skipped.
+    """
+
+    def __init__(self, output: Any, is_reached: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_reached, output._backward_hooks = is_reached, self
+        output.grad_fn._register_hook_dict(output)
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        is_reached = self._is_reached
+
+        @functools.wraps(hook)
+        def call(gradient: torch.Tensor | None) -> Any:
+            return hook(gradient) if gradient is not None and is_reached() else None
+
+        super().__setitem__(key, hook if _is_fsdps(hook) or _counts_its_calls(hook) else call)
+
+    def read_the_gradient(self) -> bool:
+        return not all(map(_is_fsdps, self.values()))
 
 
-def any_reads_the_gradient(hooks: Hooks) -> bool:
+def _is_fsdps(hook: Any) -> bool:
     """FSDP hooks every output, but only to learn that the backward has begun."""
-    names = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks.values())
-    return not all(name.startswith("torch.distributed.fsdp") for name in names)
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
+
+
+def _counts_its_calls(hook: Any) -> bool:
+    """`register_multi_grad_hook` waits for every tensor whose node the engine visits, and takes None."""
+    return ".get_inner_hook." in getattr(hook, "__qualname__", "")
 
 
 def note_added(leaves: Iterable[torch.Tensor]) -> None:
@@ -136,8 +158,7 @@ class _Muted:
             return call
 
         for key, hook in list(hooks.items()) if hooks else ():
-            # `register_multi_grad_hook` waits for every leaf that the engine visits, and takes None.
-            if hooks and ".get_inner_hook." not in getattr(hook, "__qualname__", ""):
+            if hooks and not _counts_its_calls(hook):
                 hooks[key] = muted(hook)
                 self._replaced.append((hooks, key, hooks[key], hook))
 
