@@ -74,7 +74,8 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
         run: inductor.Boxed
         if signature.staging:
             pieces = stages.split(backward, signature.staging, plan.inputs_by_arg, pin_strides=settings.inductor)
-            run = StagedBackward(pieces, compile_graph, plan.args.symbols, len(backward.outputs))
+            with inductor.waiting_once_for_kernels():
+                run = StagedBackward(pieces, compile_graph, plan.args.symbols, len(backward.outputs))
         else:
             run = compile_graph(backward)
         accepts = shapes.guard() if settings.inductor and backward.computes else lambda _: True

@@ -87,8 +87,19 @@ def accumulate(model, forward, defer_sync):
     assert not lazybwd.stats()["regions"] or counts("bytes_added_in_place")[0] >= 6 * 2 * 256 * 256 * 4
 
 
+class Wide(torch.nn.Module):
+    """Behind DDP, Dynamo does not trace a module of PyTorch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(256, 2)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 def ddp_with_accumulation(compile, as_bucket_view=False):
-    model = mlp(256, 2)
+    model = Wide()
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=as_bucket_view)
     accumulate(model, compile(wrapped, fullgraph=False), lambda defer: wrapped.no_sync() if defer else nullcontext())
     return list(model.parameters())

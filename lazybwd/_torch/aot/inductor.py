@@ -3,17 +3,24 @@
 Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
+- `GraphLowering._compile_to_module_lines`, `AsyncCompile.wait`, `PyCodeCache`: when a graph waits for its kernels.
 - `benchmarker`, `InductorError.inner_exception`.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable, Container, Sequence
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._guards import TracingContext
 from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx_inner, get_cpp_wrapper_config
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
@@ -73,6 +80,36 @@ def compile_backward(
         ):
             run = compile_fx_inner(module, examples, **arguments)
     return _holding_inputs(run) if arguments["cudagraphs"] and not donates else run
+
+
+@contextlib.contextmanager
+def waiting_once_for_kernels() -> Iterator[None]:
+    """The graphs compiled in the block build their C++ side by side. None of them may run before it ends.
+
+    Triton's kernels are awaited one graph at a time, because Inductor then stores them in that graph's cache entry.
+    """
+    load, waits, thread = GraphLowering._compile_to_module_lines, list[Any](), threading.get_ident()
+    wait = AsyncCompile.wait
+
+    def wait_later(*arguments: Any) -> None:
+        if threading.get_ident() == thread:
+            waits.append(arguments)
+        else:
+            wait(*arguments)
+
+    def load_without_waiting(graph: Any, code: Any) -> Any:
+        must_wait = "async_compile.triton" in code.value or config.profile_bandwidth_output
+        with mock.patch.object(AsyncCompile, "wait", wait if must_wait else wait_later):
+            return load(graph, code)
+
+    try:
+        with mock.patch.object(GraphLowering, "_compile_to_module_lines", load_without_waiting):
+            yield
+        for arguments in waits:
+            wait(*arguments)
+    except BaseException:
+        PyCodeCache.cache_clear()  # It would hand out the modules that never got their kernels.
+        raise
 
 
 def _holding_inputs(run: Boxed) -> Boxed:
