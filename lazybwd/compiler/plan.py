@@ -66,7 +66,7 @@ class Plan:
         )
         self.gives_inputs_gradients = not (watch and watch.asked)
         self.subclass_gradients = self.gives_inputs_gradients and traced.gradients
-        count = traced.num_inputs if self.gives_inputs_gradients else len(traced.slots)
+        count = watch.asked.bit_length() if watch and watch.asked else traced.num_inputs
         ranges = map(subclasses.flat_range, self.subclass_gradients) if self.subclass_gradients else None
         self.gradient_outputs = dict(enumerate(ranges or (range(i, i + 1) for i in range(count))))
         """For each input, the backward's outputs that make up its gradient."""

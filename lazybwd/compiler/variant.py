@@ -99,6 +99,7 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
     unused = [slots[slot].name(names) for slot in bits(~signature.defined_tangents, len(slots))]
     no_gradient = [names[i] for i in bits(~signature.needed_grads, len(names)) if i in plan.traced.requires_grad]
     watched = plan.watch.whole | plan.watch.asked if plan.watch else 0
+    views = [f"output {view.output}" for number, view in plan.traced.views.items() if watched >> number & 1]
     return VariantRecord(
         tangents,
         unused if plan.gives_inputs_gradients else [],
@@ -107,7 +108,7 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
         compile_seconds,
         added_in_place=[names[index] for index in bits(signature.added, len(names))],
         stages=len(signature.staging.gradients) if signature.staging else 1,
-        watched_outputs=[slots[slot].name(names) for slot in bits(watched, len(slots))],
+        watched_outputs=[slots[slot].name(names) for slot in bits(watched, len(slots))] + views,
     )
 
 

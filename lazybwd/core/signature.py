@@ -30,7 +30,10 @@ def mask_of(positions: Iterable[int]) -> int:
 
 
 class Watch(NamedTuple):
-    """The outputs that feed later outputs, and whose gradient someone looks at. Each has the bit of its tangent."""
+    """The outputs that feed later outputs, and whose gradient someone looks at. Each has the bit of its tangent.
+
+    An output that is a view has no tangent, and a bit above those.
+    """
 
     whole: int = 0
     """Their tangents already include what the later outputs contribute."""

@@ -1,5 +1,6 @@
 """A region's derivative as a function of its inputs and tangents: it runs the forward again, and then autograd."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,7 +32,10 @@ class RecomputedForm:
         self._needed = sorted(first.traced.requires_grad.intersection(bits(scope.needed_grads, len(graph))))
         watch = scope.watch or Watch()
         self._whole = [position for position, slot in enumerate(self._defined) if watch.whole >> slot & 1]
-        self._asked = list(bits(watch.asked, len(first.traced.slots)))
+        self._asked = list(bits(watch.asked, watch.asked.bit_length()))
+        self._cut_views = [
+            view.output for n, view in first.traced.views.items() if (watch.whole | watch.asked) >> n & 1
+        ]
         self._returned = self._asked or self._needed
         self._batched = any(isinstance(type_, subclasses.Batched) for _, type_ in scope.tangent_types)
 
@@ -53,11 +57,14 @@ class RecomputedForm:
             outputs = self._graph.run_as_eager(*copies)
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._defined]
         with thread_state.autocast_set_to(self._scope.autocast):
-            asked = [traced.slots[slot].tensor(copies, outputs) for slot in self._asked]
+            asked = [traced.tensor(number, copies, outputs) for number in self._asked]
             needed = asked or [inputs[index] for index in self._needed]
-            gradients = engine.vjp(
-                ends, needed, tangents, batched=self._batched, create_graph=create_graph, whole=self._whole
-            )
+            with contextlib.ExitStack() as stack:
+                for index in self._cut_views:  # Their gradients arrive as parts of their bases' tangents.
+                    stack.enter_context(outputs[index].grad_fn.register_prehook(_as_zeros))
+                gradients = engine.vjp(
+                    ends, needed, tangents, batched=self._batched, create_graph=create_graph, whole=self._whole
+                )
         # Returning them also keeps every random operator alive, and so in its place in the sequence.
         results = traced.results(copies, outputs) if traced.forward.generators else ()
         return (*gradients, *(each.detach() if isinstance(each, torch.Tensor) else None for each in results))
@@ -66,7 +73,7 @@ class RecomputedForm:
         found, results = values[: len(self._returned)], values[len(self._returned) :]
         if name := self._graph.not_linear:
             found = linearity.differentiable_only_alone(found, name)
-        gradients = [None] * len(self._first.traced.slots if self._asked else self._graph)
+        gradients = [None] * (max(self._asked) + 1 if self._asked else len(self._graph))
         for index, gradient in zip(self._returned, found):
             gradients[index] = gradient
         return gradients, results
@@ -125,6 +132,10 @@ class RecomputedForm:
             return self._evaluate(values[:count], values[count:], create_graph=True)
 
         return module_calling(derivative, count + len(self._defined), len(self._returned) + extra)
+
+
+def _as_zeros(gradients: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
 
 
 def _is_dynamic(fake: torch.Tensor) -> bool:

@@ -6,12 +6,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from lazybwd._torch.aot.joint import WHOLE
 from lazybwd._torch.fx.graphs import SpecGraph, spec
 from lazybwd.core.signature import Watch
 from lazybwd.passes import build
+
+aten = torch.ops.aten
 
 
 def marks(backward: SpecGraph) -> dict[int, Node]:
@@ -25,20 +28,30 @@ def slots_of(mark: Any) -> list[int]:
 
 
 def rewritten(backward: SpecGraph, watch: Watch, tangents: Sequence[int]) -> SpecGraph:
-    """`tangents` gives each slot's position among the inputs."""
+    """`tangents` gives each slot's position among the inputs. A higher number in `watch` stands for a view."""
     result = backward.copy()
     graph, found, inputs = result.graph, marks(result), result.inputs
+    asked = {slot: mark.args[0] for slot, mark in found.items() if watch.asked >> slot & 1}
     for slot, mark in found.items():
-        if watch.whole >> slot & 1:
-            tangent = inputs[tangents[slot]]
-            with graph.inserting_before(mark):
+        with graph.inserting_before(mark):
+            if slot >= len(tangents) and (watch.whole | watch.asked) >> slot & 1:
+                # Its gradient goes through the user's view, and arrives as a part of its base's tangent.
+                mark.update_arg(0, _zeros_in_place_of(mark))
+            elif watch.whole >> slot & 1:
+                tangent = inputs[tangents[slot]]
                 same_strides = spec(tangent).stride == spec(mark).stride
                 mark.update_arg(0, tangent if same_strides else build.laid_out_as(graph, tangent, spec(mark)))
     if watch.asked:
-        graph.output_node().args = (
-            tuple(found.get(s) if watch.asked >> s & 1 else None for s in range(len(tangents))),
-        )
+        graph.output_node().args = (tuple(map(asked.get, range(watch.asked.bit_length()))),)
         for node in reversed(graph.nodes):  # The backward for the inputs follows, and makes the mutations.
             if node.op == "call_function" and not node.users:
                 graph.erase_node(node)
     return result
+
+
+def _zeros_in_place_of(mark: Node) -> Node:
+    call, like = mark.graph.call_function, spec(mark)
+    never, zero = (
+        call(aten.full.default, ([], 0), {"dtype": t, "device": like.device}) for t in (torch.bool, like.dtype)
+    )
+    return build.laid_out_as(mark.graph, call(aten.where.self, (never, mark.args[0], zero)), like)

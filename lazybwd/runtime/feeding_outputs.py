@@ -6,12 +6,14 @@ computes what the later outputs contribute to them, and the region's node then t
 """
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks
 from lazybwd.core.signature import ALL, Watch, mask_of
@@ -53,24 +55,41 @@ class _Feeders:
         edges, info = engine.requested_edges(), node.forward_state.region.info
         requested = [each.slot for each in self.all if edges is None or each.edge in edges]
         needed = engine.needed_grads(node.forward_state.next_functions(node), info.edges)
-        reached = [each.slot for each in self.all if info.first.reach.gradients_for(1 << each.slot, needed)]
+        bases = {number: view.base for number, view in self._levels.views.items()}
+        slots = [each.slot for each in self.all]
+        reached = [slot for slot in slots if info.first.reach.gradients_for(1 << bases.get(slot, slot), needed)]
         return mask_of(requested), mask_of([*requested, *reached, *(s for r in requested for s in self._levels.fed[r])])
 
 
-def link(levels: OutputLevels, positions: Sequence[int], results: Sequence[Any]) -> Sequence[Any]:
-    """What the user gets in place of the `results` of the region's node. `positions` has each slot's."""
-    outputs, node = list(results), results[positions[levels.later[0].slots[0]]].grad_fn
-    feeders = _Feeders(levels, node)
+_linked = threading.local()
+"""Takes the views that `link` has made past AOTAutograd's wrapper, which would make others."""
+
+
+def link(levels: OutputLevels, traced: Traced, results: Sequence[Any]) -> Sequence[Any]:
+    """What the user gets in place of the `results` of the region's node."""
+    outputs, positions = list(results), [slot.position for slot in traced.slots]
+    node = outputs[positions[levels.later[0].slots[0]]].grad_fn
+    feeders, views = _Feeders(levels, node), dict[int, torch.Tensor]()
     for level in levels.later:
-        for slot in level.feeders:
-            feeders.add(slot, outputs[positions[slot]])
-        inputs = [outputs[positions[slot]] for slot in (*level.slots, *level.feeders)]
+        views |= {n: traced.view_from(levels.views[n], outputs) for n in level.feeders if n in levels.views}
+        inputs = [views[n] if n in views else outputs[positions[n]] for n in (*level.slots, *level.feeders)]
+        for number, output in zip(level.feeders, inputs[len(level.slots) :]):
+            feeders.add(number, output)
         for slot, output in zip(level.slots, CompiledOutputs.apply((node, level, feeders, len(feeders.all)), *inputs)):
             outputs[positions[slot]] = output
-    for slot, original in levels.repeats.items():
-        outputs[positions[slot]] = outputs[positions[original]]
+        for slot, original in levels.repeats.items():
+            if slot < len(positions):
+                outputs[positions[slot]] = outputs[positions[original]]
+    if views:
+        _linked.views = {view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()}
     node.forward_state.on_outputs_replaced(outputs)
     return outputs
+
+
+def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+    """Runs a whole region whose feeding outputs include views."""
+    outputs = run(*inputs)
+    return list(map(vars(_linked).pop("views").get, range(len(outputs)), outputs))
 
 
 class _Watched:
@@ -86,7 +105,7 @@ class _Watched:
     def contributions(self, node: Any, asked: int) -> Sequence[Any]:
         """What the tangents so far give to each of those outputs, by slot."""
         if all(tangent is None for tangent in self.tangents):
-            return self.tangents
+            return [None] * asked.bit_length()
         found = serving.gradients(node, node.forward_state, list(self.tangents), Watch(self.whole, asked))
         self.whole |= mask_of(slot for slot, each in enumerate(found) if each is not None)
         return found

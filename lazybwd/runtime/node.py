@@ -22,7 +22,7 @@ def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> 
     start = region, dispatcher, inputs, to_save, chain, arguments
     outputs = CompiledFunction.apply(start, *(chain.link(arguments) if chain else arguments))
     levels = region.info.output_levels
-    return feeding_outputs.link(levels, region.info.tangent_positions, outputs) if levels else outputs
+    return feeding_outputs.link(levels, dispatcher.plan.traced, outputs) if levels else outputs
 
 
 @hooks.noting_hooks

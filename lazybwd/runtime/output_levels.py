@@ -1,7 +1,8 @@
-"""Sorts a region's outputs by which of them feed which. Each is named by the slot of its tangent."""
+"""Sorts a region's outputs by which of them feed which. Each is named by its slot, or by its number as a view."""
 
 from typing import NamedTuple
 
+from lazybwd._torch.aot.traced import View
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.signature import bits
 from lazybwd.passes import watched_outputs
@@ -10,7 +11,7 @@ from lazybwd.passes import watched_outputs
 class Level(NamedTuple):
     slots: list[int]
     feeders: list[int]
-    """Those of the level before that feed any later output."""
+    """Those of the level before, with their views, that feed any later output."""
 
 
 class OutputLevels(NamedTuple):
@@ -19,21 +20,31 @@ class OutputLevels(NamedTuple):
     fed: dict[int, set[int]]
     """For each output that feeds any, all those that it feeds."""
     repeats: dict[int, int]
-    """The slots that only repeat another slot's output, each with that slot."""
+    """Those that only repeat another output, each with that output."""
+    views: dict[int, View]
+    """The views among all these."""
 
     @staticmethod
     def of(first: Plan) -> "OutputLevels | None":
         """None if no output feeds another."""
-        slots, marks = first.traced.slots, watched_outputs.marks(first.backward)
-        repeats = {each: slot for slot, mark in marks.items() for each in watched_outputs.slots_of(mark)[:-1]}
+        slots, views = first.traced.slots, first.traced.views if first.traced.flat else {}
+        marks = {n: mark for n, mark in watched_outputs.marks(first.backward).items() if n < len(slots) or n in views}
+        repeats = {each: number for number, mark in marks.items() for each in watched_outputs.slots_of(mark)[:-1]}
         levels, fed = dict.fromkeys(sorted(set(range(len(slots))) - set(repeats)), 0), dict[int, set[int]]()
-        for slot, mark in reversed(marks.items()):
-            found = set(bits(first.reach.tangents[mark], len(slots))) - {slot, *fed, *repeats}
-            if found and slots[slot].role == "output":
-                fed[slot] = found
-                levels |= {each: max(levels[each], levels[slot] + 1) for each in found}
+
+        def slot_of(number: int) -> int:
+            return repeats.get(views[number].base, views[number].base) if number in views else number
+
+        for number, mark in reversed(marks.items()):
+            found = set(bits(first.reach.tangents[mark], len(slots))) - {slot_of(number), *fed, *repeats}
+            if found and (number in views or slots[number].role == "output"):
+                levels |= {each: max(levels[each], levels[slot_of(number)] + 1) for each in found}
+                fed[number] = found | {
+                    view for view in views if view != number and views[view].base in {number, *found}
+                }
         later = [
-            Level([slot for slot in levels if levels[slot] == level], [s for s in fed if levels[s] == level - 1])
+            Level([s for s in levels if levels[s] == level], [n for n in fed if levels[slot_of(n)] == level - 1])
             for level in range(1, max(levels.values(), default=0) + 1)
         ]
-        return OutputLevels(later, fed, repeats) if later else None
+        used = {number: view for number, view in views.items() if repeats.get(number, number) in fed}
+        return OutputLevels(later, fed, repeats, used) if later else None

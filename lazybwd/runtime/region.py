@@ -18,7 +18,7 @@ from lazybwd.higher_order.selector import HigherOrderSelector
 from lazybwd.planning.compile_budget import Role
 from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
-from lazybwd.runtime import node
+from lazybwd.runtime import feeding_outputs, node
 from lazybwd.runtime.accumulation import Accumulation
 from lazybwd.runtime.pooled_grads import PooledGrads
 from lazybwd.runtime.region_info import RegionInfo
@@ -65,7 +65,9 @@ class Region:
         return self._forward_of(state.planner.for_forward(inputs))(*inputs)
 
     def _bind(self, dispatcher: Dispatcher) -> Callable[..., Any]:
-        return dispatcher.plan.forward.bind(functools.partial(node.apply, self.state, dispatcher))
+        run = dispatcher.plan.forward.bind(functools.partial(node.apply, self.state, dispatcher))
+        levels = self.state.info.output_levels
+        return functools.partial(feeding_outputs.with_linked_views, run) if levels and levels.views else run
 
     def _compile_related(self, role: Role, module: GraphModule, examples: Sequence[Any], settings: Settings) -> Any:
         """A derivative is a region too, so this is the one call from a lower layer back into this one."""

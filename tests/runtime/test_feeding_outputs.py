@@ -120,8 +120,21 @@ WATCHERS = [
 ]
 
 
-def watched_by(watch, compile, steps_before=0, call=lambda fn, x: fn(x)):
-    model, x = Layers(), torch.randn(2, 1024 if steps_before else 3, 8)
+class Pooled(Layers):
+    """The second output is a view of the third, or of something that the third is a view of too."""
+
+    def __init__(self, has_hidden_base):
+        super().__init__()
+        self.has_hidden_base = has_hidden_base
+
+    def forward(self, x):
+        hidden = self.second(self.first(x)).sin()
+        early, late = hidden[:, 1:] if self.has_hidden_base else hidden, hidden[:, 0]
+        return self.head(late) * early.sum(1), late, early
+
+
+def watched_by(watch, compile, steps_before=0, call=lambda fn, x: fn(x), make=Layers):
+    model, x = make(), torch.randn(2, 1024 if steps_before else 3, 8)
     fn = compile(model)
     for _ in range(steps_before):
         fn(x)[2].mean().backward()
@@ -132,6 +145,14 @@ def watched_by(watch, compile, steps_before=0, call=lambda fn, x: fn(x)):
 @pytest.mark.parametrize("watch", WATCHERS)
 def test_every_way_to_look_sees_eagers_gradient_from_the_first_step(debug, watch):
     check(functools.partial(watched_by, watch), debug)
+
+
+@pytest.mark.parametrize("has_hidden_base", [False, True])
+@pytest.mark.parametrize(
+    "watch", [not_reached, retained, changed_by_hooks, only_the_first, asked_for, in_a_penalty, vmapped]
+)
+def test_an_output_that_is_a_view_of_another_has_its_whole_gradient_too(debug, watch, has_hidden_base):
+    check(functools.partial(watched_by, watch, make=lambda: Pooled(has_hidden_base)), debug)
 
 
 def test_through_inductor_with_a_later_plan(inductor):

@@ -171,7 +171,8 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes
             with contextlib.ExitStack() as stack:
                 for tensor in chosen:
                     stack.enter_context(tensor.register_hook(functools.partial(note_finished, wanted[id(tensor)])))
-                found = dict(zip(map(id, chosen), _differentiate(used, chosen, scope, bool(batched))))
+                views = _views_among(result[0][0], outputs, len(tangents))
+                found = dict(zip(map(id, chosen), _differentiate(used, views, chosen, scope, bool(batched))))
             return tuple(found.get(id(tensor)) for tensor in inputs)
 
         state["stack"].enter_context(mock.patch.object(torch.autograd, "grad", intercept))
@@ -194,15 +195,26 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes
     return joint
 
 
+def _views_among(results: Sequence[Any], bases: Sequence[torch.Tensor], num_slots: int) -> dict[int, torch.Tensor]:
+    """The results that have no tangent, because they are views of those that do. See `Traced.views` for their keys."""
+    known = set(map(id, bases))
+    tensors = {num_slots + p: each for p, each in enumerate(results) if isinstance(each, torch.Tensor)}
+    return {key: each for key, each in tensors.items() if id(each) not in known and id(each._base) in known}
+
+
 def _differentiate(
-    used: dict[int, tuple[torch.Tensor, torch.Tensor]], inputs: list[torch.Tensor], scope: Scope, batched: bool
+    used: dict[int, tuple[torch.Tensor, torch.Tensor]],
+    views: dict[int, torch.Tensor],
+    inputs: list[torch.Tensor],
+    scope: Scope,
+    batched: bool,
 ) -> Sequence[torch.Tensor | None]:
     if not used or not inputs:
         return [None] * len(inputs)
     outputs, tangents = zip(*used.values())
     if len(used) > 1 and not batched:
         reachability = _reachability(outputs)
-        _mark_whole_gradients(dict(zip(used, outputs)), reachability)
+        _mark_whole_gradients(dict(zip(used, outputs)) | views, reachability)
         _install_gates(reachability, tangents)
     try:
         with thread_state.autocast_set_to(scope.autocast), warnings.catch_warnings():

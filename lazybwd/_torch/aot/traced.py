@@ -3,16 +3,17 @@
 Private APIs:
 - `CompiledFunction.metadata`, `.maybe_subclass_metadata`: its inputs, outputs and tangents.
 - the methods that `AOTAutogradCache` calls on a stored backward, which `UncompiledBackward` stands in for.
-- `Tensor._base`: outputs that are views share the tangent of their base.
+- `Tensor._base`, `make_output_handler`: outputs that are views share the tangent of their base.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.runtime_wrappers import make_output_handler
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
@@ -138,6 +139,12 @@ class TangentSlot:
         return outputs[self.index] if self.role == "output" else outputs[self.index]._base
 
 
+class View(NamedTuple):
+    output: int
+    base: int
+    """The slot of the tensor that it is a view of."""
+
+
 class Traced:
     """What a plan needs of stock's `CompiledFunction`."""
 
@@ -147,6 +154,8 @@ class Traced:
         self.metadata, self.uncompiled, self.detached = metadata, uncompiled, detached
         self.forward, self.backward = uncompiled.forward, uncompiled.backward
         self.slots = _slots(metadata)
+        self.views = _views(metadata, self.slots)
+        """The outputs that share a slot's tangent. Each has a number after the slots', by its position."""
         self.tangents = list(metadata.subclass_tangent_meta)
         self.gradients = subclass_metadata and list(subclass_metadata.grad_input_metas)
         self.donated = frozenset(metadata.bw_donated_idxs or ())
@@ -185,6 +194,18 @@ class Traced:
         bases = [slot.tensor(inputs, outputs) for slot in self.slots if slot.role == "base"]
         return [*(inputs[index] for index in self.metadata.mutated_inp_runtime_indices), *outputs, *bases]
 
+    def tensor(self, number: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
+        """That of a slot or of a view, after an uncompiled run."""
+        return (
+            outputs[self.views[number].output] if number in self.views else self.slots[number].tensor(inputs, outputs)
+        )
+
+    def view_from(self, view: View, results: Sequence[Any]) -> torch.Tensor:
+        """The output as AOTAutograd's wrapper would make it from the autograd Function's `results`."""
+        outputs = list(results[len(self.metadata.mutated_inp_runtime_indices) :])
+        handler = make_output_handler(self.metadata.output_info[view.output], self.metadata, True)
+        return handler({}, outputs, outputs[view.output])
+
     def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return subclasses.flat_inputs(inputs, self._input_subclasses) if self._input_subclasses else inputs
 
@@ -210,3 +231,17 @@ def _slots(metadata: Any) -> list[TangentSlot]:
     ]
     bases = [i for i, info in enumerate(outputs) if info.output_type == OutputType.alias_of_intermediate_save_as_output]
     return slots + [TangentSlot(len(mutated) + len(outputs) + n, "base", index) for n, index in enumerate(bases)]
+
+
+def _views(metadata: Any, slots: Sequence[TangentSlot]) -> dict[int, View]:
+    first, outputs = len(metadata.mutated_inp_runtime_indices), metadata.output_info
+    starts = {
+        OutputType.alias_of_intermediate_base_is_user_output: first,
+        OutputType.alias_of_intermediate: first + len(outputs),
+        OutputType.alias_of_intermediate_save_as_output: first + len(outputs),
+    }
+    bases = {
+        i: starts[info.output_type] + info.base_idx for i, info in enumerate(outputs) if info.output_type in starts
+    }
+    slot_at = {each.position: slot for slot, each in enumerate(slots)}
+    return {len(slots) + first + i: View(i, slot_at[base]) for i, base in bases.items() if base in slot_at}
