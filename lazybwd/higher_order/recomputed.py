@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import linearity
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import engine, subclasses, thread_state, vmap
+from lazybwd._torch.eager import engine, hooks, subclasses, thread_state, vmap
 from lazybwd._torch.fx.graphs import module_calling
 from lazybwd._torch.fx.shapes import Bindings, FreshShapes, TensorSpec, spec_of, symbols_in
 from lazybwd.compiler.plan import Plan
@@ -60,8 +60,8 @@ class RecomputedForm:
             asked = [traced.tensor(number, copies, outputs) for number in self._asked]
             needed = asked or [inputs[index] for index in self._needed]
             with contextlib.ExitStack() as stack:
-                for index in self._cut_views:  # Their gradients arrive as parts of their bases' tangents.
-                    stack.enter_context(outputs[index].grad_fn.register_prehook(_as_zeros))
+                for index in self._cut_views:  # Their gradients reach their bases through the user's views.
+                    stack.enter_context(hooks.pass_on_zeros(outputs[index]))
                 gradients = engine.vjp(
                     ends, needed, tangents, batched=self._batched, create_graph=create_graph, whole=self._whole
                 )
@@ -132,10 +132,6 @@ class RecomputedForm:
             return self._evaluate(values[:count], values[count:], create_graph=True)
 
         return module_calling(derivative, count + len(self._defined), len(self._returned) + extra)
-
-
-def _as_zeros(gradients: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
 
 
 def _is_dynamic(fake: torch.Tensor) -> bool:

@@ -35,7 +35,7 @@ def rewritten(backward: SpecGraph, watch: Watch, tangents: Sequence[int]) -> Spe
     for slot, mark in found.items():
         with graph.inserting_before(mark):
             if slot >= len(tangents) and (watch.whole | watch.asked) >> slot & 1:
-                # Its gradient goes through the user's view, and arrives as a part of its base's tangent.
+                # Its gradient reaches its base through the user's view.
                 mark.update_arg(0, _zeros_in_place_of(mark))
             elif watch.whole >> slot & 1:
                 tangent = inputs[tangents[slot]]

@@ -7,8 +7,9 @@ computes what the later outputs contribute to them, and the region's node then t
 
 import contextlib
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ import torch
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks
+from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Watch, mask_of
 from lazybwd.runtime import serving
 from lazybwd.runtime.forward_state import ForwardState
@@ -27,7 +29,6 @@ class _Feeder(NamedTuple):
     tensor: "weakref.ref[torch.Tensor]"
     hooks: "weakref.ref[hooks.OutputHooks]"
     edge: tuple[int, int]
-    """As in `engine.requested_edges`."""
 
     def has_watcher(self, reached: int) -> bool:
         tensor, its_hooks = self.tensor(), self.hooks()
@@ -43,9 +44,7 @@ class _Feeders:
 
     def add(self, slot: int, output: Any) -> None:
         its_hooks = hooks.OutputHooks(output, lambda: bool(self.requested_and_reached()[1] >> slot & 1))
-        self.all.append(
-            _Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), (id(output.grad_fn), output.output_nr))
-        )
+        self.all.append(_Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), engine.edge_of(output)))
 
     def requested_and_reached(self) -> tuple[int, int]:
         """A bit for each whose gradient this backward returns, and for each that eager's would pass through."""
@@ -55,23 +54,62 @@ class _Feeders:
         edges, info = engine.requested_edges(), node.forward_state.region.info
         requested = [each.slot for each in self.all if edges is None or each.edge in edges]
         needed = engine.needed_grads(node.forward_state.next_functions(node), info.edges)
-        bases = {number: view.base for number, view in self._levels.views.items()}
-        slots = [each.slot for each in self.all]
-        reached = [slot for slot in slots if info.first.reach.gradients_for(1 << bases.get(slot, slot), needed)]
+
+        def is_reached(number: int) -> bool:
+            view = self._levels.views.get(number)
+            if view and view.input is not None:
+                return bool(needed >> view.input & 1)
+            return bool(
+                info.first.reach.gradients_for(
+                    1 << (number if view is None or view.base is None else view.base), needed
+                )
+            )
+
+        reached = [each.slot for each in self.all if is_reached(each.slot)]
         return mask_of(requested), mask_of([*requested, *reached, *(s for r in requested for s in self._levels.fed[r])])
 
+    def warn_if_differentiated(self, gradients: Sequence[Any], record: RegionRecord) -> None:
+        """A derivative is computed from the region's inputs, so its own backward passes none of these outputs."""
+        was_watched = any(each.has_watcher(ALL) for each in self.all)
 
-_linked = threading.local()
-"""Takes the views that `link` has made past AOTAutograd's wrapper, which would make others."""
+        def warn(tangent: torch.Tensor | None) -> None:
+            edges = () if engine.all_grads_are_needed() else engine.requested_edges() or ()
+            alive = [each for each in self.all if each.hooks() is not None]
+            is_watched = any(each.has_watcher(ALL) or each.edge in edges for each in alive)
+            if tangent is not None and (was_watched or is_watched):
+                warnings.warn(
+                    f"lazybwd: a derivative of {record.name} ({record.source}) is being differentiated. That backward "
+                    "does not pass through the outputs that feed its other outputs, so their hooks, retain_grad() and "
+                    "autograd.grad miss this part of the gradient. Compile the code before and after them separately.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+
+        for gradient in gradients:
+            if gradient is not None and gradient.grad_fn is not None:
+                gradient.register_hook(warn)
 
 
-def link(levels: OutputLevels, traced: Traced, results: Sequence[Any]) -> Sequence[Any]:
+class _LinkedViews(threading.local):
+    """Takes the views that `link` has made past AOTAutograd's wrapper, which would make others."""
+
+    def put(self, by_position: dict[int, torch.Tensor]) -> None:
+        self.by_position = by_position
+
+    def take(self) -> dict[int, torch.Tensor]:
+        return vars(self).pop("by_position")
+
+
+_linked = _LinkedViews()
+
+
+def link(levels: OutputLevels, traced: Traced, arguments: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
     """What the user gets in place of the `results` of the region's node."""
     outputs, positions = list(results), [slot.position for slot in traced.slots]
     node = outputs[positions[levels.later[0].slots[0]]].grad_fn
     feeders, views = _Feeders(levels, node), dict[int, torch.Tensor]()
     for level in levels.later:
-        views |= {n: traced.view_from(levels.views[n], outputs) for n in level.feeders if n in levels.views}
+        views |= {n: traced.view_from(levels.views[n], arguments, outputs) for n in level.feeders if n in levels.views}
         inputs = [views[n] if n in views else outputs[positions[n]] for n in (*level.slots, *level.feeders)]
         for number, output in zip(level.feeders, inputs[len(level.slots) :]):
             feeders.add(number, output)
@@ -81,7 +119,7 @@ def link(levels: OutputLevels, traced: Traced, results: Sequence[Any]) -> Sequen
             if slot < len(positions):
                 outputs[positions[slot]] = outputs[positions[original]]
     if views:
-        _linked.views = {view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()}
+        _linked.put({view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()})
     node.forward_state.on_outputs_replaced(outputs)
     return outputs
 
@@ -89,13 +127,14 @@ def link(levels: OutputLevels, traced: Traced, results: Sequence[Any]) -> Sequen
 def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
     """Runs a whole region whose feeding outputs include views."""
     outputs = run(*inputs)
-    return list(map(vars(_linked).pop("views").get, range(len(outputs)), outputs))
+    return list(map(_linked.take().get, range(len(outputs)), outputs))
 
 
 class _Watched:
     """What the light nodes of one forward have seen in one backward."""
 
-    def __init__(self, node: Any, forward: ForwardState) -> None:
+    def __init__(self, node: Any, forward: ForwardState, feeders: _Feeders) -> None:
+        self._feeders = feeders
         self.tangents: list[Any] = [None] * len(forward.region.info.tangent_positions)
         self.whole, stack = 0, contextlib.ExitStack()
         stack.enter_context(forward.unpacking_once(node))
@@ -106,8 +145,14 @@ class _Watched:
         """What the tangents so far give to each of those outputs, by slot."""
         if all(tangent is None for tangent in self.tangents):
             return [None] * asked.bit_length()
-        found = serving.gradients(node, node.forward_state, list(self.tangents), Watch(self.whole, asked))
+        found = self.gradients(node, list(self.tangents), Watch(self.whole, asked))
         self.whole |= mask_of(slot for slot, each in enumerate(found) if each is not None)
+        return found
+
+    def gradients(self, node: Any, tangents: list[Any], watch: Watch | None) -> Sequence[Any]:
+        found = serving.gradients(node, node.forward_state, tangents, watch)
+        if torch.is_grad_enabled():
+            self._feeders.warn_if_differentiated(found, node.forward_state.region.record)
         return found
 
     def add(self, slots: Sequence[int], tangents: Sequence[Any]) -> None:
@@ -115,16 +160,14 @@ class _Watched:
             self.tangents[slot] = tangent
 
 
-@contextlib.contextmanager
-def finishing(forward: ForwardState) -> Iterator[Watch | None]:
-    """For the backward of the region's own node. Yields which of its tangents are whole, if any are."""
-    watched: _Watched | None = engine.backward_memo().pop(forward, None)
+def finish(node: Any, tangents: list[Any]) -> Sequence[Any]:
+    """The backward of the region's own node, some of whose tangents may be whole."""
+    watched: _Watched | None = engine.backward_memo().pop(node.forward_state, None)
     if watched is None:
-        yield None
-        return
+        return serving.gradients(node, node.forward_state, tangents, None)
     watched.tangents.clear()
     with contextlib.closing(watched):
-        yield Watch(watched.whole) if watched.whole else None
+        return watched.gradients(node, tangents, Watch(watched.whole) if watched.whole else None)
 
 
 class CompiledOutputs(torch.autograd.Function):
@@ -144,7 +187,7 @@ class CompiledOutputs(torch.autograd.Function):
         if not slots:
             return None, *tangents, *[None] * len(level.feeders)
         memo, forward = engine.backward_memo(), node.forward_state
-        watched = memo[forward] = memo.get(forward) or _Watched(node, forward)
+        watched = memo[forward] = memo.get(forward) or _Watched(node, forward, feeders)
         watched.add(level.slots, tangents)
         asked = mask_of(slots) & mask_of(level.feeders)
         found = watched.contributions(node, asked) if asked else ()

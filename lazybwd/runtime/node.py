@@ -16,13 +16,14 @@ def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> 
     to_save: list[torch.Tensor] = []
     # Grad mode is off inside the Function, and the copy of a mutated input needs a history for `create_graph`.
     inputs = region.retention.on_forward(dispatcher, arguments, to_save)
+    given = arguments
     if detached := region.info.detached:
         arguments = [value.detach() if index in detached else value for index, value in enumerate(arguments)]
     chain = region.stager.chain_for(dispatcher.plan, arguments) if region.stager.is_active else None
     start = region, dispatcher, inputs, to_save, chain, arguments
     outputs = CompiledFunction.apply(start, *(chain.link(arguments) if chain else arguments))
     levels = region.info.output_levels
-    return feeding_outputs.link(levels, dispatcher.plan.traced, outputs) if levels else outputs
+    return feeding_outputs.link(levels, dispatcher.plan.traced, given, outputs) if levels else outputs
 
 
 @hooks.noting_hooks
@@ -52,8 +53,7 @@ class CompiledFunction(torch.autograd.Function):
         if forward.region.pooled_grads:
             forward.region.pooled_grads.on_backward(ctx.next_functions)
         if forward.was_watched:
-            with feeding_outputs.finishing(forward) as watch:
-                gradients = serving.gradients(ctx, forward, tangents, watch)
+            gradients = feeding_outputs.finish(ctx, tangents)
         else:
             gradients = serving.gradients(ctx, forward, tangents, None)
         return (None, *gradients, None) if forward.chain else (None, *gradients)

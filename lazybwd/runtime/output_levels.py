@@ -32,18 +32,22 @@ class OutputLevels(NamedTuple):
         repeats = {each: number for number, mark in marks.items() for each in watched_outputs.slots_of(mark)[:-1]}
         levels, fed = dict.fromkeys(sorted(set(range(len(slots))) - set(repeats)), 0), dict[int, set[int]]()
 
-        def slot_of(number: int) -> int:
-            return repeats.get(views[number].base, views[number].base) if number in views else number
+        def slot_of(number: int) -> int | None:
+            slot = views[number].base if number in views else number
+            return slot if slot is None else repeats.get(slot, slot)
+
+        def level_of(number: int) -> int:
+            return 0 if (slot := slot_of(number)) is None else levels[slot]
 
         for number, mark in reversed(marks.items()):
             found = set(bits(first.reach.tangents[mark], len(slots))) - {slot_of(number), *fed, *repeats}
             if found and (number in views or slots[number].role == "output"):
-                levels |= {each: max(levels[each], levels[slot_of(number)] + 1) for each in found}
+                levels |= {each: max(levels[each], level_of(number) + 1) for each in found}
                 fed[number] = found | {
                     view for view in views if view != number and views[view].base in {number, *found}
                 }
         later = [
-            Level([s for s in levels if levels[s] == level], [n for n in fed if levels[slot_of(n)] == level - 1])
+            Level([s for s in levels if levels[s] == level], [n for n in fed if level_of(n) == level - 1])
             for level in range(1, max(levels.values(), default=0) + 1)
         ]
         used = {number: view for number, view in views.items() if repeats.get(number, number) in fed}

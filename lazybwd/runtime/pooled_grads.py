@@ -41,7 +41,7 @@ class PooledGrads:
         self._moved = []
         for leaf in list(self._leaves.values()):
             if (grad := leaf.grad) is not None and subclasses.is_plain(grad) and is_pooled(grad):
-                grad.data = grad.detach().clone()
+                cudagraphs.move_out_of_the_pool(grad)
                 self._moved.append((weakref.ref(leaf), weakref.ref(grad)))
         self._leaves.clear()
 

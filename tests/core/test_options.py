@@ -15,6 +15,8 @@ import lazybwd
         ({"unused_gradients": "zero"}, "'unused_gradients'.*closest is 'zeros'"),
         ({"keep_inputs": "true"}, "'keep_inputs'.*closest is True"),
         ({"repartition": 1}, "'repartition'"),
+        ({"fuse_accumulation": "no"}, "'fuse_accumulation'"),
+        ({"stage": False}, "'stage'.*'stages'"),
         ({"fallback_random": "yes"}, "fallback_random"),
     ],
 )

@@ -45,21 +45,12 @@ def test_the_zeros_option_gives_zeros_without_the_dead_work(debug):
     assert operators_run(fn(x)[0].sum().backward).count("aten::mm") == 3
 
 
-@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_a_hook_on_an_unused_parameter_gets_zeros_and_its_neighbours_keep_none(debug, register):
-    model, seen = Heads(), []
-    getattr(model.side[0].weight, register)(lambda t: seen.append(t.grad if t.requires_grad else t))
-    debug(model)(torch.randn(8, 32))[0].sum().backward()
-    assert_same(seen, [torch.zeros(32, 32)])
-    assert model.side[0].bias.grad is None
-
-
-@pytest.mark.parametrize("where", ["input", "input_after_the_forward", "leaf_upstream"])
-def test_hooks_upstream_of_an_unused_input_never_get_none(debug, where):
+@pytest.mark.parametrize("where", ["input", "input_after_the_forward"])
+def test_a_hook_on_a_computed_input_that_is_unused_gets_zeros(debug, where):
     x, w, seen = leaf(3), leaf(3), []
     hidden = w * 2
-    if where != "input_after_the_forward":
-        (w if where == "leaf_upstream" else hidden).register_hook(seen.append)
+    if where == "input":
+        hidden.register_hook(seen.append)
     used, _ = debug(lambda x, h: (x.sin(), h.cos()))(x, hidden)
     if where == "input_after_the_forward":
         hidden.register_hook(seen.append)
@@ -78,14 +69,6 @@ def test_a_hook_on_an_unused_input_that_has_been_freed_gets_zeros(debug):
     used.sum().backward()
     assert_same(seen, [torch.zeros(3)])
     assert backwards_served() == 1
-
-
-def test_a_hook_behind_an_earlier_region_gets_zeros_and_its_neighbour_there_gets_none(debug):
-    hooked, neighbour, seen = leaf(3), leaf(3), []
-    hooked.register_hook(seen.append)
-    hidden = debug(lambda a, b: a * b)(hooked, neighbour)
-    debug(lambda x, h: (x.sin(), h.cos()))(leaf(3), hidden)[0].sum().backward()
-    assert_same((seen, neighbour.grad), ([torch.zeros(3)], None))
 
 
 def test_none_passes_through_a_graph_break_and_eager_code(debug):

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lazybwd
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using backward", "error:lazybwd. a derivative")
+
 
 class Layers(nn.Module):
     """Each output feeds the next, and the first also skips to the last."""
@@ -80,6 +82,11 @@ def in_a_penalty(_, scores, late, __):
 def hooked_with_create_graph(model, scores, late, _):
     late.register_hook(torch.neg)
     return torch.autograd.grad(scores.sum(), list(model.parameters()), create_graph=True)
+
+
+def first_hooked_with_create_graph(_, scores, __, early):
+    early.register_hook(torch.neg)
+    scores.sum().backward(create_graph=True)
 
 
 def vmapped(model, scores, late, early):
@@ -153,6 +160,75 @@ def test_every_way_to_look_sees_eagers_gradient_from_the_first_step(debug, watch
 )
 def test_an_output_that_is_a_view_of_another_has_its_whole_gradient_too(debug, watch, has_hidden_base):
     check(functools.partial(watched_by, watch, make=lambda: Pooled(has_hidden_base)), debug)
+
+
+class Patches(Layers):
+    """The third output is one of two views of the input, and the second is computed from both."""
+
+    def forward(self, x):
+        early, rest = x.chunk(2)
+        late = self.second(self.first(early)) * rest
+        return self.head(late) * early, late, early
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+@pytest.mark.parametrize(
+    "watch", [not_reached, retained, only_the_first, asked_for_with_a_weight, first_hooked_with_create_graph]
+)
+def test_an_output_that_is_a_view_of_an_input_has_its_whole_gradient_too(debug, watch, is_leaf):
+    def program(compile):
+        model, x = Patches(), leaf(4, 8)
+        return watch(model, *compile(model)(x if is_leaf else x.sin().t().t())), grads(model), x.grad
+
+    check(program, debug)
+
+
+def test_a_view_of_a_weight_feeds_the_only_other_output(both, at_any_size):
+    def program(compile):
+        weight, seen = leaf(3, 4), []
+        fn = compile(lambda x: ((turned := weight.t()), x @ turned))
+        for is_watched in (False, True, False):
+            turned, product = fn(torch.randn(2, 4))
+            if is_watched:
+                turned.register_hook(lambda gradient: seen.append(gradient.clone()) or -gradient)
+            product.sum().backward()
+        return seen, weight.grad
+
+    check(program, both)
+
+
+def test_an_output_misses_what_arrives_for_a_view_of_it_if_it_is_a_view_itself(debug):
+    x = leaf(3)
+    whole, part, first, _ = debug(lambda x: ((a := x.sin()), (b := a[:2]), (c := b[:1]), c.exp()))(x)
+    whole.retain_grad(), part.retain_grad()
+    (part.sum() + first.sum()).backward()
+    assert (whole.grad.tolist(), part.grad.tolist()) == ([2, 1, 0], [1, 1])
+
+
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda features: features.register_hook(torch.neg), None])
+def test_a_second_derivative_warns_that_it_passes_no_watched_output(debug, watch):
+    x = leaf(3)
+    features, scores = debug(lambda x: ((features := x.sin()), features.exp() * x))(x)
+    if watch:
+        watch(features)
+    (gradient,) = torch.autograd.grad(scores.sum(), x if watch else features, create_graph=True)
+    with pytest.warns(RuntimeWarning, match="does not pass through the outputs"):
+        torch.autograd.grad(gradient.sum(), x if watch else [x, features], allow_unused=True)
+
+
+def test_retain_grad_is_filled_by_a_backward_that_eager_would_stop_short_of_it(debug):
+    x, scale = leaf(3), leaf(3)
+    features, scores = debug(lambda x, scale: ((features := x.sin()), features * scale))(x, scale)
+    features.retain_grad()
+    torch.autograd.grad(scores.sum(), scale)
+    torch.testing.assert_close(features.grad, scale.detach())
+
+
+def test_a_hook_on_an_unused_output_that_feeds_no_other_is_called_with_none(debug):
+    (used, unused), seen = debug(lambda x: (x.sin(), x.exp()))(leaf(3)), []
+    unused.register_hook(seen.append)
+    used.sum().backward()
+    assert seen == [None]
 
 
 def test_through_inductor_with_a_later_plan(inductor):

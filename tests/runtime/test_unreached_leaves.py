@@ -35,6 +35,14 @@ def test_its_hook_is_called_only_in_the_steps_that_reach_it(debug, kind):
     check(program, debug)
 
 
+def test_a_leaf_behind_an_earlier_region_is_left_alone_too(debug):
+    hooked, neighbour, seen = leaf(3), leaf(3), []
+    hooked.register_hook(seen.append)
+    hidden = debug(lambda a, b: a * b)(hooked, neighbour)
+    debug(lambda x, h: (x.sin(), h.cos()))(leaf(3), hidden)[0].sum().backward()
+    assert (seen, hooked.grad, neighbour.grad) == ([], None, None)
+
+
 def test_weight_decay_in_a_hook_moves_a_head_only_when_it_is_used(debug, at_any_size):
     def program(compile):
         model = step_in_hooks(Heads(), lr=0.1, weight_decay=0.5)

@@ -171,7 +171,7 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes
             with contextlib.ExitStack() as stack:
                 for tensor in chosen:
                     stack.enter_context(tensor.register_hook(functools.partial(note_finished, wanted[id(tensor)])))
-                views = _views_among(result[0][0], outputs, len(tangents))
+                views = _views_among(result[0][0], [*outputs, *inputs], len(tangents))
                 found = dict(zip(map(id, chosen), _differentiate(used, views, chosen, scope, bool(batched))))
             return tuple(found.get(id(tensor)) for tensor in inputs)
 
@@ -196,7 +196,7 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes
 
 
 def _views_among(results: Sequence[Any], bases: Sequence[torch.Tensor], num_slots: int) -> dict[int, torch.Tensor]:
-    """The results that have no tangent, because they are views of those that do. See `Traced.views` for their keys."""
+    """The results that have no tangent, because they are views of `bases`. See `Traced.views` for their keys."""
     known = set(map(id, bases))
     tensors = {num_slots + p: each for p, each in enumerate(results) if isinstance(each, torch.Tensor)}
     return {key: each for key, each in tensors.items() if id(each) not in known and id(each._base) in known}
@@ -212,10 +212,11 @@ def _differentiate(
     if not used or not inputs:
         return [None] * len(inputs)
     outputs, tangents = zip(*used.values())
-    if len(used) > 1 and not batched:
+    if (len(used) > 1 or views) and not batched:
         reachability = _reachability(outputs)
         _mark_whole_gradients(dict(zip(used, outputs)) | views, reachability)
-        _install_gates(reachability, tangents)
+        if len(used) > 1:
+            _install_gates(reachability, tangents)
     try:
         with thread_state.autocast_set_to(scope.autocast), warnings.catch_warnings():
             # AOTAutograd traces in anomaly mode, which would warn of a derivative that nobody may ever ask for.

@@ -141,8 +141,9 @@ class TangentSlot:
 
 class View(NamedTuple):
     output: int
-    base: int
-    """The slot of the tensor that it is a view of."""
+    base: int | None
+    """The slot of the tensor that it is a view of, unless that is an input."""
+    input: int | None = None
 
 
 class Traced:
@@ -155,7 +156,7 @@ class Traced:
         self.forward, self.backward = uncompiled.forward, uncompiled.backward
         self.slots = _slots(metadata)
         self.views = _views(metadata, self.slots)
-        """The outputs that share a slot's tangent. Each has a number after the slots', by its position."""
+        """The outputs that have no tangent of their own. Each has a number after the slots', by its position."""
         self.tangents = list(metadata.subclass_tangent_meta)
         self.gradients = subclass_metadata and list(subclass_metadata.grad_input_metas)
         self.donated = frozenset(metadata.bw_donated_idxs or ())
@@ -200,11 +201,11 @@ class Traced:
             outputs[self.views[number].output] if number in self.views else self.slots[number].tensor(inputs, outputs)
         )
 
-    def view_from(self, view: View, results: Sequence[Any]) -> torch.Tensor:
-        """The output as AOTAutograd's wrapper would make it from the autograd Function's `results`."""
+    def view_from(self, view: View, inputs: Sequence[Any], results: Sequence[Any]) -> torch.Tensor:
+        """The output as AOTAutograd's wrapper would make it from the autograd Function's `inputs` and `results`."""
         outputs = list(results[len(self.metadata.mutated_inp_runtime_indices) :])
         handler = make_output_handler(self.metadata.output_info[view.output], self.metadata, True)
-        return handler({}, outputs, outputs[view.output])
+        return handler(dict(enumerate(inputs)), outputs, outputs[view.output])
 
     def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return subclasses.flat_inputs(inputs, self._input_subclasses) if self._input_subclasses else inputs
@@ -244,4 +245,10 @@ def _views(metadata: Any, slots: Sequence[TangentSlot]) -> dict[int, View]:
         i: starts[info.output_type] + info.base_idx for i, info in enumerate(outputs) if info.output_type in starts
     }
     slot_at = {each.position: slot for slot, each in enumerate(slots)}
-    return {len(slots) + first + i: View(i, slot_at[base]) for i, base in bases.items() if base in slot_at}
+    views = [View(i, slot_at[base]) for i, base in bases.items() if base in slot_at]
+    for i, info in enumerate(outputs):
+        if info.output_type == OutputType.alias_of_input:
+            base = metadata.input_info[info.base_idx]
+            if base.requires_grad and not (base.mutates_data or base.mutates_metadata):
+                views.append(View(i, None, info.base_idx))
+    return {len(slots) + first + view.output: view for view in views}

@@ -92,3 +92,8 @@ class Graphed:
         if manager := _manager(self._device):
             manager.update_generation()
             manager.running_forwards_with_pending_backwards = False
+
+
+def move_out_of_the_pool(tensor: torch.Tensor) -> None:
+    """It stays the same object, with the same version."""
+    tensor.data = tensor.detach().clone()

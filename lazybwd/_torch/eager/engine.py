@@ -81,7 +81,7 @@ def accumulates_into(node: Any) -> bool:
 
 
 def requested_edges() -> set[tuple[int, int]] | None:
-    """For each computed tensor whose gradient is asked for, its node's id and its number there. None if unknown.
+    """The `edge_of` each computed tensor whose gradient is asked for. None if unknown.
 
     The engine does not tell a node whose tangent it returns from one that it merely runs, so this reads the call's
     arguments. That call may wait in another thread, and the calls of further threads only add to the answer.
@@ -94,8 +94,11 @@ def requested_edges() -> set[tuple[int, int]] | None:
                 calls.append(frame.f_locals["args"])
             frame = frame.f_back
     requested = [each for arguments in calls for each in arguments[3]]
-    edges = [(getattr(each, "node", None) or each.grad_fn, each.output_nr) for each in requested]
-    return {(id(node), number) for node, number in edges} if calls else None
+    return set(map(edge_of, requested)) if calls else None
+
+
+def edge_of(tensor_or_edge: Any) -> tuple[int, int]:
+    return id(getattr(tensor_or_edge, "node", None) or tensor_or_edge.grad_fn), tensor_or_edge.output_nr
 
 
 def is_checkpointing() -> bool:

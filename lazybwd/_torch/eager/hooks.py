@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from lazybwd._torch.eager import engine
 
@@ -110,6 +111,16 @@ def _is_fsdps(hook: Any) -> bool:
 def _counts_its_calls(hook: Any) -> bool:
     """`register_multi_grad_hook` waits for every tensor whose node the engine visits, and takes None."""
     return ".get_inner_hook." in getattr(hook, "__qualname__", "")
+
+
+def pass_on_zeros(tensor: Any) -> RemovableHandle:
+    """Its node gets zeros for its gradient. Unlike a hook on the tensor, this does not change what `grad` returns."""
+    number = tensor.output_nr
+
+    def with_zeros(tangents: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(torch.zeros_like(t) if n == number and t is not None else t for n, t in enumerate(tangents))
+
+    return tensor.grad_fn.register_prehook(with_zeros)
 
 
 def note_added(leaves: Iterable[torch.Tensor]) -> None:
