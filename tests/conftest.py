@@ -10,6 +10,10 @@ import torch._inductor.config
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# With each empty cache, Inductor would spend half a minute on trying the compiler with the CPU's vector instructions.
+if os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1") == "1":
+    torch._inductor.config.cpp.vec_isa_ok = True
+
 # Tracing makes objects by the million, and at its usual pace the collector takes a seventh of the time.
 gc.set_threshold(50_000)
 

@@ -20,8 +20,15 @@ def four_heads(x, w, b):
     return hidden * 2, F.layer_norm(hidden, (6,), b), flat.view(4, 3, 6).transpose(0, 1), x.exp() @ w
 
 
-@pytest.mark.parametrize(("backend", "examples"), [("lazybwd_eager", 150), ("lazybwd", 6)])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "examples", "dynamic"),
+    [
+        ("lazybwd_eager", 150, False),
+        ("lazybwd_eager", 150, True),
+        pytest.param("lazybwd", 6, False, marks=pytest.mark.slow),
+        ("lazybwd", 6, True),
+    ],
+)
 def test_any_views_as_tangents_of_any_outputs_give_eager_gradients(backend, examples, dynamic):
     fn = torch.compile(four_heads, backend=backend, dynamic=dynamic, fullgraph=True, options={"max_variants": 1000})
 

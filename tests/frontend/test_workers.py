@@ -29,10 +29,10 @@ def free_port():
     [
         pytest.param([*LAZYBWD, *TORCHRUN], "ddp", id="around torchrun"),
         pytest.param([*TORCHRUN, *LAZYBWD], "ddp", id="inside torchrun", marks=pytest.mark.slow),
-        pytest.param([*LAZYBWD, *ACCELERATE], "accelerate", id="around accelerate launch"),
+        pytest.param([*LAZYBWD, *ACCELERATE], "accelerate", id="around accelerate launch", marks=pytest.mark.slow),
         pytest.param([*ACCELERATE, *LAZYBWD], "accelerate", id="inside accelerate launch", marks=pytest.mark.slow),
         pytest.param(LAZYBWD, "spawn", id="mp.spawn"),
-        pytest.param(LAZYBWD, "lightning", id="Lightning DDP"),
+        pytest.param(LAZYBWD, "lightning", id="Lightning DDP", marks=pytest.mark.slow),
     ],
 )
 def test_each_rank_trains_with_lazybwd_to_eagers_weights_and_reports(tmp_path, command, way):

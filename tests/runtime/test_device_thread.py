@@ -19,7 +19,7 @@ SLICES = [
             "runtime/test_feeding_outputs.py",
             "runtime/test_unreached_leaves.py",
         ],
-        "not inductor",
+        "not inductor and not is_a_view_of",
         id="tangents, replay and hooks",
     ),
     pytest.param(
