@@ -8,7 +8,7 @@ from models import accuracy, suites
 from models.rows import Row
 from models.settings import Settings
 
-QUICK = ["small_llama_hidden_states", "small_clip_penultimate", "small_resnet_features", "small_longformer"]
+QUICK = ["small_llama_hidden_states", "small_clip_penultimate", "small_resnet_features"]
 EVERY = [name for name, workload in suites.WORKLOADS.items() if workload.group == "accuracy"]
 
 
