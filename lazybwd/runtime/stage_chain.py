@@ -56,6 +56,8 @@ class Stager:
         found = self._staging(plan, Hooked.PARAMETERS * on_parameters | Hooked.SAVED_TENSORS * bool(on_saved))
         if isinstance(found, Staging) and _hides_a_weight(plan, arguments):
             found = "an input shares memory with a weight, which a hook might change before a later stage reads it"
+        if isinstance(found, Staging) and not all(arguments[i].requires_grad for each in found.gradients for i in each):
+            found = "an input was traced as needing a gradient, and needs none"
         if isinstance(found, str):
             self._record.note_not_staged(found)
             return None

@@ -279,3 +279,15 @@ def test_stages_that_do_not_compile_fall_back_to_one_piece(debug):
     broken = mock.patch("lazybwd.passes.stages.split", side_effect=ValueError("broken"))
     with broken, pytest.warns(lazybwd.FallbackWarning, match="in one piece.*broken"):
         check(program, debug)
+
+
+def test_a_second_derivative_through_a_random_operator_reaches_the_hooks(debug):
+    """The derivative is traced as if its tangent needed a gradient."""
+
+    def program(compile):
+        model, x = hooked(nn.Sequential(nn.Dropout(), *mlp(8, 3))), leaf(4, 8)
+        (slope,) = torch.autograd.grad(compile(lambda x: model(x).square().mean())(x), x, create_graph=True)
+        slope.square().sum().backward()
+        return grads(model)
+
+    check(program, debug)
