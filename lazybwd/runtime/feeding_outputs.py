@@ -43,11 +43,16 @@ class _Feeders:
         self._levels, self._node, self.all = levels, weakref.ref(node), list[_Feeder]()
 
     def add(self, slot: int, output: Any) -> None:
-        its_hooks = hooks.OutputHooks(output, lambda: bool(self.requested_and_reached()[1] >> slot & 1))
-        self.all.append(_Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), engine.edge_of(output)))
+        edge = engine.edge_of(output)
+        its_hooks = hooks.OutputHooks(output, lambda: self._is_reached(slot), lambda: self._warn_if_missed(slot, edge))
+        self.all.append(_Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), edge))
 
-    def requested_and_reached(self) -> tuple[int, int]:
-        """A bit for each whose gradient this backward returns, and for each that eager's would pass through."""
+    def _is_reached(self, slot: int) -> bool:
+        requested, passed = self.requested_and_passed()
+        return bool((requested | passed) >> slot & 1)
+
+    def requested_and_passed(self) -> tuple[int, int]:
+        """A bit for each whose gradient this backward asks for, and for each that eager's would go on from."""
         if engine.all_grads_are_needed():
             return 0, ALL
         node: Any = self._node()
@@ -55,7 +60,7 @@ class _Feeders:
         requested = [each.slot for each in self.all if edges is None or each.edge in edges]
         needed = engine.needed_grads(node.forward_state.next_functions(node), info.edges)
 
-        def is_reached(number: int) -> bool:
+        def is_passed(number: int) -> bool:
             view = self._levels.views.get(number)
             if view and view.input is not None:
                 return bool(needed >> view.input & 1)
@@ -65,8 +70,21 @@ class _Feeders:
                 )
             )
 
-        reached = [each.slot for each in self.all if is_reached(each.slot)]
-        return mask_of(requested), mask_of([*requested, *reached, *(s for r in requested for s in self._levels.fed[r])])
+        passed = [each.slot for each in self.all if is_passed(each.slot)]
+        return mask_of(requested), mask_of([*passed, *(s for r in requested for s in self._levels.fed[r])])
+
+    def _warn_if_missed(self, slot: int, edge: tuple[int, int]) -> None:
+        """The engine returns a gradient from before its hooks if it runs its node, and from after them if not."""
+        is_eagers = self.requested_and_passed()[1] >> slot & 1 or not engine.runs_current_node()
+        if not is_eagers and edge in (engine.requested_edges(only_returned=True) or ()):
+            node: Any = self._node()
+            record = node.forward_state.region.record
+            warnings.warn(
+                f"lazybwd: autograd.grad returns the gradient of an output of {record.name} ({record.source}) as it "
+                "was before a hook replaced it, where eager returns the hook's. Ask for that output by itself.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def warn_if_differentiated(self, gradients: Sequence[Any], record: RegionRecord) -> None:
         """A derivative is computed from the region's inputs, so its own backward passes none of these outputs."""
@@ -181,9 +199,9 @@ class CompiledOutputs(torch.autograd.Function):
     @frame.untraced
     def backward(ctx: Any, *tangents: Any) -> Any:
         node, level, feeders, num_earlier = ctx.start
-        requested, reached = feeders.requested_and_reached()
+        requested, passed = feeders.requested_and_passed()
         earlier = feeders.all[:num_earlier]
-        slots = [each.slot for each in earlier if requested >> each.slot & 1 or each.has_watcher(reached)]
+        slots = [each.slot for each in earlier if requested >> each.slot & 1 or each.has_watcher(passed)]
         if not slots:
             return None, *tangents, *[None] * len(level.feeders)
         memo, forward = engine.backward_memo(), node.forward_state

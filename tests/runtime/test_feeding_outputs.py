@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import lazybwd
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using backward", "error:lazybwd. a derivative")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Using backward", "error:lazybwd. a derivative", "error:lazybwd. autograd"
+)
 
 
 class Layers(nn.Module):
@@ -214,6 +216,31 @@ def test_a_second_derivative_warns_that_it_passes_no_watched_output(debug, watch
     (gradient,) = torch.autograd.grad(scores.sum(), x if watch else features, create_graph=True)
     with pytest.warns(RuntimeWarning, match="does not pass through the outputs"):
         torch.autograd.grad(gradient.sum(), x if watch else [x, features], allow_unused=True)
+
+
+def negated_features(compile, ask):
+    x, scale = leaf(3), leaf(3)
+    features, scores = compile(lambda x, scale: ((features := x.sin()), features * scale))(x, scale)
+    features.register_hook(torch.neg)
+    return ask(scores.sum(), x, features, scale)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda score, x, features, scale: torch.autograd.grad(score, features),
+        lambda score, x, features, scale: torch.autograd.grad(score, [x, features]),
+        lambda score, x, features, scale: score.backward(inputs=[features, scale]) or (features.grad, scale.grad),
+    ],
+    ids=["alone", "with_an_earlier_leaf", "among_the_inputs"],
+)
+def test_an_output_that_is_asked_for_is_changed_by_its_hook_where_eagers_is(debug, ask):
+    check(functools.partial(negated_features, ask=ask), debug)
+
+
+def test_autograd_grad_warns_if_it_misses_a_hook_that_eager_would_apply(debug):
+    with pytest.warns(RuntimeWarning, match="before a hook replaced it"):
+        negated_features(debug, lambda score, x, features, scale: torch.autograd.grad(score, [features, scale]))
 
 
 def test_retain_grad_is_filled_by_a_backward_that_eager_would_stop_short_of_it(debug):

@@ -3,6 +3,7 @@
 Private APIs:
 - `_will_engine_execute_node`, `_is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
   which gradients are wanted, whether the graph is retained, and which backward is running.
+- `_current_autograd_node`: the node whose tangents a hook is being given.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Node._input_metadata`, `_functions.AccumulateGrad`: the zeros that a node needs, and the nodes of leaves.
@@ -80,7 +81,13 @@ def accumulates_into(node: Any) -> bool:
         return False
 
 
-def requested_edges() -> set[tuple[int, int]] | None:
+def runs_current_node() -> bool:
+    """In a tensor's hook: whether the backward goes on through that tensor's node, or ends at its tangents."""
+    node = torch._C._current_autograd_node()
+    return any(each is not None and will_reach(each) for each, _ in node.next_functions)
+
+
+def requested_edges(*, only_returned: bool = False) -> set[tuple[int, int]] | None:
     """The `edge_of` each computed tensor whose gradient is asked for. None if unknown.
 
     The engine does not tell a node whose tangent it returns from one that it merely runs, so this reads the call's
@@ -91,9 +98,9 @@ def requested_edges() -> set[tuple[int, int]] | None:
         frame: FrameType | None = top
         while frame:
             if frame.f_code is _RUN_BACKWARD:
-                calls.append(frame.f_locals["args"])
+                calls.append((frame.f_locals["args"][3], frame.f_locals["kwargs"].get("accumulate_grad")))
             frame = frame.f_back
-    requested = [each for arguments in calls for each in arguments[3]]
+    requested = [each for inputs, accumulates in calls if not (only_returned and accumulates) for each in inputs]
     return set(map(edge_of, requested)) if calls else None
 
 

@@ -85,17 +85,21 @@ class OutputHooks(OrderedDict[int, Any]):
     Its node has other outputs, so the engine may call them where eager would not. They are then skipped.
     """
 
-    def __init__(self, output: Any, is_reached: Callable[[], bool]) -> None:
+    def __init__(self, output: Any, is_reached: Callable[[], bool], on_replaced: Callable[[], None]) -> None:
+        """`on_replaced` is called when a hook has returned another gradient."""
         super().__init__()
-        self._is_reached, output._backward_hooks = is_reached, self
+        self._callbacks, output._backward_hooks = (is_reached, on_replaced), self
         output.grad_fn._register_hook_dict(output)
 
     def __setitem__(self, key: int, hook: Any) -> None:
-        is_reached = self._is_reached
+        is_reached, on_replaced = self._callbacks
 
         @functools.wraps(hook)
         def call(gradient: torch.Tensor | None) -> Any:
-            return hook(gradient) if gradient is not None and is_reached() else None
+            result = hook(gradient) if gradient is not None and is_reached() else None
+            if result is not None and result is not gradient:
+                on_replaced()
+            return result
 
         super().__setitem__(key, hook if _is_fsdps(hook) or _counts_its_calls(hook) else call)
 
