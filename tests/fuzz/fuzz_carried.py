@@ -3,9 +3,20 @@
 import copy
 
 
-def snapshot(parameters):
-    """Each `.grad`, with its strides and with the memory that it shares with the others."""
-    return copy.deepcopy({name: each.grad.detach() for name, each in parameters.items() if each.grad is not None})
+class Left:
+    """Each `.grad`, with its strides, and with the memory and the version that it shares with the others."""
+
+    def __init__(self, parameters):
+        grads = {name: each.grad for name, each in parameters.items() if each.grad is not None}
+        self.grads = copy.deepcopy({name: grad.detach() for name, grad in grads.items()})
+        self.bases = {name: id(grad if grad._base is None else grad._base) for name, grad in grads.items()}
+
+    def copies(self):
+        found, first = {}, {}
+        for name, grad in copy.deepcopy(self.grads).items():
+            found[name] = first.setdefault(self.bases[name], grad).detach()
+            found[name].data = grad
+        return found
 
 
 def follow(parameters, eager, failed):
@@ -13,13 +24,13 @@ def follow(parameters, eager, failed):
     for name, weight in eager.weights.items():
         parameters[name].detach().copy_(weight)
     grads = {name: each.grad for name, each in parameters.items() if each.grad is not None}
-    if failed or eager.error or dense_strides(grads) != dense_strides(eager.left):
-        left = copy.deepcopy(eager.left)
+    if failed or eager.error or dense_strides(grads) != dense_strides(eager.left.grads):
+        left = eager.left.copies()
         for name, parameter in parameters.items():
             parameter.grad = left.get(name)
     else:
         for name, grad in grads.items():
-            grad.detach().copy_(eager.left[name])
+            grad.detach().copy_(eager.left.grads[name])
 
 
 def dense_strides(grads):

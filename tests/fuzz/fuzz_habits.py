@@ -3,6 +3,7 @@
 They have a generator of their own, so a seed's model and phases are the same with and without them.
 """
 
+import itertools
 import random
 import re
 from dataclasses import replace
@@ -32,13 +33,19 @@ def with_habits(program):
 
 
 def with_feeding_outputs(rng, architecture):
-    """Also returns the numbers of the outputs that feed another, and share memory with none."""
+    """Also returns the numbers of the outputs that feed another, and share memory with none.
+
+    None of them is an input of a later region, whose hooks would be called even if that region gave it no gradient.
+    """
     outputs, values = list(architecture.outputs), []
-    for value in (f"h{index}" for index in range(len(architecture.nodes))):
+    for index in range(len(architecture.nodes)):
+        value, later = f"h{index}", architecture.nodes[index + 1 :]
+        beyond = list(itertools.dropwhile(lambda node: not node.after_graph_break, later))
         forms = [code.removeprefix(value) for code in outputs if re.match(rf"{value}\b", code)]
         aliases = [form for form in forms if form != ".square().mean()"]
         feeds = forms != aliases or any(node.argument == value for node in architecture.nodes)
-        if feeds and aliases in ([], [""]):
+        crosses = beyond and (forms != aliases or any(node.argument == value for node in beyond))
+        if feeds and aliases in ([], [""]) and not crosses:
             values.append(value)
     values = some(rng, values)[:2] if values else ()
     outputs += [value for value in values if value not in outputs]

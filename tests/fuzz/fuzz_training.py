@@ -15,7 +15,7 @@ import torch._functorch.config
 import torch._inductor.config
 from fuzz_backwards import BACKWARDS, LOSSES
 from fuzz_batches import BATCHES
-from fuzz_carried import follow, snapshot
+from fuzz_carried import Left, follow
 from fuzz_comparison import copies
 from fuzz_forwards import FORWARDS
 from fuzz_grads import GRADS, Former, GradAsTangent
@@ -50,11 +50,13 @@ class Step:
     """How often each hook was called, and what became of each `.grad` that was there."""
     weights: dict = field(default_factory=dict)
     """The parameters, if hooks step them."""
-    left: dict = field(default_factory=dict)
+    left: Left | None = None
     """The `.grad` for the next step. Only a run that follows no other records it."""
     backward_error: Failure | None = None
     warned: bool = False
     """Whether the backward said that it recomputes from a tensor that has changed."""
+    missed_a_hook: bool = False
+    """Whether it said that it returns an output's gradient from before its hook."""
     forward_error: Failure | None = None
     """From the forward, the loss or the write. It ends the run, since the state may be half updated."""
 
@@ -144,6 +146,7 @@ class Loop:
             values=values | copies(dict(self.model.named_buffers())) | {"the next random numbers": torch.rand(4)},
             weights=copies(self.parameters) if phase.steps_weights else {},
             warned=any("may differ from eager" in str(each.message) for each in caught),
+            missed_a_hook=any("before a hook replaced it" in str(each.message) for each in caught),
         )
         return self.end(index, step)
 
@@ -188,6 +191,8 @@ class Loop:
         finally:
             counts, seen = self.hooking.take_calls()
         found = {f"the gradient returned for {name}": gradient for name, gradient in returned.items()}
+        if BACKWARDS[phase.backward].chooses:  # A retained output may get its gradient where eager stops short of it.
+            leaves = {name: each for name, each in leaves.items() if each.is_leaf or each.grad is not None}
         found |= {f"{name}.grad": leaf.grad for name, leaf in leaves.items()}
         found |= {f"the former {name}.grad": old.grad for name, old in former.items() if not old.is_kept()}
         fates = {f"the former {name}.grad": old.fate() for name, old in former.items()}
@@ -198,7 +203,7 @@ class Loop:
         if self.eager:
             follow(self.parameters, self.eager[index], failed=bool(step.error))
         else:
-            step = replace(step, left=snapshot(self.parameters))
+            step = replace(step, left=Left(self.parameters))
         for parameter in self.parameters.values():
             parameter.detach().mul_(0.99)
         return step

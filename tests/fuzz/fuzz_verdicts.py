@@ -26,6 +26,7 @@ class Verdict(enum.Enum):
     REFUSAL = "refused, where stock raises too"
     STOCK_READS_WRITE = "changed by a write that stock's backward reads, so stock is wrong too"
     WARNED = "changed, with a warning, by a write to what eager or stock saved for the backward"
+    MISSED_A_HOOK = "returned, with a warning, an output's gradient from before its hook"
     WRONG = "wrong"
     ERROR = "errors that stock does not have, or that name no cause"
     EAGER_RAISES = "not compared, since eager raises"
@@ -34,7 +35,7 @@ class Verdict(enum.Enum):
 
 
 FINDINGS = (Verdict.WRONG, Verdict.ERROR)
-COMPARED = (Verdict.PASS, Verdict.REFUSAL, Verdict.STOCK_READS_WRITE, Verdict.WARNED, *FINDINGS)
+COMPARED = (Verdict.PASS, Verdict.REFUSAL, Verdict.STOCK_READS_WRITE, Verdict.WARNED, Verdict.MISSED_A_HOOK, *FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,9 @@ class Judge:
             return Verdict.WRONG, found
         if not (found := self.other_values(ours, eager.gradients, eager.weights)):
             return Verdict.PASS, ""
+        others = {name: each for name, each in eager.gradients.items() if "returned for output" not in name}
+        if ours.missed_a_hook and not self.other_values(ours, others, eager.weights):
+            return Verdict.MISSED_A_HOOK, found
         if phase.write and self.is_due_to_the_write(index, phase, ours.warned):
             return Verdict.WARNED if ours.warned else Verdict.STOCK_READS_WRITE, found
         return Verdict.WRONG, f"{found}\nStock, without hooks: {self.stock_fault(index) or 'right'}"
