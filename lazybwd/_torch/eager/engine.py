@@ -105,7 +105,9 @@ def requested_edges(*, only_returned: bool = False) -> set[tuple[int, int]] | No
 
 
 def edge_of(tensor_or_edge: Any) -> tuple[int, int]:
-    return id(getattr(tensor_or_edge, "node", None) or tensor_or_edge.grad_fn), tensor_or_edge.output_nr
+    """It holds no node. A node's `metadata` lasts as long as it does, while torch 2.11 remakes its Python object."""
+    node = getattr(tensor_or_edge, "node", None) or tensor_or_edge.grad_fn
+    return id(node and node.metadata), tensor_or_edge.output_nr
 
 
 def is_checkpointing() -> bool:
