@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lazybwd._torch.aot import calls
 from lazybwd._torch.dynamo import stock
 
 Run = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], list[Any], list[Any]]]
@@ -18,7 +19,8 @@ Run = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], list[Any], list[Any]]]
 
 def runner(function: Any) -> Run:
     """`function` is stock's `CompiledFunction`."""
-    stocks_forward, compiled, count = function.forward, function.compiled_fw, function.metadata.num_outputs
+    stocks_forward, count = function.forward, function.metadata.num_outputs
+    compiled = calls.unwrapped(function.compiled_fw)
 
     def through_stock(ctx: Any, inputs: Sequence[Any]) -> Any:
         outputs = stocks_forward(ctx, *inputs)

@@ -26,6 +26,7 @@ from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
+from lazybwd._torch.aot import calls
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo.settings import cached_apart
 from lazybwd._torch.eager import thread_state
@@ -78,7 +79,7 @@ def compile_backward(
             config.patch(get_cpp_wrapper_config() if config.cpp_wrapper else {}),
             V.set_fake_mode(shapes.fake_mode),
         ):
-            run = compile_fx_inner(module, examples, **arguments)
+            run = calls.unwrapped(compile_fx_inner(module, examples, **arguments))
     return _holding_inputs(run) if arguments["cudagraphs"] and not donates else run
 
 
