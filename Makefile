@@ -7,6 +7,9 @@ DEVICE ?= cuda
 ARGS ?=
 VERSIONS = 2.11.0 2.14.1 2.16.0
 
+# pip would compile every module that it installs. Python keeps the bytecode of the few that are imported instead.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN = $(VENV)/bin
 READY = $(VENV)/.lazybwd-ready
 PYTEST = $(BIN)/python -m pytest
@@ -15,7 +18,7 @@ PYTEST = $(BIN)/python -m pytest
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable ".[models,test,lint]"
+	$(BIN)/python -m pip install --quiet --no-compile "torch==$(TORCH)" --editable ".[models,test,lint]"
 	touch $@
 
 demo: $(READY)

@@ -18,6 +18,7 @@ def test_an_example_learns_as_it_does_in_eager(example, backend):
     assert losses == pytest.approx(example.train("eager"), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_ddp_example_learns_and_leaves_its_unused_head_alone():
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     command = [sys.executable, ddp.__file__, "lazybwd_eager"]

@@ -31,7 +31,7 @@ def free_port():
         pytest.param([*TORCHRUN, *LAZYBWD], "ddp", id="inside torchrun", marks=pytest.mark.slow),
         pytest.param([*LAZYBWD, *ACCELERATE], "accelerate", id="around accelerate launch", marks=pytest.mark.slow),
         pytest.param([*ACCELERATE, *LAZYBWD], "accelerate", id="inside accelerate launch", marks=pytest.mark.slow),
-        pytest.param(LAZYBWD, "spawn", id="mp.spawn"),
+        pytest.param(LAZYBWD, "spawn", id="mp.spawn", marks=pytest.mark.slow),
         pytest.param(LAZYBWD, "lightning", id="Lightning DDP", marks=pytest.mark.slow),
     ],
 )

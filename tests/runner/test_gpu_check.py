@@ -32,6 +32,7 @@ def written(folder):
     return {path.name: path.stat().st_mtime_ns for path in (folder / "logs").glob("*.log")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workloads", "first_parts", "first_logs", "later_parts"),
     [
@@ -42,7 +43,6 @@ def written(folder):
             {"tests.log", "accuracy-small_cait.log"},
             "accuracy models layouts more",
             id="every part",
-            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -76,6 +76,7 @@ def test_all_of_it_passes_through_inductor(tmp_path):
     assert "Left for a later call" not in printed
 
 
+@pytest.mark.slow
 def test_a_workload_that_hangs_is_stopped_in_time_for_the_others_and_is_tried_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     (tmp_path / "logs").mkdir()

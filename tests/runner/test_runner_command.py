@@ -15,6 +15,7 @@ from models.task import Workload
 DEBUG = ["--backend", "lazybwd_eager"]
 
 
+@pytest.mark.slow
 def test_a_crash_is_a_row_and_the_other_rows_survive(tmp_path, capsys):
     output = tmp_path / "out.csv"
     names = ["runner_workloads:crashes", "runner_workloads:two_heads"]

@@ -23,7 +23,10 @@ SLICES = [
         id="tangents, replay and hooks",
     ),
     pytest.param(
-        ["gpu/test_gpu_backward.py"], "jacobian or dropout or penalty or configuration or island", id="through Inductor"
+        ["gpu/test_gpu_backward.py"],
+        "jacobian or dropout or penalty or configuration or island",
+        id="through Inductor",
+        marks=pytest.mark.slow,
     ),
     pytest.param(
         [
