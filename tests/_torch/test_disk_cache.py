@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support import counts, leaf, settle
 from torch._dynamo.utils import counters
@@ -52,6 +53,19 @@ def forget_graphs(cache):
         shutil.rmtree(cache / name)
 
 
+def damage(cache):
+    for path in entries(cache):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def test_a_second_process_starts_warm_and_a_damaged_entry_is_a_miss(tmp_path):
+    assert finish(start(tmp_path, "lazybwd"))["traced"] > 0
+    assert finish(start(tmp_path, "lazybwd")) == WARM
+    damage(tmp_path)
+    assert finish(start(tmp_path, "lazybwd"))["traced"] == 2
+
+
+@pytest.mark.slow
 def test_one_cache_through_its_life(tmp_path):
     """One test, because each stage reuses the kernels that the first one took most of the time to build."""
     cache, artifacts = tmp_path / "cache", tmp_path / "artifacts"
@@ -66,8 +80,7 @@ def test_one_cache_through_its_life(tmp_path):
     forget_graphs(cache)
     assert finish(start(cache, "lazybwd", action="load", artifacts=artifacts)) == WARM
 
-    for path in entries(cache):
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    damage(cache)
     assert finish(start(cache, "lazybwd"))["traced"] == 2
 
     assert finish(start(cache, "lazybwd", prelude=ANOTHER_TORCH))["traced"] == 2
