@@ -20,4 +20,5 @@ def test_only_first_calls_and_profiled_ones_go_through_inductors_wrapper(inducto
     named = []
     with mock.patch.object(CompiledFxGraph, "__call__", autospec=True, side_effect=CompiledFxGraph.__call__) as wrapper:
         check(program, inductor, 1e-5)
-    assert (named, wrapper.call_count) == ([0, 2], 4)
+    forwards = 4 if torch.__version__.startswith("2.11") else 2
+    assert (named, wrapper.call_count) == ([0, 2], forwards + 2)

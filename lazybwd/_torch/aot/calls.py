@@ -16,6 +16,7 @@ from lazybwd._torch.dynamo import stock
 
 
 def unwrapped(graph: Any) -> Any:
+    """A graph inside other wrappers is left as it is. On torch 2.11 every forward is."""
     is_plain = type(graph) is CompiledFxGraph and not getattr(graph, "_always_enter_call_range", False)
     if not (is_plain and stock.is_tested()):
         return graph
