@@ -27,8 +27,9 @@ demo: $(READY)
 bench: $(READY)
 	$(BIN)/python -m models $(ARGS)
 
+# The line tables of the C++ kernels take g++ a twentieth of its time, and no test reads them.
 test: $(READY)
-	$(PYTEST) -n $(JOBS) --dist worksteal $(ARGS)
+	AOT_INDUCTOR_ENABLE_LINE_TABLES=0 $(PYTEST) -n $(JOBS) --dist worksteal $(ARGS)
 
 test-slow: $(READY)
 	$(PYTEST) -n $(JOBS) -m slow $(ARGS)

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch._inductor.config
+from support.collector import collect_seldom
 
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,8 +15,7 @@ torch.set_num_threads(1)
 if os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1") == "1":
     torch._inductor.config.cpp.vec_isa_ok = True
 
-# Tracing makes objects by the million, and at its usual pace the collector takes a seventh of the time.
-gc.set_threshold(50_000)
+collect_seldom()
 
 
 def pytest_itemcollected(item):

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, mlp, operators_run
+from support.collector import collect_seldom
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -238,6 +239,7 @@ ON_INDUCTOR = [a_region_with_collectives_takes_any_placement, ranks_that_use_dif
 CASES = [(p, "lazybwd_eager") for p in PROGRAMS] + [(p, "lazybwd") for p in ON_INDUCTOR]
 
 if __name__ == "__main__":
+    collect_seldom()
     rank, store = int(sys.argv[1]), sys.argv[2]
     warnings.simplefilter("error", lazybwd.FallbackWarning)
     timeout = datetime.timedelta(seconds=240)

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 from filelock import FileLock
+from support.collector import collect_seldom
 
 _HERE = Path(__file__).parent
 
@@ -50,6 +51,7 @@ def write_report(cases):
 
     The command line is the report's path, then any cases to run in place of all.
     """
+    collect_seldom()
     output, *chosen = sys.argv[1:]
     results = {}
     for name in chosen or cases:
