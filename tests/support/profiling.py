@@ -13,14 +13,33 @@ class Memory(NamedTuple):
     held: int
 
 
+def _allocator_events(events):
+    for event in events:
+        if event.name == "[memory]":
+            yield event
+        yield from _allocator_events(event.children)
+
+
+def _changes(events):
+    """The profiler also reports the release of any address that an earlier profile saw, with the size it had then."""
+    own = set()
+    for event in sorted(_allocator_events(events), key=lambda event: event.start_time_ns):
+        address, change = event.extra_fields.ptr, event.extra_fields.alloc_size
+        if change > 0:
+            own.add(address)
+            yield change
+        elif address in own:
+            own.remove(address)
+            yield change
+
+
 def memory(fn):
     """CPU bytes during `fn()`: all that it allocated, the most at once, and what its result still holds."""
-    gc.collect()  # What an earlier profile allocated would count as freed by this one.
+    gc.collect()  # So that no collection falls inside the call by chance.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = fn()
     del result
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    changes = list(_changes(profiler.profiler.kineto_results.experimental_event_tree()))
     return Memory(sum(max(change, 0) for change in changes), max(itertools.accumulate([0, *changes])), sum(changes))
 
 
