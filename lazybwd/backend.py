@@ -1,5 +1,6 @@
 """The entry points that `torch.compile` finds by name. They use no private API until the self-check has passed."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ class Backend:
         """`torch.compiler.reset()` calls this. Plans and variants go with Dynamo's own cache."""
         records.clear()
         stock.reset_cudagraphs()
+        if announcements := sys.modules.get("lazybwd._torch.eager.announcements"):
+            announcements.ANNOUNCER.stop_if_idle()
 
 
 inductor_backend = Backend("lazybwd", inductor=True)

@@ -78,11 +78,12 @@ class _Recorder:
             keys = (f"the gradient of {name} in call {call} of its hook" for call in itertools.count(1))
             self._in_hooks[next(key for key in keys if key not in self._in_hooks)] = parameter.grad.clone()
 
-    def step(self) -> tuple[Results, Results]:
+    def step(self, reads_outputs: bool) -> tuple[Results, Results]:
         """The outputs, those that the loss ignores too, and the gradients: as hooks saw them, and as they are left."""
         runner, self._outputs, self._in_hooks = self._runner, {}, {}
         for micro_batch in runner.micro_batches:
-            runner.backward(runner.forward(micro_batch, partial(self._keep_outputs, micro_batch)))
+            observe = partial(self._keep_outputs, micro_batch) if reads_outputs else None
+            runner.backward(runner.forward(micro_batch, observe))
         left = {f"the gradient of {name}": gradient for name, gradient in runner.gradients().items()}
         runner.finish()
         return self._outputs, self._in_hooks | left
@@ -96,8 +97,10 @@ def check(task: Task, settings: Settings, blank: Row) -> list[Row]:
         _Recorder(EAGER, task.to(settings.device, torch.float64), replace(settings, amp=False)),
     ]
     before, worst, reason = compiler.counts(), 0.0, ""
-    for step in range(warmup_steps(task, settings)):
-        for got, eager, exact in zip(*(runner.step() for runner in runners)):
+    for step in range(steps := warmup_steps(task, settings)):
+        # Outputs that were read at every step would never be deferred.
+        reads_outputs = not task.by_hand or not 2 <= step < steps - 2
+        for got, eager, exact in zip(*(runner.step(reads_outputs) for runner in runners)):
             share, words = worst_error(got, eager, exact)
             if share > worst:
                 worst, reason = share, f"step {step + 1}: {words}"

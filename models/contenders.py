@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import functional_call
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from models.settings import Settings
-from models.task import Batch, Task, everything
+from models.task import Batch, ByHand, Task, everything
 
 EAGER, STOCK, TESTED, BY_HAND, LIMIT = "eager", "stock", "tested", "by hand", "limit"
 
@@ -47,17 +47,6 @@ def _twin(name: str) -> Callable[..., Any]:
         return torch._dynamo.lookup_backend(name)(graph, inputs, **extra)
 
     return backend
-
-
-class ByHand(nn.Module):
-    """The model, edited to return only what the loss reads."""
-
-    def __init__(self, model: nn.Module, read: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self.model, self.read = model, read
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.read(self.model(*args, **kwargs))
 
 
 def _step_in_hook(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
@@ -98,12 +87,14 @@ class Contender:
         if self.role == EAGER:
             return model
         arguments = compile_arguments(self.role, self.settings)
+        if self.role == BY_HAND:
+            self.task.call_once()  # Behind a graph break, the edit would not reach the work that it is meant to drop.
+            model = self.task.edited(model) if self.task.edited else ByHand(model, self.task.read)
+            self._read = everything
         if self.task.blocks:
             for block in self.task.blocks(model):
                 block.compile(**arguments)
             return model
-        if self.role == BY_HAND:
-            model, self._read = ByHand(model, self.task.read), everything
         return torch.compile(model, **arguments)
 
     def _batch(self, micro_batch: int = 0) -> Batch:

@@ -31,6 +31,17 @@ def everything(outputs: Any) -> Any:
     return outputs
 
 
+class ByHand(nn.Module):
+    """The model, edited to return only what the loss reads."""
+
+    def __init__(self, model: nn.Module, read: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.model, self.read = model, read
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.read(self.model(*args, **kwargs))
+
+
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
@@ -42,6 +53,8 @@ class Task:
     """Picks, from the model's outputs, what the loss reads."""
     by_hand: bool = False
     """The model returns more than `read` picks, so editing it by hand would gain something."""
+    edited: Callable[[Any], nn.Module] | None = None
+    """Makes that edit, for a model that has `blocks`."""
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
     """Compile these parts of the model one by one, instead of the whole."""
     before_step: Callable[[Any], None] | None = None
@@ -67,6 +80,11 @@ class Task:
     @property
     def batch_size(self) -> int:
         return len(self.batches[0].inputs()[0])
+
+    def call_once(self) -> None:
+        """transformers installs its hooks for hidden states on the first call, under a lock that breaks the graph."""
+        with torch.no_grad():
+            self.model(*self.batches[0].args, **self.batches[0].kwargs)
 
     def to(self, device: str, dtype: torch.dtype | None = None, channels_last: bool = False) -> "Task":
         """A copy whose model, floating-point data and gradients are its own."""
@@ -102,11 +120,7 @@ class Workload:
         torch.manual_seed(0)
         task = self.build(settings)
         task.model.train()
-        task = task.to(settings.device, torch.bfloat16 if settings.bfloat16 else None, settings.channels_last)
-        # transformers installs its hooks on the first call, under a lock that would break the graph.
-        with torch.no_grad():
-            task.model(*task.batches[0].args, **task.batches[0].kwargs)
-        return task
+        return task.to(settings.device, torch.bfloat16 if settings.bfloat16 else None, settings.channels_last)
 
 
 def classification(logits: Tensor, batch: Batch) -> Tensor:
@@ -122,5 +136,5 @@ def regression(features: Tensor, batch: Batch) -> Tensor:
 def regression_task(model: nn.Module, batch: Batch, read: Callable[[Any], Tensor], by_hand: bool = False) -> Task:
     """Fit what `read` picks to a random target of its shape."""
     with torch.no_grad():
-        shape = read(model(*batch.args, **batch.kwargs)).shape
+        shape = read(copy.deepcopy(model)(*batch.args, **batch.kwargs)).shape
     return Task(model, [replace(batch, target=torch.randn(shape))], regression, read, by_hand)

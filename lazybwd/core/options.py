@@ -19,6 +19,7 @@ class OptionKeywords(TypedDict, total=False):
     repartition: bool
     fuse_accumulation: bool
     stages: bool
+    defer_outputs: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Options:
     repartition: bool = True
     fuse_accumulation: bool = True
     stages: bool = True
+    defer_outputs: bool = True
 
     def __post_init__(self) -> None:
         if type(self.max_variants) is not int:
@@ -37,7 +39,7 @@ class Options:
             raise ValueError(f"Option 'max_variants' must be at least 1, not {self.max_variants}.")
         _check_choice("unused_gradients", self.unused_gradients, ("none", "zeros"))
         _check_choice("keep_inputs", self.keep_inputs, ("auto", True, False))
-        for name in ("repartition", "fuse_accumulation", "stages"):
+        for name in ("repartition", "fuse_accumulation", "stages", "defer_outputs"):
             _check_choice(name, getattr(self, name), (True, False))
 
 

@@ -76,6 +76,13 @@ class RegionRecord:
     """For each reason, the inputs that had a `.grad` and whose gradients were left for autograd to add."""
     not_staged: list[str] = field(default_factory=list)
     """Why backwards that hooks were watching ran in one piece."""
+    deferred_outputs: list[str] = field(default_factory=list)
+    """The outputs that some forward has left to be computed when they are read."""
+    deferred_forwards: int = 0
+    deferred_computed: int = 0
+    """Those forwards whose outputs were computed after all."""
+    not_deferred: dict[str, list[str]] = field(default_factory=dict)
+    """For each reason, the outputs that got no tangent and that the forward computes all the same."""
     fallbacks: dict[str, int] = field(default_factory=dict)
 
     def add_plan(self, serves: str, compile_seconds: float) -> PlanRecord:
@@ -111,6 +118,16 @@ class RegionRecord:
     def note_not_staged(self, reason: str) -> None:
         if reason not in self.not_staged:
             self.not_staged.append(reason)
+
+    def note_deferred(self, names: Iterable[str]) -> None:
+        self.deferred_outputs = list(dict.fromkeys([*self.deferred_outputs, *names]))
+
+    def count_deferred(self, *, forwards: int = 0, computed: int = 0) -> None:
+        self.deferred_forwards += forwards
+        self.deferred_computed += computed
+
+    def note_not_deferred(self, reason: str, names: Iterable[str]) -> None:
+        self.not_deferred[reason] = list(dict.fromkeys([*self.not_deferred.get(reason, ()), *names]))
 
     def leave_to_stock(self, reason: str, *, warn: bool, is_fallback: bool = True) -> None:
         self.left_to_stock = reason
@@ -172,4 +189,6 @@ def stats() -> dict[str, Any]:
         "zero_bytes_not_allocated": sum(region.zero_bytes_not_allocated for region in regions),
         "bytes_added_in_place": sum(region.bytes_added_in_place for region in regions),
         "staged_backwards": sum(region.staged_backwards for region in regions),
+        "deferred_forwards": sum(region.deferred_forwards for region in regions),
+        "deferred_computed": sum(region.deferred_computed for region in regions),
     }

@@ -10,9 +10,14 @@ from torch.fx import GraphModule
 from lazybwd._torch.aot import capture, inductor
 from lazybwd._torch.dynamo import frame, functions, logs, origins
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
+from lazybwd._torch.eager import lazy_tensor
+from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.restride import restrided
+from lazybwd.deferral import consumers
+from lazybwd.deferral.deferrer import Deferrer
+from lazybwd.deferral.splitting import has_costly_outputs
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.planning.compile_budget import Role
 from lazybwd.runtime.region import compile_region
@@ -32,8 +37,12 @@ def compile_graph(
 
     def region_or_stock() -> Callable[..., Any]:
         tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
+        may_defer = options.defer_outputs and has_costly_outputs(module)
         if not any(tensor.requires_grad for tensor in tensors):
-            return stock(module)
+            if not may_defer or frame.why_stock_only(examples):
+                return stock(module)
+            graph = RegionGraph(module, examples, record.inputs)
+            return Deferrer(stock(module), graph, settings, options, record)
         if frame.compiled_autograd_takes_over():  # The user asked for that, so it is no fallback.
             record.leave_to_stock("compiled autograd compiles its backward", warn=False, is_fallback=False)
             return stock(module)
@@ -44,7 +53,9 @@ def compile_graph(
         frame.keep_lstms_differentiable(module)
         spare = frame.copy_for_later(module)
         try:
-            return compile_region(module, examples, settings, options, record, Role.REGION)[0]
+            described = RegionGraph(module, examples, record.inputs) if may_defer else None
+            run, _ = compile_region(module, examples, settings, options, record, Role.REGION, may_defer)
+            return Deferrer(run, described, settings, options, record) if described else run
         except capture.StockOnly as error:
             return stock(spare, str(error))
         except Exception as error:
@@ -55,12 +66,19 @@ def compile_graph(
         # If the fault is the program's, stock raises it here.
         return stock(spare, failure) if check.passes(thorough=True) else stock(spare, check.failure, warn=False)
 
+    consumers.note_inputs(examples)
     relaxed = frame.relax_size_one_strides(module, examples)
     with COMPILE_LOCK:
         run = region_or_stock()
     if not record.plans:
         record.count(compile_seconds=time.perf_counter() - start)
+    if frame.is_one_of_ddps_parts(examples):
+        run = _with_plain_inputs(run)
     return _with_traced_strides(run, relaxed) if relaxed else run
+
+
+def _with_plain_inputs(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *inputs: run(*map(lazy_tensor.plain, inputs))
 
 
 def _with_traced_strides(run: Callable[..., Any], relaxed: list[tuple[int, tuple[int, ...]]]) -> Callable[..., Any]:

@@ -55,7 +55,9 @@ def explain(compiled: Any = None) -> Report:
 def _gains(region: dict[str, Any]) -> list[str]:
     variants = [variant for plan in region["plans"] for variant in plan["variants"]]
     removed = max((variant["operators_removed"] for variant in variants), default=0)
+    skipped, outputs = region["deferred_forwards"] - region["deferred_computed"], region["deferred_outputs"]
     gains = {
+        f"did not compute {', '.join(outputs)} in {_count(skipped, 'forward')}": skipped,
         f"did not copy {_size(region['bytes_not_copied'])} of tangents": region["bytes_not_copied"],
         f"did not allocate {_size(region['zero_bytes_not_allocated'])} of zeros": region["zero_bytes_not_allocated"],
         f"dropped up to {_count(removed, 'operator')} from the backward": removed,
@@ -87,7 +89,8 @@ def _lines(region: dict[str, Any]) -> list[str]:
     if region["left_to_stock"]:
         lines.append(f"  Left to stock, because {region['left_to_stock']}.")
     elif not region["plans"]:
-        lines.append("  It needs no backward, and runs as in stock.")
+        how = f"it {'; '.join(region['gains'])}" if region["gains"] else "runs as in stock"
+        lines.append(f"  It needs no backward, and {how}.")
     else:
         lines.append(f"  In all it {'; '.join(region['gains'])}." if region["gains"] else "  No gain here.")
         counts = [_count(region["hits"], "hit"), _count(region["misses"], "miss", "misses")]
@@ -105,6 +108,12 @@ def _lines(region: dict[str, Any]) -> list[str]:
             lines += [f"      {label}: {_listed(variant[key])}" for label, key in _VARIANT_ROWS.items() if variant[key]]
     lines += [f"  Not added in place, because {why}: {_listed(names)}" for why, names in region["not_added"].items()]
     lines += [f"  Not run in stages, because {reason}." for reason in region["not_staged"]]
+    if region["deferred_forwards"]:
+        forwards, late = _count(region["deferred_forwards"], "forward"), region["deferred_computed"]
+        lines.append(
+            f"  Deferred in {forwards}, and computed after all in {late}: {_listed(region['deferred_outputs'])}"
+        )
+    lines += [f"  Not deferred, because {why}: {_listed(names)}" for why, names in region["not_deferred"].items()]
     return lines + [f"  Fallback, {_count(n, 'time')}: {reason}" for reason, n in region["fallbacks"].items()]
 
 

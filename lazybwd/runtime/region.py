@@ -20,29 +20,45 @@ from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime import feeding_outputs, node
 from lazybwd.runtime.accumulation import Accumulation
+from lazybwd.runtime.observer import Observer
 from lazybwd.runtime.pooled_grads import PooledGrads
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.retention import Retention
 from lazybwd.runtime.stage_chain import Stager
 from lazybwd.runtime.state import RegionState
 
-_STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
+_STREAK_NEEDED = {Role.REGION: HORIZON, Role.TRUNK: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
 """By a region's role, after how many `create_graph` steps in a row it takes the residual form. The others never do."""
 
 
 def compile_region(
-    module: GraphModule, examples: Sequence[Any], settings: Settings, options: Options, record: RegionRecord, role: Role
+    module: GraphModule,
+    examples: Sequence[Any],
+    settings: Settings,
+    options: Options,
+    record: RegionRecord,
+    role: Role,
+    observed: bool = False,
+    whole: RegionInfo | None = None,
 ) -> tuple[Callable[..., Any], Plan | None]:
-    """What runs the region, and its first plan. One that needs no backward has none, and runs exactly as in stock."""
+    """What runs the region, and its first plan. One that needs no backward has none, and runs exactly as in stock.
+
+    If it is `observed`, it has an `Observer`. A trunk is given the region that it is a part of.
+    """
     graph = RegionGraph(module, examples, record.inputs)
     first = partition.first_plan(graph, module, examples, settings)
     records.register(record)
-    return (Region(graph, first, options, record, role), first) if isinstance(first, Plan) else (first, None)
+    if not isinstance(first, Plan):
+        return first, None
+    info = RegionInfo(graph, first, role in (Role.REGION, Role.TRUNK), whole)
+    return Region(info, options, record, role, Observer(first.traced) if observed else None), first
 
 
 class Region:
-    def __init__(self, graph: RegionGraph, first: Plan, options: Options, record: RegionRecord, role: Role) -> None:
-        info, traced = RegionInfo(graph, first, role is Role.REGION), first.traced
+    def __init__(
+        self, info: RegionInfo, options: Options, record: RegionRecord, role: Role, observer: Observer | None
+    ) -> None:
+        graph, first, traced = info.graph, info.first, info.first.traced
         can_retrace = options.repartition and info.can_replay and graph.traceable
         self._can_repartition = can_retrace and not (info.has_effects or info.cudagraphs)
         has_residual_form = self._can_repartition and first.has_backward and traced.flat and traced.is_functional
@@ -53,7 +69,9 @@ class Region:
         retention, stager = Retention(info, options.keep_inputs), Stager(info, record, options.stages)
         accumulation = Accumulation(info, record, options.fuse_accumulation)
         pooled = PooledGrads(info.edges) if info.cudagraphs else None
-        self.state = RegionState(info, retention, planner, selector, accumulation, stager, pooled, options, record)
+        self.state = RegionState(
+            info, retention, planner, selector, accumulation, stager, pooled, observer, options, record
+        )
         self._forward_of = functools.cache(self._bind)
 
     def __call__(self, *inputs: Any) -> Any:

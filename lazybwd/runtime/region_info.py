@@ -16,8 +16,8 @@ from lazybwd.runtime.output_levels import OutputLevels
 
 
 class RegionInfo:
-    def __init__(self, graph: RegionGraph, first: Plan, has_users_outputs: bool) -> None:
-        """A derivative's outputs are not the user's, so nobody can watch them."""
+    def __init__(self, graph: RegionGraph, first: Plan, has_users_outputs: bool, whole: "RegionInfo | None") -> None:
+        """A derivative's outputs are not the user's, so nobody can watch them. A trunk is cut from a `whole`."""
         self.output_levels = OutputLevels.of(first) if has_users_outputs else None
         self.graph, self.first, traced = graph, first, first.traced
         tensors, flat = graph.tensors, traced.forward.inputs
@@ -25,6 +25,10 @@ class RegionInfo:
             tensors = [i for i in range(traced.num_inputs) if not traced.flat or isinstance(flat[i], TensorSpec)]
         self.detached = frozenset(traced.detached if first.has_backward else ())
         """The inputs that no output depends on differentiably. Without an edge, the engine never visits them."""
+        self.has_idle_edges = bool(whole and self.detached - whole.detached)
+        """A trunk keeps the edges of the whole, so that DDP's reducer hears of the same weights in either."""
+        if whole:
+            self.detached &= whole.detached
         differentiable = traced.requires_grad - self.detached
         self.edges = [(edge, index) for edge, index in enumerate(tensors) if index in differentiable]
         """For each differentiable input, its position in `ctx.next_functions` and among the inputs."""

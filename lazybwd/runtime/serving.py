@@ -23,6 +23,8 @@ def gradients(ctx: Any, forward: ForwardState, tangents: list[Any], watch: Watch
             defined |= 1 << slot
             plain = plain and subclasses.is_plain(tangent)
     tangent = None  # Only the list may hold a tangent, so that the variant can free it.
+    if observer := forward.region.observer:
+        observer.on_backward(defined)
     if not accumulators.this_thread.is_noted:
         accumulators.note_thread()
     if watch and watch.asked:
@@ -37,7 +39,7 @@ def gradients(ctx: Any, forward: ForwardState, tangents: list[Any], watch: Watch
         found = _serve(ctx, forward, scope, tangents)
     else:
         found = run_unwrapped(info, scope, tangents, lambda scope: _serve(ctx, forward, scope, tangents))
-    if defined == full.defined_tangents or needed == ALL:
+    if (defined == full.defined_tangents and not info.has_idle_edges) or needed == ALL:
         return found
     return for_unreached_inputs(ctx, forward, needed, found)
 

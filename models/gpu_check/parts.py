@@ -54,6 +54,7 @@ def parts(small: bool) -> list[Part]:
         Job("gpu_llama_accumulation", bfloat16),
         Job("gpu_llama_optimizer_in_hooks", bfloat16),
         Job("gpu_llama_hidden_states", bfloat16),
+        Job("gpu_llama_distillation", bfloat16),
         Job("gpu_bert", {**amp, "mode": "reduce-overhead", "batch_size": 2 if small else 8}),
     )
     return [

@@ -41,9 +41,11 @@ def _workload(name: str, suite: str, build: Callable[[Any, Settings], Task], lar
 _IMAGENET: tuple[int, int, dict[str, Any]] = (128, 224, {})
 _SMALL_VIT = (2, 32, {**timm_models.PATCHES, "depth": 1, "num_heads": 2})
 _WIDE_LLAMAS = (WIDE_LLAMA, huggingface.SMALL_WIDE_LLAMA)
+_STUDENTS = (replace(LLAMA, config={**LLAMA.config, "num_hidden_layers": 4}), huggingface.SMALL_LLAMA)
 WORKLOADS = [
     _workload("gpu_llama_labels", "huggingface", huggingface.labels, LLAMA, huggingface.SMALL_LLAMA),
     _workload("gpu_llama_hidden_states", "huggingface", huggingface.embeddings, LLAMA, huggingface.SMALL_LLAMA),
+    _workload("gpu_llama_distillation", "huggingface", huggingface.distillation, *_STUDENTS),
     _workload("gpu_llama_accumulation", "huggingface", huggingface.accumulation, *_WIDE_LLAMAS),
     _workload("gpu_llama_optimizer_in_hooks", "huggingface", huggingface.optimizer_in_hooks, *_WIDE_LLAMAS),
     _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from models.settings import Settings
 from models.suites.huggingface_any import create, from_config, random_tokens, with_labels
-from models.task import Batch, Task, Workload, classification, regression, regression_task
+from models.task import Batch, ByHand, Task, Workload, classification, regression, regression_task
 
 
 def encoder(layers: int, width: int, heads: int, inner: int, **more: Any) -> dict[str, Any]:
@@ -54,6 +55,10 @@ SMALL_CLIP = Size(encoder(2, 32, 2, 64, image_size=32, patch_size=8), 2)
 BERT = Size(encoder(2, 384, 6, 1536, vocab_size=4096), 8, 128)
 
 
+def _last_hidden_state(outputs: Any) -> Tensor:
+    return outputs.hidden_states[-1]
+
+
 def embeddings(size: Size, settings: Settings) -> Task:
     """A language model as a text encoder: its last hidden state, pooled. The logits are returned and unused."""
     model = size.create("LlamaForCausalLM", settings)
@@ -63,8 +68,43 @@ def embeddings(size: Size, settings: Settings) -> Task:
         model,
         [Batch(kwargs={"input_ids": ids, "output_hidden_states": True}, target=target)],
         lambda hidden, batch: regression(hidden.mean(1), batch),
-        lambda outputs: outputs.hidden_states[-1],
+        _last_hidden_state,
         by_hand=True,
+    )
+
+
+def embeddings_in_one_graph(size: Size, settings: Settings) -> Task:
+    """The model has been called before it is compiled, which few users do."""
+    task = embeddings(size, settings)
+    task.call_once()
+    return task
+
+
+class Distillation(nn.Module):
+    """Stands for a training step, so it is not compiled itself."""
+
+    def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
+        super().__init__()
+        self.student, self.teacher = student, teacher
+
+    def forward(self, **inputs: Any) -> tuple[Any, Any]:
+        with torch.no_grad():
+            target = self.teacher(**inputs)
+        return self.student(**inputs), target
+
+
+def distillation(size: Size, settings: Settings) -> Task:
+    """A student learns the last hidden state of a frozen teacher that is twice as deep. Both also return logits."""
+    deeper = replace(size, config={**size.config, "num_hidden_layers": 2 * size.config["num_hidden_layers"]})
+    student, teacher = (each.create("LlamaForCausalLM", settings) for each in (size, deeper))
+    return Task(
+        Distillation(student, teacher.requires_grad_(False)),
+        [Batch(kwargs={"input_ids": size.tokens(student, settings), "output_hidden_states": True})],
+        lambda pair, _: F.mse_loss(*pair),
+        lambda pair: tuple(map(_last_hidden_state, pair)),
+        by_hand=True,
+        edited=lambda model: Distillation(*(ByHand(each, _last_hidden_state) for each in model.children())),
+        blocks=nn.Module.children,
     )
 
 
@@ -150,6 +190,8 @@ def small(model_type: str, settings: Settings) -> Task:
 _workload = partial(Workload, suite="huggingface")
 WORKLOADS = [
     _workload("llama_hidden_states", group="target", build=partial(embeddings, LLAMA)),
+    _workload("llama_hidden_states_one_graph", group="target", build=partial(embeddings_in_one_graph, LLAMA)),
+    _workload("llama_distillation", group="target", build=partial(distillation, LLAMA)),
     _workload("llama_labels", group="target", build=partial(labels, LLAMA)),
     _workload("llama_accumulation", group="target", build=partial(accumulation, WIDE_LLAMA)),
     _workload("llama_optimizer_in_hooks", group="target", build=partial(optimizer_in_hooks, WIDE_LLAMA)),
@@ -160,6 +202,7 @@ WORKLOADS = [
     *(_workload(f"small_{name}", group="accuracy", build=partial(small, name)) for name in SMALL_CONFIGS),
     _workload("small_llama", group="accuracy", build=partial(labels, SMALL_LLAMA)),
     _workload("small_llama_hidden_states", group="accuracy", build=partial(embeddings, SMALL_LLAMA)),
+    _workload("small_llama_distillation", group="accuracy", build=partial(distillation, SMALL_LLAMA)),
     _workload("small_llama_accumulation", group="accuracy", build=partial(accumulation, SMALL_WIDE_LLAMA)),
     _workload("small_llama_optimizer_in_hooks", group="accuracy", build=partial(optimizer_in_hooks, SMALL_WIDE_LLAMA)),
     _workload("small_llama_lora_padded", group="accuracy", build=partial(lora_padded, SMALL_LLAMA)),

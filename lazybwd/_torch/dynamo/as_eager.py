@@ -14,15 +14,21 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops import invoke_subgraph, wrap
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter, Node
 
 from lazybwd._torch.dynamo import functions
+from lazybwd._torch.eager import thread_state
 
-_WRAPPERS = (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint, wrap.wrap)
+WRAPPERS = (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint, wrap.wrap)
 
 
 def run(module: GraphModule, *inputs: Any) -> Any:
-    return _AsEager(module).run(*inputs)
+    return AsEager(module).run(*inputs)
+
+
+def run_part(module: GraphModule, *inputs: Any) -> Any:
+    """For nodes that have been cut out of a graph. Each has a `state`: the grad mode and autocast that it ran under."""
+    return _InTheirStates(module).run(*inputs)
 
 
 def why_only_first_order(module: GraphModule) -> str | None:
@@ -34,18 +40,18 @@ def why_only_first_order(module: GraphModule) -> str | None:
             return f"the backward of {function.name} uses autograd itself, and its ctx holds a Python object"
         if function.forgot_dirty:
             return f"this version of Dynamo ignores the mark_dirty of {function.name}"
-        for operator in set(operators) - {*_WRAPPERS, invoke_subgraph, functions.APPLY}:
+        for operator in set(operators) - {*WRAPPERS, invoke_subgraph, functions.APPLY}:
             return f"the autograd.Function {function.name} is called inside {operator.__name__}"
     return None
 
 
-class _AsEager(Interpreter):
+class AsEager(Interpreter):
     def __init__(self, module: GraphModule, *, keep_values: bool = False) -> None:
         super().__init__(module, garbage_collect_values=not keep_values)
         self.extra_traceback = False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in _WRAPPERS:
+        if target in WRAPPERS:
             return run(*args)
         if target is invoke_subgraph:
             return run(args[0], *args[2:])
@@ -54,7 +60,17 @@ class _AsEager(Interpreter):
         return target(*args, **kwargs)
 
 
-class _InCallersGradMode(_AsEager):
+class _InTheirStates(AsEager):
+    def run_node(self, node: Node) -> Any:
+        grad_enabled, autocast = node.meta.get("state", (False, ()))
+        with (
+            torch.set_grad_enabled(grad_enabled and torch.is_grad_enabled()),
+            thread_state.autocast_set_to(autocast, cached=False),
+        ):
+            return super().run_node(node)
+
+
+class _InCallersGradMode(AsEager):
     """For a backward that does not use grad mode itself, so that each switch in its graph is Dynamo's own."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -74,7 +90,7 @@ def _apply(
     class Replica(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *_: Any) -> Any:
-            interpreter = _AsEager(forward, keep_values=True)
+            interpreter = AsEager(forward, keep_values=True)
             interpreter.run(*map(values.get, names))
             values.update((node.name, value) for node, value in interpreter.env.items())
             outputs = tuple(map(values.get, function.outputs))
@@ -96,7 +112,7 @@ def _apply(
                 return function.own_backward(SimpleNamespace(**ctx.attributes | state), *tangents)
             for index, tensor in zip(checked, saved):
                 held[index] = tensor
-            interpreter = (_InCallersGradMode if torch.is_grad_enabled() else _AsEager)(backward)
+            interpreter = (_InCallersGradMode if torch.is_grad_enabled() else AsEager)(backward)
             gradients = interpreter.run(*map(dict(zip(function.outputs, tangents)).get, returned), *held)
             return tuple(map(dict(zip(names, gradients)).get, function.arguments))
 

@@ -10,7 +10,7 @@ Private APIs:
 import copy
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fal
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
@@ -92,15 +92,31 @@ def cloned_inputs(module: GraphModule) -> list[int]:
     return [index for index, value in inputs if any(torch._C._is_alias_of(value, source) for _, source in sources)]  # type: ignore[attr-defined]
 
 
-def copy_for_later(module: GraphModule) -> GraphModule:
-    """A copy that holds no real input and no symbol of Dynamo's ShapeEnv. Compiling a graph consumes it."""
+def is_one_of_ddps_parts(inputs: Sequence[Any]) -> bool:
+    """DDP's splitter hands one part's outputs to the next with no guard in between. It compiles with fake inputs."""
+    return any(isinstance(value, torch.Tensor) and is_fake(value) for value in inputs)
+
+
+def copy_for_later(module: GraphModule, only: Container[Node] | None = None, outputs: Any = None) -> GraphModule:
+    """A copy that holds no real input and no symbol of Dynamo's ShapeEnv. Compiling a graph consumes it.
+
+    It may have `only` some of the nodes, and then has other `outputs`.
+    """
     graph = torch.fx.Graph()
     copies: dict[Node, Node] = {}
-    graph.output(graph.graph_copy(module.graph, copies))
+    for node in module.graph.nodes:
+        if node.op != "output" and (only is None or node in only):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(map_arg(module.graph.output_node().args[0] if only is None else outputs, copies.__getitem__))
     for node, twin in copies.items():
         twin.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "unbacked_bindings")}
         if hasattr(node, "_dynamo_source"):
             twin._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    return module_with(module, graph)
+
+
+def module_with(module: GraphModule, graph: torch.fx.Graph) -> GraphModule:
+    """Another graph over the same subgraphs and constants."""
     result = _LazyGraphModule(module, graph)
     result.meta = copy.copy(module.meta)
     for name, child in module.named_children():

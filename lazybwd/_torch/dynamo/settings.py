@@ -69,7 +69,7 @@ class Settings:
     def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any]) -> None:
         self.inductor = inductor
         self.inductor_options = torch._TorchCompileInductorWrapper(mode, dict(options), None).config
-        self.autocast, self._grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
+        self.autocast, self.grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
         self._configs: list[tuple[Any, dict[str, Any]]] = [(functorch_config, _values(functorch_config))]
         if inductor:
             self._configs.append((inductor_config, {**_values(inductor_config), **self.inductor_options}))
@@ -93,7 +93,7 @@ class Settings:
     def for_derivative(self) -> "Settings":
         """A derivative sets the forward's state by itself, around the part that needs it."""
         other = copy.copy(self.without_cudagraphs())
-        other.autocast, other._grad_enabled = (), True
+        other.autocast, other.grad_enabled = (), True
         return other
 
     def beyond_stock(self, users_outputs: int) -> "Settings":
@@ -112,7 +112,7 @@ class Settings:
     @contextlib.contextmanager
     def as_in_the_forward(self) -> Iterator[None]:
         """The thread's state that decides which operators a region's code runs."""
-        with self._switched(), thread_state.autocast_set_to(self.autocast), torch.set_grad_enabled(self._grad_enabled):
+        with self._switched(), thread_state.autocast_set_to(self.autocast), torch.set_grad_enabled(self.grad_enabled):
             yield
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ Private APIs:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_current_autograd_node`: the node whose tangents a hook is being given.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
+- the closures of `torch.utils.checkpoint`'s pack hooks: which forward a recomputation repeats.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Node._input_metadata`, `_functions.AccumulateGrad`: the zeros that a node needs, and the nodes of leaves.
 - the frames of `_engine_run_backward`: the tensors whose gradients `autograd.grad` was asked for.
@@ -14,6 +15,7 @@ Private APIs:
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import weakref
@@ -119,6 +121,16 @@ def is_checkpointing() -> bool:
     return "checkpoint" in name or "recomput" in name
 
 
+def checkpoint_in_progress() -> Any:
+    """An object that a forward under PyTorch's non-reentrant checkpoint shares with its recomputation, or None."""
+    hooks = saved_tensor_hooks()
+    pack = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not inspect.isfunction(pack):
+        return None
+    held = dict(zip(pack.__code__.co_freevars, (cell.cell_contents for cell in pack.__closure__ or ())))
+    return held["target_frame_ref"]() if "target_frame_ref" in held else held.get("frame")
+
+
 def is_recomputing() -> bool:
     """Whether this forward may be the repeat of an earlier one, whatever its hooks are called."""
     return bool(saved_tensor_hooks()) and current_backward() != -1
@@ -212,6 +224,13 @@ def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
                 waiting[child] -= 1
                 if not waiting[child]:
                     stack.append(child)
+
+
+def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor, **modes: bool) -> Sequence[Any]:
+    """`autograd.grad` between edges, as a part of the backward in progress. The engine has checked the tangent."""
+    return torch.autograd.graph._engine_run_backward(
+        (result,), (tangent,), modes["retain_graph"], modes["create_graph"], tuple(edges), True, accumulate_grad=False
+    )
 
 
 def vjp(

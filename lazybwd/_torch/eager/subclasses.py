@@ -18,6 +18,8 @@ from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._functorch._aot_autograd.subclass_utils import runtime_unwrap_tensor_subclasses
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from lazybwd._torch.eager import lazy_tensor
+
 is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
 _keys = torch._C._dispatch_keys
 _ordinary_keys: set[int] = set()
@@ -82,6 +84,7 @@ def _is_transformed(tensor: torch.Tensor) -> bool:
 
 def simplify(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, without whatever a conversion can remove."""
+    tensor = lazy_tensor.plain(tensor)
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
         tensor = tensor.trigger_wait()

@@ -4,9 +4,11 @@ Private APIs:
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`.
 - `_get_obj_in_tls`: the caller's context on a device's thread.
 - `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's state aside.
+- `_ForceDispatchKeyGuard`: bring autograd back inside `__torch_dispatch__`.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +24,14 @@ autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 
+_KEYS = torch._C.DispatchKey
+_INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
+_EXCLUDED = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    [getattr(_KEYS, name) for name in dir(_KEYS) if name.startswith("Autocast")],
+    torch._C.DispatchKeySet(_KEYS.AutocastCPU),
+)
+
 
 def autocast_state() -> Autocast:
     devices = torch._C._autocast_supported_devices()
@@ -29,12 +39,12 @@ def autocast_state() -> Autocast:
 
 
 @contextlib.contextmanager
-def autocast_set_to(state: Autocast) -> Iterator[None]:
+def autocast_set_to(state: Autocast, *, cached: bool | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for device, _ in autocast_state():
             stack.enter_context(torch.autocast(device, enabled=False))
         for device, dtype in state:
-            stack.enter_context(torch.autocast(device, dtype))
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=cached))
         yield
 
 
@@ -81,3 +91,10 @@ def put_aside() -> Iterator[None]:
             yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
+
+
+@contextlib.contextmanager
+def as_at_the_top() -> Iterator[None]:
+    """As `put_aside`, from anywhere: inside an operator's dispatch, autograd and more are switched off."""
+    with torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED), put_aside():
+        yield

@@ -19,8 +19,8 @@ aten = torch.ops.aten
 ASSERT_TENSOR = aten._assert_async.msg
 FORCE_STRIDES = inductor_prims.force_stride_order
 
-_COLLECTIVE_NAMESPACES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
-_COLLECTIVE_NAMESPACES |= {"symm_mem", "fsdp"}
+COLLECTIVE_NAMESPACES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
+COLLECTIVE_NAMESPACES |= {"symm_mem", "fsdp"}
 _MATMULS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
 _AUTOCAST_DOWN = {*_MATMULS, aten.convolution.default, aten.mv.default, aten.addmv.default, aten.dot.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
@@ -144,7 +144,7 @@ def _with_subgraphs(node: Node, attributes: Any) -> Iterator[Node]:
 def has_effect(node: Node, attributes: Any) -> bool:
     """A collective, or an operator with an ordered side effect, here or in a subgraph."""
     return any(
-        getattr(inner.target, "namespace", None) in _COLLECTIVE_NAMESPACES
+        getattr(inner.target, "namespace", None) in COLLECTIVE_NAMESPACES
         or getattr(inner.target, "__name__", None) in ("with_effects", "_sink_tokens.default")
         for inner in _with_subgraphs(node, attributes)
     )

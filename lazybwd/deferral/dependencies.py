@@ -1,0 +1,80 @@
+"""What each node of a probed graph depends on, through its arguments and through the memory that others write to."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Container, Iterable
+
+from torch.fx import Node
+
+from lazybwd._torch.dynamo.probe import Facts
+
+
+class Dependencies:
+    def __init__(self, facts: dict[Node, Facts]) -> None:
+        """`facts` are in the graph's order."""
+        self.facts = facts
+        self.owner: dict[int, Node] = {}
+        """For each piece of memory, the input or the node that brings it."""
+        self.writers: dict[int, list[Node]] = defaultdict(list)
+        for node, its in facts.items():
+            for memory in its.results if node.op != "output" else ():
+                self.owner.setdefault(memory, node)
+            for memory in its.writes:
+                self.writers[memory].append(node)
+
+    def of(self, node: Node) -> list[Node]:
+        earlier = (each for memory in self.facts[node].reads for each in self.writers[memory] if each < node)
+        return [*node.all_input_nodes, *earlier]
+
+    def of_final(self, value: Node) -> list[Node]:
+        """What makes a tensor as the graph leaves it."""
+        return [value, *(each for memory in self.facts[value].results for each in self.writers[memory])]
+
+    def behind(self, nodes: Iterable[Node], stop: Container[Node] = ()) -> set[Node]:
+        """`nodes` and all that they depend on, as far as `stop`."""
+        stack = [node for node in nodes if node not in stop]
+        found = set(stack)
+        while stack:
+            for source in self.of(stack.pop()):
+                if source not in found and source not in stop:
+                    found.add(source)
+                    stack.append(source)
+        return found
+
+    def is_view(self, node: Node) -> bool:
+        """Of memory that nothing writes to, so that it may be taken again at any time."""
+        its = self.facts[node]
+        if node.target is operator.getitem and node.args[0] in self.facts and not self._is_one_tensor(node.args[0]):
+            return self.is_view(node.args[0])  # type: ignore[arg-type]
+        is_unwritten = not any(self.writers[memory] for memory in its.results)
+        return bool(its.results) and its.results.keys() <= its.reads and is_unwritten and not its.must_run
+
+    def _is_one_tensor(self, node: object) -> bool:
+        return isinstance(node, Node) and self.facts[node].is_tensor
+
+    def must_run_with(self, kept: set[Node], needed: Iterable[Node]) -> set[Node]:
+        """Grows the forward's nodes, `kept`, until the rest of what is `needed` could run after them all."""
+        needed = self.behind(needed)
+        while True:
+            forced = {
+                each for memory, nodes in self.writers.items() if self.owner.get(memory) in kept for each in nodes
+            }
+            for node in needed - kept:
+                is_a_part = node.target is operator.getitem and self._is_tuple_in(node.args[0], kept)
+                if is_a_part or any(self._is_overwritten(memory, node, kept) for memory in self.facts[node].reads):
+                    forced.add(node)
+            if forced <= kept:
+                return kept
+            kept = kept | self.behind(forced, kept)
+
+    def _is_tuple_in(self, node: object, kept: set[Node]) -> bool:
+        return (
+            node in kept and isinstance(node, Node) and bool(self.facts[node].results) and not self._is_one_tensor(node)
+        )
+
+    def _is_overwritten(self, memory: int, reader: Node, kept: set[Node]) -> bool:
+        """An input's history changes with it, so what reads a mutated input stays, whenever it reads."""
+        owner = self.owner.get(memory)
+        if owner is None or owner not in kept:
+            return False
+        return any(owner.op == "placeholder" or writer > reader for writer in self.writers[memory])

@@ -1,0 +1,178 @@
+"""One forward's deferred outputs, until they are read or die. The first read of any computes all that are alive."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lazybwd._torch.aot import inductor
+from lazybwd._torch.dynamo import as_eager
+from lazybwd._torch.eager import storages, thread_state
+from lazybwd._torch.eager.announcements import ANNOUNCER
+from lazybwd._torch.eager.lazy_tensor import LazyTensor
+from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.compiler.region_graph import duplicate
+from lazybwd.core.records import RegionRecord
+from lazybwd.core.restride import restrided
+from lazybwd.deferral.frontier import Frontier, WeightChanged
+from lazybwd.deferral.history import Moment
+from lazybwd.deferral.tail import Keeping, Tail
+from lazybwd.deferral.tail_node import TailGraph, with_history
+
+
+class _Value:
+    """The memory of a deferred output, or of a clone of one. Detached tensors share it."""
+
+    def __init__(self, pending: "Pending", segment: int) -> None:
+        self._pending: Pending | None = pending
+        self.segment = segment
+        self.values: torch.Tensor | None = None
+
+    def read(self) -> torch.Tensor:
+        if pending := self._pending:
+            pending.read(self.segment)
+        assert self.values is not None
+        return self.values
+
+    def unread_copy(self) -> "_Value | None":
+        return self._pending.new_value(self.segment) if self._pending else None
+
+    def fill(self, values: torch.Tensor) -> None:
+        self.values = values
+
+
+class Pending:
+    def __init__(self, tail: Tail, frontier: Frontier, sized: Any, record: RegionRecord, moment: Moment) -> None:
+        self._tail, self._record, self._moment = tail, record, moment
+        self._frontier: Frontier | None = frontier
+        self._sized: list[tuple[TensorSpec, Sequence[Any]]] = sized
+        self._values: weakref.WeakSet[_Value] = weakref.WeakSet()
+        self._graphs: weakref.WeakValueDictionary[int, TailGraph] = weakref.WeakValueDictionary()
+        self._refusal: str | None = None
+        self._lock = threading.RLock()
+        device = sized[0][0].device
+        self._stream = None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
+
+    def new_value(self, segment: int) -> _Value | None:
+        with self._lock:
+            if self._frontier is None:
+                return None
+            self._values.add(value := _Value(self, segment))
+            return value
+
+    def new_graph(self, segment: int, anchors: dict[int, torch.Tensor]) -> TailGraph:
+        self._graphs[segment] = graph = TailGraph(anchors, lambda: self.read(segment))
+        return graph
+
+    def read(self, segment: int) -> None:
+        self._moment.on_read(1 << self._tail.segments[segment].output)
+        with self._lock, self._as_in_the_forward():
+            self._compute()
+        if self._refusal:
+            raise RuntimeError(
+                f"lazybwd had left an output of {self._record.name} ({self._record.source}) to be computed when it is "
+                f"read, and cannot do so, because {self._refusal}. Read the output before that change, or set "
+                "options={'defer_outputs': False}."
+            )
+
+    def before_a_change(self, memo: dict[Any, Any]) -> None:
+        """Outputs that outlive their step may be collected for a long time, so they then hold no more than values."""
+        with self._lock:
+            if (frontier := self._frontier) is None or not self._values:
+                return
+            is_costly = frontier.is_exposed and not self._tail.prefers_copies
+            own_bytes = sum(self._sized[each.segment][0].nbytes({}) for each in self._values)
+            with self._as_in_the_forward():
+                if is_costly or (self._moment.is_past and frontier.nbytes > own_bytes):
+                    self._moment.on_read(sum({1 << self._tail.segments[each.segment].output for each in self._values}))
+                    self._compute_unless_it_raises()
+                if self._frontier is not None:
+                    frontier.copy_weights(memo)
+
+    def _compute_unless_it_raises(self) -> None:
+        """An error of the tail's own, such as an index out of range, is left for whoever reads its outputs."""
+        try:
+            self._compute()
+        except Exception as error:
+            if inductor.is_transient(error):
+                raise
+
+    @contextlib.contextmanager
+    def _as_in_the_forward(self) -> Iterator[None]:
+        """On a device, the work is queued behind the forward's, and the caller's stream waits for it."""
+        with thread_state.as_at_the_top(), self._stream or contextlib.nullcontext():
+            yield
+        if self._stream is not None:
+            torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
+
+    def _compute(self) -> None:
+        if self._frontier is None:
+            return
+        try:
+            known: list[Any] = self._frontier.checked()
+        except WeightChanged as cause:
+            self._frontier, self._refusal = None, str(cause)
+            return
+        values, graphs, first = list(self._values), dict(self._graphs), len(known)
+        needed = self._needed({value.segment for value in values} | graphs.keys(), first)
+        with self._tail.settings.as_in_the_forward():
+            for number, segment in enumerate(self._tail.segments):
+                arguments = {each: known[each] for each in segment.arguments}
+                known.append(self._run(number, arguments, graphs.get(number)) if number in needed else None)
+        results, handed_out = known[first:], set[int]()
+        del known, arguments
+        for value in values:
+            # The user may change it in place, while a graph has saved it.
+            is_taken = value.segment in handed_out or storages.is_shared(results[value.segment])
+            value.fill(duplicate(results[value.segment]) if is_taken else results[value.segment])
+            handed_out.add(value.segment)
+        self._frontier = None
+        self._record.count_deferred(computed=1)
+
+    def _needed(self, alive: set[int], first: int) -> set[int]:
+        for number, segment in reversed(list(enumerate(self._tail.segments))):
+            if number in alive:
+                alive |= {each - first for each in segment.arguments if each >= first}
+        return alive
+
+    def _run(self, number: int, arguments: dict[int, torch.Tensor], graph: TailGraph | None) -> torch.Tensor:
+        spec, sizes = self._sized[number]
+
+        def run(*tensors: torch.Tensor) -> torch.Tensor:
+            sized = [torch.Size(each) if isinstance(each, tuple) else each for each in sizes]
+            return as_eager.run_part(self._tail.segments[number].module, *tensors, *sized)
+
+        with torch.set_grad_enabled(graph is not None):
+            result = graph.record(run, arguments) if graph else run(*arguments.values())
+        return restrided(result.detach(), spec.stride)
+
+
+def deferred_outputs(
+    tail: Tail, inputs: Sequence[Any], results: Sequence[Any], record: RegionRecord, moment: Moment
+) -> dict[int, torch.Tensor]:
+    """By their indices. `results` are the trunk's."""
+    everything, sized = [*inputs, *results], tail.sized(inputs)
+    known = [everything[place] for place in tail.places]
+    pending, outputs = Pending(tail, Frontier(tail, known), sized, record, moment), {}
+    is_private = {number for number, keeping in enumerate(tail.keeping) if keeping is Keeping.PRIVATE}
+    for number, (segment, (spec, _)) in enumerate(zip(tail.segments, sized)):
+        make: Callable[[], Any] = functools.partial(_lazy, pending, number, spec)
+        if reached := {each: known[each] for each in segment.differentiable if known[each].requires_grad}:
+            output = with_history(make, reached, is_private, functools.partial(pending.new_graph, number))
+        else:
+            output = make()
+        known.append(output)
+        outputs[segment.output] = output
+    record.count_deferred(forwards=1)
+    ANNOUNCER.listen(pending)
+    return outputs
+
+
+def _lazy(pending: Pending, segment: int, spec: TensorSpec) -> LazyTensor:
+    value = pending.new_value(segment)
+    assert value is not None
+    return LazyTensor.of(value, spec)
