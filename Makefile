@@ -45,7 +45,7 @@ test-ops: $(READY)
 	$(BIN)/python tests/end_to_end/op_sweep.py --jobs $(JOBS) --backend lazybwd --sample 20 --inputs 1 $(ARGS)
 
 fuzz: $(READY)
-	$(BIN)/python tests/fuzz/fuzz_command.py --jobs $(JOBS) $(ARGS)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_command.py --jobs $(JOBS) $(ARGS)
 
 test-versions:
 	for version in $(VERSIONS); do $(MAKE) test TORCH=$$version VENV=.venv-$$version || exit 1; done

@@ -13,48 +13,39 @@ _WORD, _BLOCK = 8, 509
 """A checksum has one sum for each block of this many words. The number is prime, so blocks and rows rarely line up."""
 
 
-class WeightChanged(RuntimeError):
-    pass
-
-
 class Frontier:
     def __init__(self, tail: Tail, values: Sequence[torch.Tensor]) -> None:
-        self._names, self._values = tail.names, [value.detach() for value in values]
+        self._names, self.values = tail.names, [value.detach() for value in values]
         self._checksums: dict[int, torch.Tensor] = {}
         for number, (value, keeping) in enumerate(zip(values, tail.keeping)):
             if keeping is Keeping.WEIGHT and _can_be_summed(value) and not storages.may_be_resharded(value):
-                self._checksums[number] = _checksum(self._values[number])
+                self._checksums[number] = _checksum(self.values[number])
             elif keeping is not Keeping.PRIVATE:
-                self._values[number] = duplicate(self._values[number])
+                self.values[number] = duplicate(self.values[number])
         self.is_exposed = bool(self._checksums)
         """Whether it still reads weights where they lie."""
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for value in self._values)
+        return sum(value.nbytes for value in self.values)
 
     def copy_weights(self, memo: dict[Any, Any]) -> None:
         """Forwards that share `memo` share their copies. Each checks them when it reads them."""
         for number in self._checksums if self.is_exposed else ():
-            if _is_allocated(weight := self._values[number]):
+            if _is_allocated(weight := self.values[number]):
                 key = weight.device, weight.dtype, weight.data_ptr(), weight.shape, weight.stride()
                 if key not in memo:
                     memo[key] = weight, duplicate(weight)
-                self._values[number] = memo[key][1]
+                self.values[number] = memo[key][1]
         self.is_exposed = False
 
-    def checked(self) -> list[torch.Tensor]:
-        """May raise WeightChanged. This waits for the device."""
-        changed = [
+    def changed(self) -> list[str]:
+        """The names of the weights that are no longer what the forward read. This waits for the device."""
+        return [
             self._names[number]
             for number, before in self._checksums.items()
-            if not (_is_allocated(self._values[number]) and before.equal(_checksum(self._values[number])))
+            if not (_is_allocated(self.values[number]) and before.equal(_checksum(self.values[number])))
         ]
-        if changed:
-            raise WeightChanged(
-                f"{', '.join(changed)} has changed since the forward, with no backward or optimiser step in between"
-            )
-        return list(self._values)
 
 
 def _is_allocated(weight: torch.Tensor) -> bool:

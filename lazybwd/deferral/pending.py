@@ -18,10 +18,11 @@ from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.region_graph import duplicate
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.restride import restrided
-from lazybwd.deferral.frontier import Frontier, WeightChanged
+from lazybwd.deferral.frontier import Frontier
 from lazybwd.deferral.history import Moment
 from lazybwd.deferral.tail import Keeping, Tail
-from lazybwd.deferral.tail_node import TailGraph, with_history
+from lazybwd.deferral.tail_node import TailGraph, Work, with_history
+from lazybwd.runtime import feeding_outputs
 
 
 class _Value:
@@ -52,7 +53,7 @@ class Pending:
         self._sized: list[tuple[TensorSpec, Sequence[Any]]] = sized
         self._values: weakref.WeakSet[_Value] = weakref.WeakSet()
         self._graphs: weakref.WeakValueDictionary[int, TailGraph] = weakref.WeakValueDictionary()
-        self._refusal: str | None = None
+        self._changed: list[str] = []
         self._lock = threading.RLock()
         device = sized[0][0].device
         self._stream = None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
@@ -72,10 +73,11 @@ class Pending:
         self._moment.on_read(1 << self._tail.segments[segment].output)
         with self._lock, self._as_in_the_forward():
             self._compute()
-        if self._refusal:
+        if self._changed:
             raise RuntimeError(
                 f"lazybwd had left an output of {self._record.name} ({self._record.source}) to be computed when it is "
-                f"read, and cannot do so, because {self._refusal}. Read the output before that change, or set "
+                f"read, and cannot do so, because {', '.join(self._changed)} has changed since the forward, with no "
+                "backward or optimiser step in between. Read the output before that change, or set "
                 "options={'defer_outputs': False}."
             )
 
@@ -110,21 +112,18 @@ class Pending:
             torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
 
     def _compute(self) -> None:
-        if self._frontier is None:
+        if (frontier := self._frontier) is None:
             return
-        try:
-            known: list[Any] = self._frontier.checked()
-        except WeightChanged as cause:
-            self._frontier, self._refusal = None, str(cause)
+        if changed := frontier.changed():
+            self._frontier, self._changed = None, changed
             return
-        values, graphs, first = list(self._values), dict(self._graphs), len(known)
+        values, graphs, first = list(self._values), dict(self._graphs), len(frontier.values)
         needed = self._needed({value.segment for value in values} | graphs.keys(), first)
-        with self._tail.settings.as_in_the_forward():
-            for number, segment in enumerate(self._tail.segments):
-                arguments = {each: known[each] for each in segment.arguments}
-                known.append(self._run(number, arguments, graphs.get(number)) if number in needed else None)
+        known: list[Any] = list(frontier.values)
+        for number in range(len(self._tail.segments)):
+            known.append(self._run(number, known, graphs.get(number), frontier) if number in needed else None)
         results, handed_out = known[first:], set[int]()
-        del known, arguments
+        del known
         for value in values:
             # The user may change it in place, while a graph has saved it.
             is_taken = value.segment in handed_out or storages.is_shared(results[value.segment])
@@ -139,15 +138,19 @@ class Pending:
                 alive |= {each - first for each in segment.arguments if each >= first}
         return alive
 
-    def _run(self, number: int, arguments: dict[int, torch.Tensor], graph: TailGraph | None) -> torch.Tensor:
-        spec, sizes = self._sized[number]
+    def _run(self, number: int, known: list[Any], graph: TailGraph | None, frontier: Frontier) -> torch.Tensor:
+        (spec, sizes), segment, settings = self._sized[number], self._tail.segments[number], self._tail.settings
+        arguments = {each: known[each] for each in segment.arguments}
+        sizes = [torch.Size(each) if isinstance(each, tuple) else each for each in sizes]
+        is_recorded = graph is not None
 
         def run(*tensors: torch.Tensor) -> torch.Tensor:
-            sized = [torch.Size(each) if isinstance(each, tuple) else each for each in sizes]
-            return as_eager.run_part(self._tail.segments[number].module, *tensors, *sized)
+            with settings.as_in_the_forward(), torch.set_grad_enabled(is_recorded):
+                return as_eager.run_part(segment.module, *tensors, *sizes)
 
-        with torch.set_grad_enabled(graph is not None):
-            result = graph.record(run, arguments) if graph else run(*arguments.values())
+        result = (
+            graph.record(Work(run, arguments, lambda: not frontier.changed())) if graph else run(*arguments.values())
+        )
         return restrided(result.detach(), spec.stride)
 
 
@@ -159,6 +162,8 @@ def deferred_outputs(
     known = [everything[place] for place in tail.places]
     pending, outputs = Pending(tail, Frontier(tail, known), sized, record, moment), {}
     is_private = {number for number, keeping in enumerate(tail.keeping) if keeping is Keeping.PRIVATE}
+    for place in tail.returned_places:
+        feeding_outputs.feeds_later_work(everything[place])
     for number, (segment, (spec, _)) in enumerate(zip(tail.segments, sized)):
         make: Callable[[], Any] = functools.partial(_lazy, pending, number, spec)
         if reached := {each: known[each] for each in segment.differentiable if known[each].requires_grad}:

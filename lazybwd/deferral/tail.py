@@ -13,11 +13,8 @@ from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.signature import mask_of
 from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.deferral.dependencies import Dependencies
-from lazybwd.deferral.splitting import Split
+from lazybwd.deferral.splitting import Split, outputs_of
 from lazybwd.planning import worth
-
-_HELD_MARGIN = 1.25
-"""What is held for a tail may come to this much of what it would write, as a head's weight does beside its logits."""
 
 
 class Keeping(enum.Enum):
@@ -43,6 +40,8 @@ class Tail:
         self.outputs, self.settings, self._symbols = mask_of(split.deferred), settings, graph.symbols
         self.segments, self.places, facts = split.segments(), split.places(), nodes.facts
         self.names = [graph.input_names[place] if place < len(graph) else "" for place in self.places]
+        self.returned_places = [p for p in self.places if 0 <= p - len(graph) < len(outputs_of(graph.module))]
+        """Those of the frontier that the user gets too."""
         self._evaluate = graph.symbols.evaluator(
             [(each.spec.size, each.spec.stride, each.spec.offset, each.sizes) for each in self.segments]
         )
@@ -75,10 +74,10 @@ class Tail:
         """Why deferring would not pay."""
         if spared - upkeep < max(least, worth.LEAST_SHARE * forward):
             self.why_not = "it takes too little work that can wait"
-        elif held[Keeping.PRIVATE] + held[Keeping.COPIED] > _HELD_MARGIN * written:
+        elif held[Keeping.PRIVATE] + held[Keeping.COPIED] > worth.HELD_MARGIN * written:
             self.why_not = "what it is computed from takes more memory than computing it does"
         self.prefers_copies = (
-            sum(held.values()) <= _HELD_MARGIN * written and per_byte * 2 * held[Keeping.WEIGHT] < spared
+            sum(held.values()) <= worth.HELD_MARGIN * written and per_byte * 2 * held[Keeping.WEIGHT] < spared
         )
         """Whether it is cheaper to copy the weights before they change than to compute the outputs."""
 

@@ -5,13 +5,22 @@ node hands its tangent to that graph. The graph leads on to the real inputs, so 
 """
 
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.eager import engine
+from lazybwd._torch.eager import engine, thread_state
+
+Ends = tuple[GradientEdge, list[GradientEdge | None]]
+"""Where a recorded graph begins, and where it ends for each anchor."""
+
+
+class Work(NamedTuple):
+    run: Callable[..., torch.Tensor]
+    arguments: dict[int, torch.Tensor]
+    is_unchanged: Callable[[], bool]
 
 
 class TailGraph:
@@ -20,29 +29,34 @@ class TailGraph:
     def __init__(self, anchors: dict[int, torch.Tensor], read: Callable[[], None]) -> None:
         """Each anchor has the history that an argument had in the forward."""
         self._anchors, self._read = anchors, read
-        self._ends: tuple[GradientEdge, list[GradientEdge | None]] | None = None
+        self._work: Work | None = None
+        self._ends: Ends | None = None
 
-    def record(self, run: Callable[..., torch.Tensor], arguments: dict[int, torch.Tensor]) -> torch.Tensor:
-        joined = {number: _Joined.apply(anchor, [arguments[number]]) for number, anchor in self._anchors.items()}
-        result = run(*(arguments | joined).values())
-        if result.requires_grad:
-            edges = [get_gradient_edge(each) if each.requires_grad else None for each in joined.values()]
-            self._ends = get_gradient_edge(result), edges
+    def record(self, work: Work) -> torch.Tensor:
+        result, self._ends = self._recorded(work)
+        self._work = work
         return result
+
+    def _recorded(self, work: Work) -> tuple[torch.Tensor, Ends | None]:
+        joined = {number: _Joined.apply(anchor, [work.arguments[number]]) for number, anchor in self._anchors.items()}
+        result = work.run(*(work.arguments | joined).values())
+        edges = [get_gradient_edge(each) if each.requires_grad else None for each in joined.values()]
+        return result, (get_gradient_edge(result), edges) if result.requires_grad else None
 
     def gradients(self, tangent: torch.Tensor, needed: Sequence[bool]) -> list[Any]:
         self._read()
-        if self._ends is None:
-            return [None] * len(needed)
-        result, edges = self._ends
-        wanted = {index: edge for index, edge in enumerate(edges) if edge is not None and needed[index]}
-        modes = {"retain_graph": engine.graph_is_retained(), "create_graph": torch.is_grad_enabled()}
-        found = engine.gradients_between(result, list(wanted.values()), tangent, **modes) if wanted else ()
+        ends, create_graph = self._ends, torch.is_grad_enabled()
+        if create_graph and self._work and self._work.is_unchanged():
+            # A derivative's backward enters its graph directly. Were that the node's too, one would free the other's.
+            with thread_state.as_at_the_top():
+                ends = self._recorded(self._work)[1]
+        wanted = {index: edge for index, edge in enumerate(ends[1] if ends else ()) if edge and needed[index]}
+        found = engine.gradients_between(ends[0], list(wanted.values()), tangent) if ends and wanted else ()
         return list(map(dict(zip(wanted, found)).get, range(len(needed))))
 
     def without_memory(self) -> "TailGraph | None":
         """After a backward that retains nothing. A loss may keep the node alive for the whole run."""
-        self._anchors = {}
+        self._anchors, self._work = {}, None
         return self if self._ends else None
 
 

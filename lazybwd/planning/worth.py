@@ -19,3 +19,5 @@ DEVICE_FLOPS_FACTOR, DEVICE_BYTE_FACTOR = 256, 8
 """Any other device is taken to compute so much faster, and to find a byte so much dearer beside a FLOP."""
 COPIED_WEIGHTS = 4 * 1024 * 1024
 """The weights behind deferred outputs are copied in the forward if they come to no more than this."""
+HELD_MARGIN = 1.25
+"""What is held for deferred outputs may be this much of what computing them writes, as a head is beside its logits."""

@@ -142,6 +142,14 @@ def link(levels: OutputLevels, traced: Traced, arguments: Sequence[Any], results
     return outputs
 
 
+def feeds_later_work(output: torch.Tensor) -> None:
+    """For an output that feeds work which has been cut off its region: its hooks stay as quiet as if it had not."""
+    node: Any = output.grad_fn
+    if hasattr(node, "forward_state") and not hooks.has_output_hooks(output):
+        slot = node.forward_state.region.info.tangent_positions.index(engine.edge_of(output)[1])
+        _Feeders(OutputLevels([], {slot: set()}, {}, {}), node).add(slot, output)
+
+
 def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
     """Runs a whole region whose feeding outputs include views."""
     outputs = run(*inputs)

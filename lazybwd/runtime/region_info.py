@@ -25,7 +25,7 @@ class RegionInfo:
             tensors = [i for i in range(traced.num_inputs) if not traced.flat or isinstance(flat[i], TensorSpec)]
         self.detached = frozenset(traced.detached if first.has_backward else ())
         """The inputs that no output depends on differentiably. Without an edge, the engine never visits them."""
-        self.has_idle_edges = bool(whole and self.detached - whole.detached)
+        self.has_idle_edges = whole is not None
         """A trunk keeps the edges of the whole, so that DDP's reducer hears of the same weights in either."""
         if whole:
             self.detached &= whole.detached

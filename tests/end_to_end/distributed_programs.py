@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -61,6 +62,67 @@ def ddp_split_into_buckets(compile):
         results.append(grads(model))
     assert lazybwd.stats()["regions"] != 1
     return results
+
+
+class WideHead(torch.nn.Module):
+    """Its second output is worth deferring. A tied head needs no search for unused parameters."""
+
+    def __init__(self, tied=False):
+        super().__init__()
+        self.embed, self.trunk = torch.nn.Embedding(2048, 48), mlp(48, 2)
+        self.head = torch.nn.Linear(48, 2048, bias=False)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        hidden = self.trunk(self.embed(ids))
+        return hidden, self.head(hidden)
+
+
+def train_without_reading(compile, model, fn, join=True, only_rank_zero_reads=False):
+    """Returns logits that are read after the optimiser's step, and the weights."""
+    optimiser, before, found = torch.optim.SGD(model.parameters(), lr=0.5), counts("deferred_forwards"), []
+    for step in range(13):
+        hidden, logits = fn(torch.randint(1024, (256,)) + dist.get_rank())
+        (hidden.square().mean() + (logits.square().mean() if join and step == 12 else 0)).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        if step == 9 or (only_rank_zero_reads and not dist.get_rank()):
+            found.append(logits.detach() + 0)
+    defers = compile is not eager and (dist.get_rank() or not only_rank_zero_reads)
+    assert (counts("deferred_forwards") > before) == bool(defers)
+    assert not defers or counts("deferred_computed") == [1 + join]
+    return found, [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+
+
+def ddp_of_which_one_rank_reads_an_unused_head(compile):
+    model = WideHead()
+    fn = compile(DistributedDataParallel(model, find_unused_parameters=True), fullgraph=False)
+    return train_without_reading(compile, model, fn, only_rank_zero_reads=True)
+
+
+def ddp_split_into_buckets_with_an_unread_head(compile):
+    model = WideHead()
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=0.001, find_unused_parameters=True)
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024):
+        found = train_without_reading(compile, model, compile(wrapped, fullgraph=False))
+    assert compile is eager or lazybwd.stats()["regions"] > 2
+    return found
+
+
+def ddp_hears_of_an_unread_head_that_it_does_not_search_for(compile):
+    model = WideHead()
+    wrapped = DistributedDataParallel(model, find_unused_parameters=compile is eager)
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        return train_without_reading(compile, model, compile(wrapped, fullgraph=False))
+
+
+def fsdp_never_reads_a_resharded_head(compile):
+    model = WideHead(tied=True)
+    model.forward = compile(model.forward)
+    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
+    with mock.patch("lazybwd.planning.worth.COPIED_WEIGHTS", 0):
+        return train_without_reading(compile, model, model)
 
 
 def fsdp_with_an_unused_head(compile):
@@ -221,6 +283,10 @@ PROGRAMS = [
     ddp_whose_ranks_use_different_heads,
     ddp_with_a_static_graph,
     ddp_split_into_buckets,
+    ddp_of_which_one_rank_reads_an_unused_head,
+    ddp_split_into_buckets_with_an_unread_head,
+    ddp_hears_of_an_unread_head_that_it_does_not_search_for,
+    fsdp_never_reads_a_resharded_head,
     fsdp_with_an_unused_head,
     ddp_with_accumulation,
     ddp_with_accumulation_into_its_buckets,

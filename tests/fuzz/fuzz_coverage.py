@@ -14,6 +14,7 @@ class Coverage:
         self.added_in_place = False
         self.ran_in_stages = False
         self.watched_an_output = False
+        self.deferred = self.computed_late = False
         self._regions = []
 
     def observe(self):
@@ -32,6 +33,8 @@ class Coverage:
         self.added_in_place |= any(variant["added_in_place"] for variant in called)
         self.ran_in_stages |= any(variant["stages"] > 1 for variant in called)
         self.watched_an_output |= any(variant["watched_outputs"] for variant in called)
+        self.deferred |= any(region["deferred_forwards"] for region in regions)
+        self.computed_late |= any(region["deferred_computed"] for region in regions)
         self._regions = regions
 
 

@@ -35,6 +35,19 @@ class Hook:
     targets: tuple[str, ...]
 
 
+MOMENTS = ("before the write", "after the write", "after the backward", "after the update", "after the next forward")
+
+
+@dataclass(frozen=True)
+class Read:
+    how: str
+    targets: tuple[int, ...]
+    """Outputs."""
+    moment: str
+    period: int = 1
+    """It comes at the phase's first step, and then after this many."""
+
+
 @dataclass(frozen=True)
 class Phase:
     """Steps that are all alike."""
@@ -58,6 +71,7 @@ class Phase:
     """Those on outputs."""
     forward: str | None = None
     """In place of the program's."""
+    reads: tuple[Read, ...] = ()
 
     @property
     def targets(self):
@@ -102,6 +116,11 @@ class Program:
     max_variants: int = 8
     threshold: int | None = None
     """The bytes from which adding in place and stages are worth it, in place of lazybwd's own."""
+    copied_weights: int | None = None
+    """If it is set, any output is worth deferring, and only the loss, a write and a phase's `reads` read one.
+
+    The weights behind deferred outputs are copied in the forward if they come to no more than this.
+    """
 
     def without_hooks(self):
         phases = (replace(phase, hooks=(), hooks_change_late=False, watches=()) for phase in self.phases)

@@ -23,6 +23,7 @@ from fuzz_hooking import Hooking
 from fuzz_layers import noise_calls
 from fuzz_models import Model
 from fuzz_programs import STEPPED, TANGENT
+from fuzz_readers import Readers
 from fuzz_writes import WRITES
 
 import lazybwd
@@ -50,6 +51,8 @@ class Step:
     """How often each hook was called, and what became of each `.grad` that was there."""
     weights: dict = field(default_factory=dict)
     """The parameters, if hooks step them."""
+    refused_reads: dict = field(default_factory=dict)
+    """For each, the weights that its error named."""
     left: Left | None = None
     """The `.grad` for the next step. Only a run that follows no other records it."""
     backward_error: Failure | None = None
@@ -78,9 +81,11 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),
         torch._inductor.config.patch(fallback_random=True, emulate_precision_casts=program.autocast),
         thresholds(program.threshold),
+        deferring(program.copied_weights),
     ):
         warnings.simplefilter("ignore", lazybwd.FallbackWarning)
         warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph|The \.grad attribute of a Tensor")
+        warnings.filterwarnings("ignore", "backward hook .* will not be serialized")
         loop = Loop(program, backend, eager, postponed)
         for index, (phase, number) in enumerate(program.steps()):
             try:
@@ -100,6 +105,13 @@ def thresholds(size):
     return mock.patch.multiple("lazybwd.planning.worth", LEAST_SHARE=0, **sizes)
 
 
+def deferring(copied_weights):
+    if copied_weights is None:
+        return contextlib.nullcontext()
+    free = {"LEAST_DEFERRED": 0, "LEAST_FLOPS_DEFERRED": 0, "FLOPS_PER_BYTE": 0, "LEAST_SHARE": 0, "HELD_MARGIN": 4}
+    return mock.patch.multiple("lazybwd.planning.worth", COPIED_WEIGHTS=copied_weights, **free)
+
+
 class Loop:
     def __init__(self, program, backend, eager, postponed):
         self.program, self.eager, self.postponed, self.persistent = program, eager, postponed, {}
@@ -107,7 +119,7 @@ class Loop:
         self.model = Model(program.architecture).to(torch.float32 if program.autocast else torch.float64)
         self.parameters = dict(self.model.named_parameters())
         self.hooking = Hooking(self.parameters, steps_weights=STEPPED not in postponed)
-        self.function = self.model.forward
+        self.function, self.readers = self.model.forward, Readers()
         if backend:
             whole = not any(node.after_graph_break for node in program.architecture.nodes)
             options = {"max_variants": program.max_variants} if backend in ("lazybwd", "lazybwd_eager") else None
@@ -127,19 +139,25 @@ class Loop:
             outputs = self.forward(phase, batches)
             tensors = batches | {f"output{place}": output for place, output in enumerate(outputs)}
             suffix = f" of forward {flight}" if flight else ""
-            values |= {name + suffix: value for name, value in copies(tensors).items()}
+            read = tensors if self.program.copied_weights is None else batches
+            values |= {name + suffix: value for name, value in copies(read).items()}
+            self.readers.read_at("after the next forward")
+            self.readers.hold(phase, number, outputs, suffix)
             leaves |= {name + suffix: each for name, each in batches.items() if each.is_leaf and each.requires_grad}
             leaves |= self.hooking.watch(phase.watches, tensors, suffix)
             written += [(name, tensors[name]) for name in phase.targets if name in tensors]
             losses.append([self.loss(phase, outputs[place]) for place in phase.used[number % len(phase.used)]])
-            del batches, outputs, tensors  # The backward must work without them, as it does in a real loop.
+            del batches, outputs, tensors, read  # The backward must work without them, as it does in a real loop.
 
         buffers |= self.prepare(phase, number, late=True)
+        self.readers.read_at("before the write")
         self.write(phase, [tensor for name, tensor in written if name not in self.postponed])
+        self.readers.read_at("after the write")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
             step = self.backward(phase, losses, leaves, buffers)
         self.write(phase, [tensor for name, tensor in written if name in self.postponed])
+        self.readers.read_at("after the backward")
 
         step = replace(
             step,
@@ -206,4 +224,6 @@ class Loop:
             step = replace(step, left=Left(self.parameters))
         for parameter in self.parameters.values():
             parameter.detach().mul_(0.99)
-        return step
+        self.readers.read_at("after the update")
+        values, refused = self.readers.take()
+        return replace(step, values=step.values | values, refused_reads=refused)

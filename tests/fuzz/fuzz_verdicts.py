@@ -27,6 +27,7 @@ class Verdict(enum.Enum):
     STOCK_READS_WRITE = "changed by a write that stock's backward reads, so stock is wrong too"
     WARNED = "changed, with a warning, by a write to what eager or stock saved for the backward"
     MISSED_A_HOOK = "returned, with a warning, an output's gradient from before its hook"
+    REFUSED_A_READ = "refused to read an output, naming a weight that was written to before the backward"
     WRONG = "wrong"
     ERROR = "errors that stock does not have, or that name no cause"
     EAGER_RAISES = "not compared, since eager raises"
@@ -35,7 +36,8 @@ class Verdict(enum.Enum):
 
 
 FINDINGS = (Verdict.WRONG, Verdict.ERROR)
-COMPARED = (Verdict.PASS, Verdict.REFUSAL, Verdict.STOCK_READS_WRITE, Verdict.WARNED, Verdict.MISSED_A_HOOK, *FINDINGS)
+COMPARED = (Verdict.PASS, Verdict.REFUSAL, Verdict.STOCK_READS_WRITE, Verdict.WARNED, Verdict.MISSED_A_HOOK)
+COMPARED += (Verdict.REFUSED_A_READ, *FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,11 @@ class Judge:
         if ours.forward_error:
             excused = self.without_hooks.step(self.stock, index).forward_error
             return Verdict.STOCK_CANNOT_RUN if excused else Verdict.ERROR, ours.forward_error.trace
+        if unwritten := [names for names in ours.refused_reads.values() if not self.was_written(names, index)]:
+            return Verdict.ERROR, f"a read was refused because of {unwritten}, which nothing wrote to"
         for name, want in eager.values.items():
+            if name in ours.refused_reads:
+                continue
             if found := difference({name: ours.values[name]}, {name: want}, self.tolerance):
                 return Verdict.WRONG, found
         if eager.error:
@@ -110,13 +116,18 @@ class Judge:
         if found := other_facts(ours.facts, eager.facts):
             return Verdict.WRONG, found
         if not (found := self.other_values(ours, eager.gradients, eager.weights)):
-            return Verdict.PASS, ""
+            return Verdict.REFUSED_A_READ if ours.refused_reads else Verdict.PASS, ""
         others = {name: each for name, each in eager.gradients.items() if "returned for output" not in name}
         if ours.missed_a_hook and not self.other_values(ours, others, eager.weights):
             return Verdict.MISSED_A_HOOK, found
         if phase.write and self.is_due_to_the_write(index, phase, ours.warned):
             return Verdict.WARNED if ours.warned else Verdict.STOCK_READS_WRITE, found
         return Verdict.WRONG, f"{found}\nStock, without hooks: {self.stock_fault(index) or 'right'}"
+
+    def was_written(self, names, index):
+        """Between a forward and its backward, in this step or, for an output that was held, in the last."""
+        targets = {name for phase, _ in self.program.steps()[max(0, index - 1) : index + 1] for name in phase.targets}
+        return all(name in targets or (name.endswith("tied") and "tied" in targets) for name in names)
 
     def other_values(self, ours, gradients, weights):
         found = difference(ours.gradients, gradients, self.tolerance)

@@ -4,6 +4,7 @@ import torch
 from fuzz_command import main
 from fuzz_drawing import draw
 from fuzz_habits import with_habits
+from fuzz_reading import with_reads
 from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
 from lazybwd.cut.exposure import Exposure
@@ -44,3 +45,13 @@ def test_the_command_fails_on_an_error_that_stock_does_not_have(monkeypatch, cap
     monkeypatch.setattr("lazybwd.runtime.backward.from_saved", fail)
     assert main(["--backend", "lazybwd_eager", "--programs", "1", "--no-habits"]) == 1
     assert 'make fuzz ARGS="--backend lazybwd_eager --no-habits --seed 0"' in capsys.readouterr().out
+
+
+def test_outputs_that_are_read_at_random_moments_have_eagers_values():
+    coverages = passing_coverages(with_reads(with_habits(draw(seed))) for seed in (0, 4, 27))
+    assert all(each.computed_late for each in coverages)
+
+
+def test_the_fuzzer_finds_a_deferred_output_that_reads_a_changed_tensor(monkeypatch):
+    monkeypatch.setattr("lazybwd.deferral.frontier.duplicate", lambda tensor: tensor)
+    assert any(check(with_reads(draw(seed)), "lazybwd_eager").has(*FINDINGS) for seed in range(23, 123))

@@ -226,10 +226,11 @@ def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
                     stack.append(child)
 
 
-def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor, **modes: bool) -> Sequence[Any]:
+def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor) -> Sequence[Any]:
     """`autograd.grad` between edges, as a part of the backward in progress. The engine has checked the tangent."""
+    modes = graph_is_retained(), torch.is_grad_enabled()
     return torch.autograd.graph._engine_run_backward(
-        (result,), (tangent,), modes["retain_graph"], modes["create_graph"], tuple(edges), True, accumulate_grad=False
+        (result,), (tangent,), *modes, tuple(edges), True, accumulate_grad=False
     )
 
 

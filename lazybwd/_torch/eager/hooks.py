@@ -107,6 +107,10 @@ class OutputHooks(OrderedDict[int, Any]):
         return not all(map(_is_fsdps, self.values()))
 
 
+def has_output_hooks(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor._backward_hooks, OutputHooks)
+
+
 def _is_fsdps(hook: Any) -> bool:
     """FSDP hooks every output, but only to learn that the backward has begun."""
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
