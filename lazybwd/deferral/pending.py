@@ -173,7 +173,7 @@ def deferred_outputs(
         known.append(output)
         outputs[segment.output] = output
     record.count_deferred(forwards=1)
-    ANNOUNCER.listen(pending)
+    ANNOUNCER.listen(pending, for_steps=True)
     return outputs
 
 

@@ -1,10 +1,12 @@
 """An output that the forward has computed, in a wrapper that notes whether anybody reads it."""
 
 import contextlib
+from typing import Any
 
 import torch
 
 from lazybwd._torch.eager import storages
+from lazybwd._torch.eager.announcements import ANNOUNCER
 from lazybwd._torch.eager.lazy_tensor import LazyTensor
 from lazybwd._torch.fx.shapes import spec_of
 from lazybwd.compiler.region_graph import duplicate
@@ -18,6 +20,7 @@ class _Watched:
     def __init__(self, values: torch.Tensor, output: int, moment: Moment) -> None:
         self.values, self._output, self._moment, self._is_read = storages.copy_on_write(values), output, moment, False
         moment.look_later(self)
+        ANNOUNCER.listen(self)
 
     def read(self) -> torch.Tensor:
         self._is_read = True
@@ -26,6 +29,9 @@ class _Watched:
 
     def unread_copy(self) -> "_Watched | None":
         return None if self._is_read else _Watched(self.values, self._output, self._moment)
+
+    def before_a_change(self, memo: dict[Any, Any]) -> None:
+        """It has its values, and listens only so that PyTorch goes on handling its wrappers."""
 
     def is_read(self) -> bool:
         if not (self._is_read or storages.is_untouched(self.values)):

@@ -72,7 +72,7 @@ def compile_graph(
         run = region_or_stock()
     if not record.plans:
         record.count(compile_seconds=time.perf_counter() - start)
-    if frame.is_one_of_ddps_parts(examples):
+    if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
         run = _with_plain_inputs(run)
     return _with_traced_strides(run, relaxed) if relaxed else run
 

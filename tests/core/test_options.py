@@ -16,6 +16,7 @@ import lazybwd
         ({"keep_inputs": "true"}, "'keep_inputs'.*closest is True"),
         ({"repartition": 1}, "'repartition'"),
         ({"fuse_accumulation": "no"}, "'fuse_accumulation'"),
+        ({"defer_outputs": 0}, "'defer_outputs'"),
         ({"stage": False}, "'stage'.*'stages'"),
         ({"fallback_random": "yes"}, "fallback_random"),
     ],

@@ -11,6 +11,7 @@ import torch
 from deferral_support import CLASSES, LOGITS, ROWS, STEPS, Encoder, batch, deferring, is_lazy, settled, train
 from support import assert_same, check, counts, eager, grads, memory, operators_run
 from support.reads import READS
+from torch._dynamo.utils import counters
 from torch.utils.dlpack import to_dlpack
 
 from lazybwd.deferral.history import QUIET_STEPS, READ_WINDOW
@@ -25,6 +26,7 @@ def test_an_unread_output_costs_neither_work_nor_memory(both):
         assert logits.is_cpu and logits.requires_grad and logits.is_contiguous() and len(logits) == ROWS
         logits.register_hook(print)
         assert logits.grad_fn.next_functions and is_lazy(logits.detach().clone().float().contiguous())
+        assert logits.new_zeros(()) == 0 and torch.ones_like(logits, device="meta").shape == logits.shape
         hidden.square().mean().backward()
 
     assert operators_run(step).count("aten::addmm") == 1
@@ -191,15 +193,38 @@ def test_an_error_in_an_unread_output_is_raised_when_it_is_read(debug):
         logits.sum()
 
 
-def test_a_compiled_function_can_differentiate_and_change_it(both):
-    def consumer(logits):
-        return logits.mul_(2).tanh().mean(), logits[1]
+def doubled_in_place(logits):
+    return logits.mul_(2).tanh().mean() + logits[1].sum()
 
+
+@pytest.mark.parametrize(
+    ("backend", "dynamic"), [("inductor", False), ("lazybwd", False), ("aot_eager", True), ("lazybwd_eager", True)]
+)
+def test_a_compiled_function_can_differentiate_and_change_it_or_its_view(debug, backend, dynamic):
     def program(compile):
         model, fn, x = settled(compile)
-        logits = deferring(compile, lambda: fn(x))[1]
-        loss, row = compile(consumer)(logits)
-        (loss + row.sum()).backward()
-        return grads(model), logits.detach() + 0
+        consumer, found = compile(doubled_in_place, backend=backend, dynamic=dynamic), []
+        for stance in ("default", "fail_on_recompile"):
+            for select in (lambda logits: logits, lambda logits: logits[2:])[: 1 + dynamic]:
+                train(lambda: fn(x), READ_WINDOW)
+                model.zero_grad()
+                logits = deferring(compile, lambda: fn(x))[1]
+                with torch.compiler.set_stance(stance):
+                    consumer(select(logits)).backward()
+                found.append((grads(model), logits.detach() + 0))
+        return found
 
-    check(program, both, 1e-4)
+    check(program, debug, 1e-4)
+
+
+def test_a_warm_start_loads_the_trunk_from_the_disk_cache(unpadded):
+    def run():
+        torch.compiler.reset()
+        before = counters["aot_autograd"].copy()
+        model, fn, x = settled(unpadded, steps=STEPS + 1)
+        assert_same(deferring(unpadded, lambda: fn(x)), model(x))
+        return counters["aot_autograd"] - before
+
+    run()
+    warm = run()
+    assert (warm["autograd_cache_hit"], warm["autograd_cache_miss"]) == (2, 0)

@@ -57,7 +57,8 @@ def test_an_output_that_goes_into_another_region_is_never_wrapped(debug):
     fn = debug(model)
     for _ in range(STEPS):
         hidden, logits = fn(x)
-        metric(logits)
+        metric(logits[1:])
+        assert not is_lazy(logits)
         hidden.sum().backward()
     assert counts("regions") == [2]
 

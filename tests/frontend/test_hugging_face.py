@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from frontend_support import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
+from support import check, counts, eager
 
 import lazybwd
 
@@ -27,10 +28,10 @@ def own_process_state():
     forget_accelerates_state()
 
 
-def llama(layers=1):
+def llama(layers=1, vocabulary=32):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=32,
+        vocab_size=vocabulary,
         hidden_size=16,
         intermediate_size=24,
         num_hidden_layers=layers,
@@ -175,3 +176,18 @@ def test_transformers_own_compile_of_flex_attention_keeps_its_result(monkeypatch
         result = compile_friendly_flex_attention(query, key, value)
     assert lazybwd.stats()["regions"] == 1
     torch.testing.assert_close(result, flex_attention(query, key, value))
+
+
+def test_a_llama_that_is_read_for_its_hidden_states_skips_its_logits():
+    def program(compile):
+        model, ids = llama(vocabulary=8192), torch.randint(32, (4, 64))
+        forward, optimizer = compile(model), torch.optim.SGD(model.parameters(), lr=0.5)
+        for _ in range(9):
+            outputs = forward(input_ids=ids, output_hidden_states=True)
+            outputs.hidden_states[-1][..., 0].mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert compile is eager or counts("deferred_forwards", "deferred_computed") == [2, 0]
+        return outputs.logits + 0
+
+    check(program, lambda model: torch.compile(model, backend=DEBUG))

@@ -41,6 +41,10 @@ def _doubled(tensor):
     return tensor * 2
 
 
+def _halved(tensor):
+    return tensor / 2
+
+
 def _compiled(backend):
     return lambda tensor: torch.compile(_doubled, backend=backend)(tensor)
 
@@ -70,6 +74,7 @@ READS = {
     "inference_mode": _under(torch.inference_mode),
     "detached_in_inference_mode": _under(torch.inference_mode, lambda t: t.detach().clone() + 0),
     "vmap": lambda t: torch.vmap(lambda scale: t.detach() * scale)(torch.ones(2, dtype=t.dtype)),
+    "cond": lambda t: torch.cond(torch.tensor(True), _doubled, _halved, (t.detach(),)),
     "stock_compiled": _compiled("aot_eager"),
     "compiled": _compiled("lazybwd_eager"),
 }

@@ -2,7 +2,8 @@
 
 Private APIs:
 - `__torch_dispatch__`, `_make_wrapper_subclass`: a tensor without memory, whose operators come to us.
-- `__tensor_flatten__`, `__tensor_unflatten__`: how Dynamo and AOTAutograd take it apart.
+- `__tensor_flatten__`, `__tensor_unflatten__`: what Dynamo asks of a subclass.
+- `_higher_order_ops`, `py_impl`: a rule for this class in each operator with subgraphs.
 - `_set_throw_on_mutable_data_ptr`: native code that bypasses the dispatcher gets an error, not a null pointer.
 - `_functionalize_unsafe_set`, `_ExcludeDispatchKeyGuard`: give it its memory without autograd noticing.
 """
@@ -17,8 +18,7 @@ from typing import Any, Protocol
 import torch
 import torch._dynamo
 from torch._C import DispatchKey, DispatchKeySet
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.shapes import TensorSpec
@@ -30,6 +30,8 @@ _ABOVE_THE_KERNEL = functools.reduce(
     (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView, DispatchKey.PythonTLSSnapshot),
     DispatchKeySet(DispatchKey.Python),
 )
+_TAKE_ONLY_METADATA = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
+_TAKE_ONLY_METADATA |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
 _OWN_ATTRIBUTES = ("_source", "_plain")
 _LOCK = threading.Lock()
 
@@ -48,13 +50,15 @@ class Source(Protocol):
 
 class LazyTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _source: Source | None
+    _source: Source
+    """It lives for as long as this does, or a view of this."""
     _plain: torch.Tensor | None
 
     @staticmethod
     def of(source: Source, spec: TensorSpec) -> "LazyTensor":
         """If the values exist already, it has their memory, so that even native code can read it."""
-        lazy = _new(spec.size, spec.stride, spec.offset, spec.dtype, spec.device)
+        layout, kind = (spec.size, spec.stride, spec.offset), dict[str, Any](dtype=spec.dtype, device=spec.device)
+        lazy: Any = torch.Tensor._make_wrapper_subclass(LazyTensor, *layout, **kind)
         lazy._source, lazy._plain = source, None
         if (values := source.values) is not None:
             _follow(lazy, values)
@@ -62,29 +66,17 @@ class LazyTensor(torch.Tensor):
             torch._C._set_throw_on_mutable_data_ptr(lazy)
         return lazy
 
-    @property
-    @torch._dynamo.disable
-    def lazybwd_values(self) -> torch.Tensor:
-        """A plain tensor without a history, whose memory this one has from now on."""
-        if (source := self._source) is not None:
-            values = source.read()
-            with _LOCK, thread_state.put_aside():
-                if self._source is not None:
-                    self._plain = _alias(values)
-                    _follow(self, self._plain)
-                    self._source = None
-        assert self._plain is not None
-        return self._plain
-
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["lazybwd_values"], None
+        """Dynamo takes no subclass without this, and its guards call it before every run of a compiled function.
+
+        So it reads the tensor, which then has its own memory, and is compiled for as a plain one: see `announcements`.
+        """
+        _values(self)
+        return ["_plain"], None
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, torch.Tensor], _: None, size: Any, stride: Any) -> "LazyTensor":
-        return _around(parts["lazybwd_values"], size, stride)
-
-    def __coerce_same_metadata_as_tangent__(self, _: Any, expected: type | None = None) -> torch.Tensor | None:
-        return self.lazybwd_values if expected is torch.Tensor else None
+    def __tensor_unflatten__(*_: Any) -> "LazyTensor":
+        raise NotImplementedError("A LazyTensor is traced as a plain tensor.")
 
     @classmethod
     @torch._dynamo.disable
@@ -94,24 +86,27 @@ class LazyTensor(torch.Tensor):
             return _detached(args[0])
         if operator is aten.clone.default and (clone := _unread_clone(args[0], **kwargs)) is not None:
             return clone
+        if operator.overloadpacket in _TAKE_ONLY_METADATA and type(like := args[0]) is LazyTensor:
+            hollow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+            return operator(hollow, *args[1:], **kwargs | {"device": kwargs.get("device") or like.device})
         given: dict[int, LazyTensor] = {}
 
         def unwrap(value: Any) -> Any:
             if not isinstance(value, LazyTensor):
                 return value
-            given[id(value.lazybwd_values)] = value
-            return value.lazybwd_values
+            given[id(_values(value))] = value
+            return _values(value)
 
         result = operator(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
         if not operator._schema.is_mutable:
             return result
         for lazy in given.values():
-            _follow(lazy, lazy.lazybwd_values)  # As after `t_` or `resize_`.
+            _follow(lazy, _values(lazy))  # As after `t_` or `resize_`.
         return tree_map(lambda value: given.get(id(value), value), result)
 
     @torch._dynamo.disable
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return repr(self.lazybwd_values if is_fake(self) else with_history(self))
+        return repr(with_history(self))
 
     @torch._dynamo.disable
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -127,8 +122,7 @@ class LazyTensor(torch.Tensor):
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
-        self._source, self._plain = None, _alias(other.lazybwd_values if type(other) is LazyTensor else other)
-        _follow(self, self._plain)
+        _take(self, _values(other) if type(other) is LazyTensor else other)
 
 
 def _on_a_plain_twin(name: str) -> Callable[..., Any]:
@@ -150,6 +144,29 @@ for _name in (
         setattr(LazyTensor, _name, _on_a_plain_twin(_name))
 
 
+def _on_values(operator: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: operator(
+        *tree_map_only(LazyTensor, _values, args), **tree_map_only(LazyTensor, _values, kwargs)
+    )
+
+
+# An operator with subgraphs, such as `cond`, refuses a subclass for which it has no rule.
+for _operator in torch._ops._higher_order_ops.values():
+    _operator.py_impl(LazyTensor)(_on_values(_operator))
+
+
+@torch._dynamo.disable
+def _values(lazy: LazyTensor) -> torch.Tensor:
+    """A plain tensor without a history, whose memory `lazy` has from now on."""
+    if lazy._plain is None:
+        values = lazy._source.read()
+        with _LOCK, thread_state.put_aside():
+            if lazy._plain is None:
+                _take(lazy, values)
+    assert lazy._plain is not None
+    return lazy._plain
+
+
 def with_history(lazy: LazyTensor) -> torch.Tensor:
     """A plain view of it, through which gradients reach it."""
     return aten.alias.default(lazy)
@@ -163,26 +180,15 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
     return torch.Tensor.untyped_storage(tensor)
 
 
-def _new(size: Any, stride: Any, offset: Any, dtype: torch.dtype, device: torch.device, **more: Any) -> LazyTensor:
-    return torch.Tensor._make_wrapper_subclass(LazyTensor, size, stride, offset, dtype=dtype, device=device, **more)  # type: ignore[return-value]
-
-
-def _around(values: torch.Tensor, size: Any, stride: Any) -> LazyTensor:
-    lazy = _new(size, stride, values.storage_offset(), values.dtype, values.device, requires_grad=values.requires_grad)
-    lazy._source, lazy._plain = None, values
+def _take(lazy: LazyTensor, values: torch.Tensor) -> None:
+    """Each wrapper has an alias of its own, whose layout an operator may change."""
     _follow(lazy, values)
-    return lazy
-
-
-def _alias(values: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(values.is_inference()):
-        return values.detach()
+        lazy._plain = values.detach()
 
 
 def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
-    """Gives it the memory and the layout of `values`. While a compiler traces, there is no memory."""
-    if type(values) is not torch.Tensor or is_fake(values):
-        return
+    """Gives it the memory and the layout of `values`."""
     torch._functionalize_unsafe_set(lazy, values)
     if _spec(lazy) != _spec(values):
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNEL):
@@ -190,9 +196,7 @@ def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
 
 
 def _twin(lazy: LazyTensor) -> torch.Tensor:
-    values = lazy.lazybwd_values
-    if type(values) is not torch.Tensor:
-        return values
+    values = _values(lazy)
     with thread_state.put_aside(), torch.inference_mode(values.is_inference()):
         twin = values.detach().requires_grad_(lazy.requires_grad)
     vars(twin).update({name: value for name, value in vars(lazy).items() if name not in _OWN_ATTRIBUTES})
@@ -208,15 +212,16 @@ def _detached(lazy: LazyTensor) -> LazyTensor:
     with contextlib.ExitStack() as stack:
         if lazy.is_inference() != torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(lazy.is_inference()))
-        if (source := lazy._source) is not None:
-            return LazyTensor.of(source, _spec(lazy))
-        return _around(lazy.lazybwd_values.detach(), lazy.shape, lazy.stride())
+        detached = LazyTensor.of(lazy._source, _spec(lazy))
+        if lazy._plain is not None:
+            _take(detached, lazy._plain)
+        return detached
 
 
 def _unread_clone(lazy: LazyTensor, memory_format: Any = None) -> LazyTensor | None:
     """DDP clones every output if it looks for unused parameters."""
-    if (source := lazy._source) is None or memory_format not in (None, torch.preserve_format):
+    if lazy._plain is not None or memory_format not in (None, torch.preserve_format):
         return None
     spec = _spec(lazy)
-    copied = source.unread_copy() if spec.dense_order() is not None and not spec.offset else None
+    copied = lazy._source.unread_copy() if spec.dense_order() is not None and not spec.offset else None
     return None if copied is None else LazyTensor.of(copied, spec)

@@ -1,0 +1,70 @@
+"""Deferred outputs, with a device's kernels, streams and graphs."""
+
+import functools
+
+import pytest
+import torch
+from gpu_support import DEVICE, MARKS, cuda_only, randn, take_gradients
+from support import check, counts, eager
+from torch import nn
+
+pytestmark = MARKS
+
+
+@pytest.fixture(autouse=True)
+def as_worthwhile_as_on_a_cpu(monkeypatch):
+    for name, value in {"DEVICE_FLOPS_FACTOR": 1, "DEVICE_BYTE_FACTOR": 1, "COPIED_WEIGHTS": 0}.items():
+        monkeypatch.setattr(f"lazybwd.planning.worth.{name}", value)
+
+
+def settled(compile):
+    """The model, and a step that returns its unread logits."""
+    model = nn.ModuleList([nn.Linear(64, 64), nn.Linear(64, 4096)]).to(DEVICE)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @compile
+    def forward(x):
+        hidden = model[0](x).tanh()
+        return hidden * 2, model[1](hidden + x)
+
+    def step(with_logits=False):
+        optimiser.zero_grad()
+        hidden, logits = forward(randn(512, 64))
+        loss = hidden.square().mean() + (logits.square().mean() if with_logits else 0)
+        del hidden
+        loss.backward()
+        optimiser.step()
+        model[1].weight.data.mul_(0.9)
+        return logits.detach()
+
+    for _ in range(11):
+        step()
+    assert compile is eager or counts("deferred_forwards", "deferred_computed") == [4, 0]
+    return model, step
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=cuda_only)])
+def test_an_output_is_read_after_the_next_step_and_joins_the_loss(inductor, mode):
+    def program(compile):
+        model, step = settled(compile)
+        logits = step()
+        step()
+        late = logits + 0
+        step(with_logits=True)
+        return late, take_gradients(model.parameters())
+
+    check(program, functools.partial(inductor, mode=mode), 1e-4)
+
+
+@cuda_only
+def test_a_reader_on_another_stream_waits_for_the_deferred_work(inductor):
+    def program(compile):
+        logits, side = settled(compile)[1](), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        torch.cuda._sleep(100_000_000)  # The deferred work is queued behind this.
+        with torch.cuda.stream(side):
+            read = logits + 0
+        torch.cuda.synchronize()
+        return read
+
+    check(program, inductor, 1e-4)
