@@ -9,8 +9,9 @@ from lazybwd._torch.eager import storages
 from lazybwd.compiler.region_graph import duplicate
 from lazybwd.deferral.tail import Keeping, Tail
 
-_WORD, _BLOCK = 8, 509
-"""A checksum has one sum for each block of this many words. The number is prime, so blocks and rows rarely line up."""
+_WORD, _COLUMNS, _ROWS = 8, 509, 63
+"""A checksum lays the words out in blocks of this shape, and sums each column of a block. The width is prime, so that
+values which change places also change columns. The height is odd, so that flipped signs do not cancel."""
 
 
 class Frontier:
@@ -60,6 +61,8 @@ def _can_be_summed(weight: torch.Tensor) -> bool:
 def _checksum(weight: torch.Tensor) -> torch.Tensor:
     """It reads every element once. Integers add up exactly in any order, and a NaN equals itself."""
     data = weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)
-    end = len(data) - len(data) % (_WORD * _BLOCK)
-    sums = data[:end].view(torch.int64).view(-1, _BLOCK).sum(1)
-    return torch.cat([sums.view(torch.uint8), data[end:]])
+    end = len(data) - len(data) % (_WORD * _COLUMNS)
+    rows = data[:end].view(torch.int64).view(-1, _COLUMNS)
+    last = len(rows) - len(rows) % _ROWS
+    sums = rows[:last].view(-1, _ROWS, _COLUMNS).sum(1).flatten(), rows[last:].sum(0)
+    return torch.cat([*(each.view(torch.uint8) for each in sums), data[end:]])

@@ -30,6 +30,18 @@ class _Output:
     reads: list[int] = field(default_factory=list)
     """The latest steps whose output was read."""
 
+    def on_tangent(self, step: int) -> None:
+        """It came in the step before `step`."""
+        self.wait = max(self.wait, 4 * (step - 1 - self.quiet_from))
+        self.quiet_from, self.watched_for = max(self.quiet_from, step), 0
+
+    def on_watched(self) -> None:
+        self.watched_for += 1
+
+    def on_read(self, step: int) -> None:
+        if step not in self.reads and step >= self.quiet_from:
+            self.reads = [*(each for each in self.reads if abs(step - each) < READ_WINDOW), step]
+
 
 class NativelyRead(Protocol):
     def is_read(self) -> bool:
@@ -73,10 +85,9 @@ class History:
         self.gets_tangents = bool(self._with_tangents)
         for index, output in self._outputs.items():
             if self._with_tangents >> index & 1:
-                output.wait = max(output.wait, 4 * (self.step - 1 - output.quiet_from))
-                output.quiet_from, output.watched_for = max(output.quiet_from, self.step), 0
+                output.on_tangent(self.step)
             elif self._watched >> index & 1:
-                output.watched_for += 1
+                output.on_watched()
         self._with_tangents = self._watched = 0
         self._sort()
 
@@ -88,13 +99,9 @@ class History:
 
     def on_read(self, outputs: int, step: int) -> None:
         for index in bits(outputs, outputs.bit_length()):
-            output = self._outputs[index]
-            if step not in output.reads and step >= output.quiet_from:
-                output.reads[:] = [each for each in output.reads[-READ_WINDOW:] if abs(step - each) < READ_WINDOW] + [
-                    step
-                ]
-                if len(output.reads) >= READS:
-                    self.on_always_read(1 << index)
+            self._outputs[index].on_read(step)
+            if len(self._outputs[index].reads) >= READS:
+                self.on_always_read(1 << index)
 
     def on_always_read(self, outputs: int) -> None:
         for index in bits(outputs, outputs.bit_length()):

@@ -64,6 +64,8 @@ def test_a_write_that_nothing_announces_is_refused_by_name_however_small(debug, 
         lambda: weight.data[1001, 7].add_(1e-6),
         lambda: weight.data[-1, -1].add_(1),
         lambda: weight.data.copy_(weight.data.flip(0)),
+        lambda: weight.data[:2].copy_(weight.data[:2].flip(0)),
+        lambda: weight.data[5, 1:4:2].neg_(),
         lambda: (weight.detach().mul_(2), unrelated_backward()),
         lambda: weight.untyped_storage().resize_(0),
     ]

@@ -50,7 +50,7 @@ def test_workloads_are_chosen_by_suite_and_pattern():
         return command.select(command.make_parser().parse_args(arguments))
 
     assert chosen("--suite", "higher_order") == ["burgers_pinn", "force_matching", "r1_penalty"]
-    assert chosen("-k", "^llama", "-x", "lora|blocks|accumulation|hooks") == ["llama_hidden_states", "llama_labels"]
+    assert chosen("-k", "^llama", "-x", "lora|blocks|tion$|hooks|graph") == ["llama_hidden_states", "llama_labels"]
     assert all(name.startswith("small_") for name in chosen("--accuracy"))
 
 
