@@ -145,9 +145,16 @@ def link(levels: OutputLevels, traced: Traced, arguments: Sequence[Any], results
 def feeds_later_work(output: torch.Tensor) -> None:
     """For an output that feeds work which has been cut off its region: its hooks stay as quiet as if it had not."""
     node: Any = output.grad_fn
-    if hasattr(node, "forward_state") and not hooks.has_output_hooks(output):
-        slot = node.forward_state.region.info.tangent_positions.index(engine.edge_of(output)[1])
-        _Feeders(OutputLevels([], {slot: set()}, {}, {}), node).add(slot, output)
+    if node is None or hooks.has_output_hooks(output):
+        return
+    if hasattr(node, "start"):
+        node, level, *_ = node.start
+        slot = level.slots[output.output_nr]
+    elif hasattr(node, "forward_state"):
+        slot = node.forward_state.region.info.tangent_positions.index(output.output_nr)
+    else:  # A view has a node of its own, which only its own gradient reaches.
+        return
+    _Feeders(OutputLevels([], {slot: set()}, {}, {}), node).add(slot, output)
 
 
 def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from deferral_support import CLASSES, LOGITS, ROWS, STEPS, Encoder, batch, deferring, is_lazy, settled, train
+from deferral_support import CLASSES, LOGITS, ROWS, STEPS, WIDTH, Encoder, batch, deferring, is_lazy, settled, train
 from support import check, counts, eager, grads, memory, step_in_hooks
 from torch import nn
 
@@ -131,6 +131,23 @@ def test_a_hook_on_its_source_is_not_called_by_a_backward_that_wants_only_later_
         hidden, logits = deferring(compile, lambda: fn(x))
         hidden.register_hook(calls.append)
         return torch.autograd.grad(logits.mean(), model.head.weight), len(calls)
+
+    check(program, debug)
+
+
+def test_a_hook_on_an_unused_source_is_not_called_if_that_is_fed_by_another_output(debug):
+    def tail(model, hidden, x):
+        unused = model.norm(hidden)
+        return hidden.sin(), unused, model.head(unused)
+
+    def program(compile):
+        model, x, calls = Encoder(tail, norm=nn.BatchNorm1d(WIDTH)), batch(), []
+        fn = compile(model)
+        train(lambda: fn(x)[1:])
+        _, used, unused, _ = deferring(compile, lambda: fn(x))
+        unused.register_hook(calls.append)
+        used.mean().backward()
+        return grads(model), len(calls)
 
     check(program, debug)
 
