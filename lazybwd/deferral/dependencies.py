@@ -16,19 +16,32 @@ class Dependencies:
         self.owner: dict[int, Node] = {}
         """For each piece of memory, the input or the node that brings it."""
         self.writers: dict[int, list[Node]] = defaultdict(list)
+        self._by_identity: dict[int | None, list[Node]] = defaultdict(list)
         for node, its in facts.items():
+            self._by_identity[its.identity].append(node)
             for memory in its.results if node.op != "output" else ():
                 self.owner.setdefault(memory, node)
             for memory in its.writes:
                 self.writers[memory].append(node)
 
     def of(self, node: Node) -> list[Node]:
-        earlier = (each for memory in self.facts[node].reads for each in self.writers[memory] if each < node)
-        return [*node.all_input_nodes, *earlier]
+        return [*node.all_input_nodes, *self.writers_before(node)]
+
+    def writers_before(self, node: Node, except_to: Iterable[int] = ()) -> list[Node]:
+        memories = self.facts[node].reads.difference(except_to)
+        return [each for memory in memories for each in self.writers[memory] if each < node]
 
     def of_final(self, value: Node) -> list[Node]:
         """What makes a tensor as the graph leaves it."""
         return [value, *(each for memory in self.facts[value].results for each in self.writers[memory])]
+
+    def same_tensor(self, value: Node) -> list[Node]:
+        """The nodes that give this very object, as an in-place operator or a needless `contiguous` does."""
+        return self._by_identity[self.facts[value].identity]
+
+    def finisher(self, value: Node) -> Node:
+        """The node after which a tensor is as the graph leaves it."""
+        return max([self.same_tensor(value)[0], *self.of_final(value)[1:]])
 
     def behind(self, nodes: Iterable[Node], stop: Container[Node] = ()) -> set[Node]:
         """`nodes` and all that they depend on, as far as `stop`."""

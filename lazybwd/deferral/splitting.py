@@ -1,16 +1,16 @@
 """Splits Dynamo's graph into a trunk, which the forward runs, and the work that only some outputs need."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, probe
-from lazybwd._torch.fx.shapes import SymbolTable, TensorSpec, symbols_in
+from lazybwd._torch.fx.shapes import SymbolTable, symbols_in
 from lazybwd.core.signature import bits, mask_of
 from lazybwd.cut.joint_graph import ancestors
 from lazybwd.deferral.dependencies import Dependencies
+from lazybwd.deferral.segments import Segment, SegmentNodes
 from lazybwd.planning import worth
 
 
@@ -41,20 +41,6 @@ def has_costly_outputs(module: GraphModule) -> bool:
     return bool(costly_among(module, tensor_outputs(module)))
 
 
-@dataclass(frozen=True)
-class Segment:
-    """Computes one deferred output. Its arguments are numbered: first the frontier, then the deferred outputs."""
-
-    output: int
-    spec: TensorSpec
-    module: GraphModule
-    """It takes `arguments` and then `sizes`."""
-    arguments: tuple[int, ...]
-    sizes: tuple[Any, ...]
-    differentiable: tuple[int, ...]
-    """Those of `arguments` that its gradient may reach. It has none unless it requires a gradient."""
-
-
 class Split:
     def __init__(self, module: GraphModule, graph: Dependencies, symbols: SymbolTable, candidates: int) -> None:
         self._module, self._graph, self._outputs = module, graph, outputs_of(module)
@@ -65,14 +51,27 @@ class Split:
             if reason := self._why_not(index, node, symbols):
                 self.refused[index] = reason
                 del chosen[index]
+        while bypassed := self._cut(chosen):
+            for index in [index for index, node in chosen.items() if node in bypassed]:
+                self.refused[index] = "its hooks would miss the gradient of another output"
+                del chosen[index]
+        sources = (node for each in self._segments.values() for node in each.sources)
+        self.frontier = list(dict.fromkeys(filter(self._is_frontier, sources)))
+        """The trunk's values that the deferred outputs are computed from."""
+        self.tail = set().union(*(each.nodes for each in self._segments.values())) - self.trunk
+
+    def _cut(self, chosen: dict[int, Node]) -> set[Node]:
+        """Returns the outputs that must stay in the trunk after all."""
         self.trunk = self._trunk(chosen)
-        self.deferred = dict(sorted(chosen.items(), key=lambda pair: pair[1]))
+        self.deferred = dict(sorted(chosen.items(), key=lambda pair: self._graph.finisher(pair[1])))
         """By their indices, the outputs that the trunk leaves out, in the order in which they are computed."""
         self._returned = {node: i for i, node in enumerate(self._outputs) if i not in chosen and isinstance(node, Node)}
-        self.frontier: list[Node] = []
-        """The trunk's values that the deferred outputs are computed from."""
-        self._nodes = {index: self._segment_nodes(node) for index, node in self.deferred.items()}
-        self.tail = set().union(*self._nodes.values()) - self.trunk
+        order = list(self.deferred.values())
+        self._segments = {
+            index: SegmentNodes(self._graph, node, order[:number], self.trunk, self._is_frontier)
+            for number, (index, node) in enumerate(self.deferred.items())
+        }
+        return {node for each in self._segments.values() for node in each.bypassed}
 
     def _why_not(self, index: int, node: Node, symbols: SymbolTable) -> str | None:
         spec, facts = probe.plain_spec(node), self._graph.facts
@@ -112,26 +111,6 @@ class Split:
         # A gradient must pass through an output that the user may have hooked. Other views are taken again.
         return node.op == "placeholder" or node in self._returned or not self._graph.is_view(node)
 
-    def _segment_nodes(self, output: Node) -> set[Node]:
-        """It starts from earlier deferred outputs, so that their hooks see its gradient, if they stay as they are."""
-        graph = self._graph
-        stops = {node for node in self.deferred.values() if node < output and max(graph.of_final(node)) is node}
-        while True:
-            nodes, stack = set[Node](), graph.of_final(output)
-            while stack:
-                node = stack.pop()
-                is_argument = node in stops or self._is_frontier(node) or graph.facts[node].size is not None
-                if not is_argument and node not in nodes:
-                    nodes.add(node)
-                    stack += [each for each in graph.of(node) if each in node.all_input_nodes or each not in self.trunk]
-            remade = {stop for stop in stops if any(graph.owner[m] in nodes for m in graph.facts[stop].results)}
-            if not remade:
-                break
-            stops -= remade
-        sources = {each for node in nodes for each in node.all_input_nodes} - nodes - set(self.frontier)
-        self.frontier += sorted(filter(self._is_frontier, sources))
-        return nodes
-
     @property
     def extra_outputs(self) -> list[Node]:
         """What the trunk returns after the region's own outputs."""
@@ -161,34 +140,7 @@ class Split:
         return frame.copy_for_later(self._module, self.trunk, (*returned, *self.extra_outputs))
 
     def segments(self) -> list[Segment]:
-        numbers = {node: number for number, node in enumerate([*self.frontier, *self.deferred.values()])}
-        return [self._segment(index, node, numbers) for index, node in self.deferred.items()]
-
-    def _segment(self, index: int, output: Node, numbers: dict[Node, int]) -> Segment:
-        nodes, facts, graph = self._nodes[index], self._graph.facts, Graph()
-        sources = sorted({each for node in nodes for each in node.all_input_nodes} - nodes)
-        tensors, sizes = [n for n in sources if n in numbers], [n for n in sources if n not in numbers]
-        copies = {node: graph.placeholder(node.name) for node in (*tensors, *sizes)}
-        for node in sorted(nodes):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta.clear()
-            copies[node].meta["state"] = facts[node].grad_enabled, facts[node].autocast
-        graph.output(copies[output])
-        spec = probe.plain_spec(output)
-        assert spec is not None
-        return Segment(
-            index,
-            spec,
-            frame.module_with(self._module, graph),
-            tuple(numbers[node] for node in tensors),
-            tuple(facts[node].size for node in sizes),
-            tuple(numbers[node] for node in self._reached_by_gradient(output, nodes, tensors)),
-        )
-
-    def _reached_by_gradient(self, output: Node, nodes: set[Node], arguments: Collection[Node]) -> list[Node]:
-        if probe.passes_no_gradient(output):
-            return []
-        stop = {node for node in self._graph.facts if node not in nodes or probe.passes_no_gradient(node)}
-        passing = self._graph.behind(self._graph.of_final(output), stop)
-        read = {source for node in passing for source in node.all_input_nodes}
-        return [node for node in arguments if node in read and not probe.passes_no_gradient(node)]
+        numbers = {node: number for number, node in enumerate(self.frontier)}
+        for number, node in enumerate(self.deferred.values(), len(self.frontier)):
+            numbers |= dict.fromkeys(self._graph.same_tensor(node), number)
+        return [each.segment(self._module, index, numbers) for index, each in self._segments.items()]

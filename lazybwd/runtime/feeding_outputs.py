@@ -149,9 +149,9 @@ def feeds_later_work(output: torch.Tensor) -> None:
         return
     if hasattr(node, "start"):
         node, level, *_ = node.start
-        slot = level.slots[output.output_nr]
+        slot = level.slots[engine.edge_of(output)[1]]
     elif hasattr(node, "forward_state"):
-        slot = node.forward_state.region.info.tangent_positions.index(output.output_nr)
+        slot = node.forward_state.region.info.tangent_positions.index(engine.edge_of(output)[1])
     else:  # A view has a node of its own, which only its own gradient reaches.
         return
     _Feeders(OutputLevels([], {slot: set()}, {}, {}), node).add(slot, output)

@@ -100,6 +100,68 @@ def test_buffers_the_generator_and_a_late_loss_are_eagers(debug, tail):
     check(program, debug, 1e-4)
 
 
+def written_twice(model, hidden, x):
+    logits = model.head(hidden)
+    logits += 1
+    return logits.relu_(), logits.sin()
+
+
+def under_another_name(model, hidden, x):
+    logits = model.head(hidden)
+    squares = logits * logits.float()
+    return logits.contiguous(), squares
+
+
+def beside_its_base(model, hidden, x):
+    base = model.head(hidden)
+    return (view := base.t()), view.sin().t() * base
+
+
+def before_and_after_a_write(model, hidden, x):
+    logits = model.head(hidden)
+    early, view = logits + 1, logits.t()
+    logits.mul_(2)
+    return logits, (model.head(x) + view.t()) * early
+
+
+def within_a_checkpoint(model, hidden, x):
+    first, second = checkpoint(lambda h: ((inner := model.head(h)), inner.sin()), hidden, use_reentrant=False)
+    return first, second, model.head(x)
+
+
+@pytest.mark.parametrize(
+    "tail", [written_twice, under_another_name, beside_its_base, before_and_after_a_write, within_a_checkpoint]
+)
+def test_a_hook_on_an_unread_output_sees_the_gradient_of_one_that_it_feeds(debug, tail, monkeypatch):
+    monkeypatch.setattr("lazybwd.planning.worth.FLOPS_PER_BYTE", 0)
+
+    def program(compile):
+        model, fn, x = settled(compile, Encoder(tail))
+        _, first, second, *_ = deferring(compile, lambda: fn(x))
+        stays = tail in (before_and_after_a_write, within_a_checkpoint)
+        assert compile is eager or is_lazy(first) != stays
+        first.register_hook(lambda gradient: gradient * 3)
+        second.sum().backward()
+        return first + 0, second + 0, grads(model)
+
+    check(program, debug, 1e-3)
+
+
+def test_one_operator_that_writes_to_two_outputs_runs_for_both(debug):
+    @torch.no_grad()
+    def tail(model, hidden, x):
+        first, second = model.head(hidden), model.head(x)
+        early = second + 1
+        torch._foreach_mul_([first, second], 2)
+        return first, second, early * second
+
+    def program(compile):
+        _, fn, x = settled(compile, Encoder(tail))
+        return [each + 0 for each in deferring(compile, lambda: fn(x))]
+
+    check(program, debug, 1e-4)
+
+
 def test_inductors_random_numbers_are_those_of_the_whole_region(inductor):
     def run(defer_outputs):
         torch.manual_seed(0)

@@ -67,6 +67,13 @@ def check(program, backend, stock=None):
     return Outcome(program, [judge.verdict(index, step) for index, step in enumerate(steps)], coverage)
 
 
+def excusing(ours, gradients):
+    """Those that must match, given that lazybwd may have warned of a missed hook."""
+    return {
+        name: each for name, each in gradients.items() if not (ours.missed_a_hook and "returned for output" in name)
+    }
+
+
 class Judge:
     def __init__(self, program, backend, stock):
         self.program, self.backend, self.stock = program, backend, stock
@@ -117,8 +124,7 @@ class Judge:
             return Verdict.WRONG, found
         if not (found := self.other_values(ours, eager.gradients, eager.weights)):
             return Verdict.REFUSED_A_READ if ours.refused_reads else Verdict.PASS, ""
-        others = {name: each for name, each in eager.gradients.items() if "returned for output" not in name}
-        if ours.missed_a_hook and not self.other_values(ours, others, eager.weights):
+        if ours.missed_a_hook and not self.other_values(ours, excusing(ours, eager.gradients), eager.weights):
             return Verdict.MISSED_A_HOOK, found
         if phase.write and self.is_due_to_the_write(index, phase, ours.warned):
             return Verdict.WARNED if ours.warned else Verdict.STOCK_READS_WRITE, found
@@ -159,4 +165,4 @@ class Judge:
         read = [name for name in phase.targets if any(judge.reads(each, index, frozenset([name])) for each in readers)]
         ours = self.step(self.backend, index, frozenset(read))
         weights = self.step(None, index, frozenset(read)).weights if phase.steps_weights else {}
-        return not (ours.error or self.other_values(ours, self.step(None, index).gradients, weights))
+        return not (ours.error or self.other_values(ours, excusing(ours, self.step(None, index).gradients), weights))

@@ -48,12 +48,17 @@ class Facts:
     writes: set[int] = field(default_factory=set)
     results: dict[int, int] = field(default_factory=dict)
     """The memory of its results, each with its bytes."""
-    is_tensor: bool = False
+    identity: int | None = None
+    """If its result is one tensor: the `id` of that."""
     flops: int = 0
     must_run: str | None = None
     """Why it has to run in the forward."""
     size: Any = None
     """If it is a size, or a tuple of them: that, in the region's symbols."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.identity is not None
 
 
 def example(node: Node) -> Any:
@@ -106,7 +111,7 @@ def _name(node: Node) -> str:
 
 class _Prober(as_eager.AsEager):
     def __init__(self, module: GraphModule, symbols: Mapping[Any, int], start: Facts) -> None:
-        super().__init__(module, keep_values=True)  # So no two storages have one address.
+        super().__init__(module, keep_values=True)  # So no two storages or tensors have one address.
         self.facts: dict[Node, Facts] = {}
         self._symbols, self._grad_enabled, self._autocast = symbols, start.grad_enabled, start.autocast
         self._traced_memory: dict[int, int] = {}
@@ -136,7 +141,7 @@ class _Prober(as_eager.AsEager):
             return example(node).node.hint if facts.size is None else evaluate(facts.size, self._symbols)
         else:
             result = self._call(node, facts, tensors_in((args, kwargs)), tree_leaves((args, kwargs)))
-        facts.results, facts.is_tensor = self.memory(result), isinstance(result, torch.Tensor)
+        facts.results, facts.identity = self.memory(result), id(result) if isinstance(result, torch.Tensor) else None
         return result
 
     def _switch(self, target: Any, *args: Any) -> Any:
