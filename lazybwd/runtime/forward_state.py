@@ -45,10 +45,11 @@ class ForwardState:
         self.streams = streams.current() if streams.TABLE else []
         self._in_first_step = self.region.retention.before_first_backward
         self._outputs = info.has_independent_outputs and [weakref.ref(outputs[p]) for p in info.tangent_positions]
-        # Then no plan saves for every output, and only the outputs themselves can show that a replay went astray.
-        self._output_sums = None if info.first.has_backward else checksums(outputs, ALL)
-
         plan, hooked = self.dispatcher.plan, engine.saved_tensor_hooks()
+        # Other plans do not save for every output, so only the outputs themselves can show that a replay went astray.
+        is_whole = info.first.has_backward and not plan.serves.tangent_types
+        self._output_sums = None if is_whole else checksums(outputs, ALL)
+
         tensors, self._unchecked = saved[: plan.args.num_checked], saved[plan.args.num_checked :]
         self._aliased: Sequence[SavedIndex] = ()
         """For each version sentinel, the saved tensor that aliases it. As in eager, what a hook packs has none."""

@@ -13,6 +13,7 @@ import torch
 
 from lazybwd._torch.eager import aliases, cudagraphs, engine, hooks, subclasses, thread_state
 from lazybwd.compiler.region_graph import duplicate
+from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.runtime.region_info import RegionInfo
 
 CHEAP_BYTES, CHEAP_SHARE = 256 * 1024, 0.05
@@ -40,7 +41,7 @@ class Keep(enum.Enum):
     INPUTS = enum.auto()
     """Autograd saves them, so that they go through the user's saved-tensor hooks."""
     COPIES = enum.auto()
-    """As INPUTS, with copies of those that a first-order backward in stock would not read."""
+    """As INPUTS, with copies of small ones, and of those that a first-order backward in stock would not read."""
 
 
 class ReplayInputs:
@@ -106,8 +107,9 @@ class ReplayInputs:
     def _keep(self, keep: Keep, to_save: list[Any]) -> None:
         info, values = self._info, self._values
         if keep is Keep.COPIES:
-            unread = [index for index in info.unmutated if index not in info.first.saved_inputs]
-            self._copies = {index: duplicate(values[index]) for index in unread if info.affect_gradients >> index & 1}
+            large = {index for index in info.first.saved_inputs if _nbytes(values[index]) > SMALL_BYTES}
+            copied = [index for index in info.unmutated if info.affect_gradients >> index & 1 and index not in large]
+            self._copies = {index: duplicate(values[index]) for index in copied}
         for index in (*self._transient, *info.overwritten):
             if index in self._copies or (index in info.mutated and self._is_small_buffer(index)):
                 continue

@@ -80,6 +80,7 @@ class Rerun:
             sums = found.output_sums
             if not all(evidence.has_sum(outputs[p], sums[p], tolerance) for p in used if p in sums):
                 raise self._differs(-1)
+        if not self._forward.region.info.first.has_backward:
             return
         if found.saved is not None:
             same = {index: evidence.agree(found.saved[index], saved[index], tolerance) for index in read}

@@ -180,3 +180,21 @@ def test_compiled_autograd(debug, from_the_start):
         assert_same((x.grad, w.grad), want)
     assert bool(lazybwd.explain().regions[0]["left_to_stock"]) == from_the_start
     assert backwards_served() == (0 if from_the_start else 3)
+
+
+@pytest.mark.parametrize("changed", ["small", "large"])
+def test_a_plan_for_vmapped_tangents_never_replays_a_silently_changed_weight_for_another_backward(debug, changed):
+    def program(compile):
+        x, weight, gain, bias = leaf(8, 96), leaf(96, 96), leaf(96), leaf(96)
+        fn = compile(lambda: (torch.layer_norm(x, (96,), gain, bias) @ weight / 10).tanh())
+        for _ in range(10):
+            torch.autograd.grad(fn().sum(1), weight, torch.eye(8), is_grads_batched=True)
+        output = fn()
+        (bias if changed == "small" else weight).data.add_(0.1)
+        return torch.autograd.grad(output.sum(), bias)
+
+    if changed == "small":
+        check(program, debug, 1e-4)
+    else:
+        with pytest.raises(RuntimeError, match=r"weight.* has changed since"):
+            program(debug)
