@@ -11,7 +11,7 @@ import torch
 
 from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import as_eager
-from lazybwd._torch.eager import storages, thread_state
+from lazybwd._torch.eager import engine, storages, thread_state
 from lazybwd._torch.eager.announcements import ANNOUNCER
 from lazybwd._torch.eager.lazy_tensor import LazyTensor
 from lazybwd._torch.fx.shapes import TensorSpec
@@ -55,6 +55,7 @@ class Pending:
         self._graphs: weakref.WeakValueDictionary[int, TailGraph] = weakref.WeakValueDictionary()
         self._changed: list[str] = []
         self._lock = threading.RLock()
+        self._had_hooks = bool(engine.saved_tensor_hooks())
         device = sized[0][0].device
         self._stream = None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
 
@@ -118,6 +119,8 @@ class Pending:
             self._frontier, self._changed = None, changed
             return
         values, graphs, first = list(self._values), dict(self._graphs), len(frontier.values)
+        if graphs and self._had_hooks:  # Eager's graph would hold what they had packed, and allow a weight to change.
+            frontier.copy_weights({})
         needed = self._needed({value.segment for value in values} | graphs.keys(), first)
         known: list[Any] = list(frontier.values)
         for number in range(len(self._tail.segments)):

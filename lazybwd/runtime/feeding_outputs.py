@@ -16,7 +16,7 @@ import torch
 
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.eager import engine, hooks
+from lazybwd._torch.eager import engine, hooks, vmap
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Watch, mask_of
 from lazybwd.runtime import serving
@@ -170,7 +170,8 @@ class _Watched:
         self._feeders = feeders
         self.tangents: list[Any] = [None] * len(forward.region.info.tangent_positions)
         self.whole, stack = 0, contextlib.ExitStack()
-        stack.enter_context(forward.unpacking_once(node))
+        with vmap.outside_either_vmap():  # Dynamo would compile a checkpoint's recomputation again.
+            stack.enter_context(forward.unpacking_once(node))
         self.close = weakref.finalize(self, stack.close)
         forward.on_watched()
 

@@ -113,6 +113,20 @@ def test_a_weight_that_changes_between_the_read_and_the_backward_gives_eagers_er
         loss.backward()
 
 
+def test_under_saved_tensor_hooks_a_weight_may_change_between_the_read_and_the_backward(debug, monkeypatch):
+    monkeypatch.setattr("lazybwd.planning.worth.COPIED_WEIGHTS", 0)
+
+    def program(compile):
+        model, fn, x = settled(compile)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+            loss = deferring(compile, lambda: fn(x))[1].square().mean()
+        model.head.weight.detach().mul_(2)
+        loss.backward()
+        return grads(model)
+
+    check(program, debug)
+
+
 def test_nothing_is_reached_through_a_detach(debug):
     def program(compile):
         model, fn, x = settled(compile, Encoder(lambda model, hidden, x: model.head(hidden.detach())))

@@ -150,6 +150,18 @@ def test_a_checkpoint_recomputes_with_the_form_that_its_forward_had(debug, reent
     check(program, debug, 1e-4)
 
 
+def test_a_checkpoint_recomputes_its_trunk_for_a_vmapped_backward_through_a_hooked_output(debug):
+    def program(compile):
+        model, x = Encoder(lambda model, hidden, x: (model.head(hidden).tanh(), hidden.sin())), batch()
+        fn = functools.partial(checkpoint, compile(model), use_reentrant=False)
+        train(lambda: fn(x)[2:])
+        hidden, _, used = deferring(compile, lambda: fn(x))
+        hidden.register_hook(lambda gradient: gradient * 2)
+        return torch.autograd.grad(used.mean(0)[:3], model.trunk.weight, torch.eye(3), is_grads_batched=True)
+
+    check(program, debug)
+
+
 def test_it_stays_off_under_a_checkpoint_that_is_not_pytorchs(debug):
     def pack_for_a_checkpoint(tensor):
         return tensor

@@ -6,7 +6,7 @@ Private APIs:
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -16,6 +16,12 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 outside_transforms = temporarily_clear_interpreter_stack
 _LEGACY_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
 """While it is on, random operators raise. Unlike the level, it follows a backward to the device's thread."""
+
+
+@contextlib.contextmanager
+def outside_either_vmap() -> Iterator[None]:
+    with torch._C._ExcludeDispatchKeyGuard(_LEGACY_MODE), outside_transforms():
+        yield
 
 
 class Batch:
