@@ -71,7 +71,7 @@ class _Feeders:
             )
 
         passed = [each.slot for each in self.all if is_passed(each.slot)]
-        return mask_of(requested), mask_of([*passed, *(s for r in requested for s in self._levels.fed[r])])
+        return mask_of(requested), mask_of([*passed, *(s for r in requested for s in self._levels.fed.get(r, ()))])
 
     def _warn_if_missed(self, slot: int, edge: tuple[int, int]) -> None:
         """The engine returns a gradient from before its hooks if it runs its node, and from after them if not."""
@@ -148,13 +148,11 @@ def feeds_later_work(output: torch.Tensor) -> None:
     if node is None or hooks.has_output_hooks(output):
         return
     if hasattr(node, "start"):
-        node, level, *_ = node.start
-        slot = level.slots[engine.edge_of(output)[1]]
-    elif hasattr(node, "forward_state"):
+        _, level, feeders, _ = node.start
+        feeders.add(level.slots[engine.edge_of(output)[1]], output)
+    elif hasattr(node, "forward_state"):  # Otherwise it is a view, whose node only its own gradient reaches.
         slot = node.forward_state.region.info.tangent_positions.index(engine.edge_of(output)[1])
-    else:  # A view has a node of its own, which only its own gradient reaches.
-        return
-    _Feeders(OutputLevels([], {slot: set()}, {}, {}), node).add(slot, output)
+        _Feeders(OutputLevels([], {}, {}, {}), node).add(slot, output)
 
 
 def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:

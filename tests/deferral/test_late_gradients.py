@@ -149,7 +149,7 @@ def test_a_hook_on_its_source_is_not_called_by_a_backward_that_wants_only_later_
     check(program, debug)
 
 
-def test_a_hook_on_an_unused_source_is_not_called_if_that_is_fed_by_another_output(debug):
+def test_a_hook_on_a_source_that_another_output_feeds_is_called_when_eagers_is(debug):
     def tail(model, hidden, x):
         unused = model.norm(hidden)
         return hidden.sin(), unused, model.head(unused)
@@ -161,9 +161,11 @@ def test_a_hook_on_an_unused_source_is_not_called_if_that_is_fed_by_another_outp
         _, used, unused, _ = deferring(compile, lambda: fn(x))
         unused.register_hook(calls.append)
         used.mean().backward()
-        return grads(model), len(calls)
+        hidden, _, source, logits = deferring(compile, lambda: fn(x))
+        source.register_hook(lambda gradient: gradient * 2)
+        return grads(model), len(calls), torch.autograd.grad(logits.square().sum(), hidden)
 
-    check(program, debug)
+    check(program, debug, 1e-3)
 
 
 def test_a_deferred_output_can_be_a_tangent(debug):
