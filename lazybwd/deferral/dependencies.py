@@ -31,9 +31,12 @@ class Dependencies:
         memories = self.facts[node].reads.difference(except_to)
         return [each for memory in memories for each in self.writers[memory] if each < node]
 
+    def writers_of(self, value: Node) -> list[Node]:
+        return [each for memory in self.facts[value].results for each in self.writers[memory]]
+
     def of_final(self, value: Node) -> list[Node]:
         """What makes a tensor as the graph leaves it."""
-        return [value, *(each for memory in self.facts[value].results for each in self.writers[memory])]
+        return [value, *self.writers_of(value)]
 
     def same_tensor(self, value: Node) -> list[Node]:
         """The nodes that give this very object, as an in-place operator or a needless `contiguous` does."""
@@ -41,7 +44,7 @@ class Dependencies:
 
     def finisher(self, value: Node) -> Node:
         """The node after which a tensor is as the graph leaves it."""
-        return max([self.same_tensor(value)[0], *self.of_final(value)[1:]])
+        return max([self.same_tensor(value)[0], *self.writers_of(value)])
 
     def behind(self, nodes: Iterable[Node], stop: Container[Node] = ()) -> set[Node]:
         """`nodes` and all that they depend on, as far as `stop`."""
@@ -59,7 +62,7 @@ class Dependencies:
         its = self.facts[node]
         if node.target is operator.getitem and node.args[0] in self.facts and not self._is_one_tensor(node.args[0]):
             return self.is_view(node.args[0])  # type: ignore[arg-type]
-        is_unwritten = not any(self.writers[memory] for memory in its.results)
+        is_unwritten = not self.writers_of(node)
         return bool(its.results) and its.results.keys() <= its.reads and is_unwritten and not its.must_run
 
     def _is_one_tensor(self, node: object) -> bool:

@@ -61,7 +61,7 @@ class SegmentNodes:
         return [node for node in self.nodes if facts[value].results.keys() & {*facts[node].reads, *facts[node].results}]
 
     def _needs_an_older_value(self, value: Node) -> bool:
-        writers = self._graph.of_final(value)[1:]
+        writers = self._graph.writers_of(value)
         return bool(writers) and any(node <= max(writers) for node in self._users_of_memory(value))
 
     def _bypasses(self, value: Node, is_given: bool) -> bool:
@@ -71,7 +71,7 @@ class SegmentNodes:
         owners = [graph.owner[memory] for memory in graph.facts[value].results]
         if any(owner in self.nodes and not graph.facts[owner].is_tensor for owner in owners):
             return True  # One result of a checkpoint, say, may be computed from another.
-        return not is_given and any(node > max(graph.of_final(value)[1:]) for node in self._users_of_memory(value))
+        return not is_given and any(node > max(graph.writers_of(value)) for node in self._users_of_memory(value))
 
     def segment(self, module: GraphModule, index: int, numbers: Mapping[Node, int]) -> Segment:
         """`numbers` has each node that stands for an argument."""
