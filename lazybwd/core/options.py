@@ -20,6 +20,7 @@ class OptionKeywords(TypedDict, total=False):
     fuse_accumulation: bool
     stages: bool
     defer_outputs: bool
+    chunk_loss: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Options:
     fuse_accumulation: bool = True
     stages: bool = True
     defer_outputs: bool = True
+    chunk_loss: bool = True
 
     def __post_init__(self) -> None:
         if type(self.max_variants) is not int:
@@ -39,7 +41,7 @@ class Options:
             raise ValueError(f"Option 'max_variants' must be at least 1, not {self.max_variants}.")
         _check_choice("unused_gradients", self.unused_gradients, ("none", "zeros"))
         _check_choice("keep_inputs", self.keep_inputs, ("auto", True, False))
-        for name in ("repartition", "fuse_accumulation", "stages", "defer_outputs"):
+        for name in ("repartition", "fuse_accumulation", "stages", "defer_outputs", "chunk_loss"):
             _check_choice(name, getattr(self, name), (True, False))
 
 

@@ -83,6 +83,11 @@ class RegionRecord:
     """Those forwards whose outputs were computed after all."""
     not_deferred: dict[str, list[str]] = field(default_factory=dict)
     """For each reason, the outputs that got no tangent and that the forward computes all the same."""
+    chunked_heads: list[str] = field(default_factory=list)
+    """The weights of the heads that some forward has computed by chunks."""
+    chunked_forwards: int = 0
+    not_chunked: dict[str, list[str]] = field(default_factory=dict)
+    """For each reason, the weights of the wide layers under a loss that no forward has computed by chunks."""
     fallbacks: dict[str, int] = field(default_factory=dict)
 
     def add_plan(self, serves: str, compile_seconds: float) -> PlanRecord:
@@ -128,6 +133,23 @@ class RegionRecord:
 
     def note_not_deferred(self, reason: str, names: Iterable[str]) -> None:
         self.not_deferred[reason] = list(dict.fromkeys([*self.not_deferred.get(reason, ()), *names]))
+
+    def count_chunked(self, heads: list[str]) -> None:
+        self.chunked_forwards += 1
+        for name in heads:
+            if name not in self.chunked_heads:
+                self.chunked_heads.append(name)
+                self._forget_why_not_chunked(name)
+
+    def note_not_chunked(self, reason: str, head: str) -> None:
+        """A head has one reason, the latest."""
+        if head not in self.chunked_heads:
+            self._forget_why_not_chunked(head)
+            self.not_chunked.setdefault(reason, []).append(head)
+
+    def _forget_why_not_chunked(self, head: str) -> None:
+        others = {reason: [name for name in names if name != head] for reason, names in self.not_chunked.items()}
+        self.not_chunked = {reason: names for reason, names in others.items() if names}
 
     def leave_to_stock(self, reason: str, *, warn: bool, is_fallback: bool = True) -> None:
         self.left_to_stock = reason
@@ -191,4 +213,5 @@ def stats() -> dict[str, Any]:
         "staged_backwards": sum(region.staged_backwards for region in regions),
         "deferred_forwards": sum(region.deferred_forwards for region in regions),
         "deferred_computed": sum(region.deferred_computed for region in regions),
+        "chunked_forwards": sum(region.chunked_forwards for region in regions),
     }

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazybwd._torch.dynamo import logs
+from lazybwd._torch.dynamo import frame, logs
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import cudagraphs, engine
 from lazybwd._torch.eager.announcements import ANNOUNCER
@@ -19,15 +19,22 @@ from lazybwd.deferral.forms import Form, Forms, output_names
 from lazybwd.deferral.history import History, Moment
 from lazybwd.deferral.pending import deferred_outputs
 from lazybwd.deferral.watched import watched
+from lazybwd.loss_head.matching import Head
 
 
 class Deferrer:
     def __init__(
-        self, whole: Callable[..., Any], graph: RegionGraph, settings: Settings, options: Options, record: RegionRecord
+        self,
+        whole: Callable[..., Any],
+        graph: RegionGraph,
+        heads: Sequence[Head],
+        settings: Settings,
+        options: Options,
+        record: RegionRecord,
     ) -> None:
-        self._forms, self._record = Forms(whole, graph, settings, options, record), record
+        self._forms, self._record = Forms(whole, graph, heads, settings, options, record), record
         self._history = History(splitting.tensor_outputs(graph.module))
-        self._count, self._in_a_pool = len(splitting.outputs_of(graph.module)), settings.cudagraphs
+        self._count, self._in_a_pool = len(frame.outputs_of(graph.module)), settings.cudagraphs
         self._backwards, self._latest = ANNOUNCER.backwards, self._forms.whole
         self._observers = {self._latest.observer} if self._latest.observer else set()
         self._by_checkpoint: weakref.WeakKeyDictionary[Any, tuple[Form, int]] = weakref.WeakKeyDictionary()
@@ -68,6 +75,7 @@ class Deferrer:
         for observer in self._observers:
             if (tangents := observer.take_tangents()) is not None:
                 self._history.on_tangents(tangents)
+                self._forms.on_tangents(tangents)
                 found = True
         return found
 
@@ -77,7 +85,7 @@ class Deferrer:
         if not history.quiet or cudagraphs.is_capturing():
             return forms.whole, 0
         if reason := self._why_not_now():
-            self._record.note_not_deferred(reason, output_names(forms.costly_among(history.quiet)))
+            forms.note_not_deferred(reason, forms.costly_among(history.quiet))
             return forms.whole, 0
         form = (forms.without(history.unread, inputs) if history.unread else None) or forms.whole
         # A compiled reader would have to be compiled again for a wrapper.

@@ -57,6 +57,14 @@ class Dependencies:
                     stack.append(source)
         return found
 
+    def ahead_of(self, nodes: Iterable[Node]) -> set[Node]:
+        """`nodes` and all that depends on them."""
+        found = set(nodes)
+        for node in self.facts if found else ():
+            if not found.isdisjoint(self.of(node)):
+                found.add(node)
+        return found
+
     def is_view(self, node: Node) -> bool:
         """Of memory that nothing writes to, so that it may be taken again at any time."""
         its = self.facts[node]

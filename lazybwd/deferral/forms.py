@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazybwd._torch.aot import inductor
-from lazybwd._torch.dynamo import logs, probe
+from lazybwd._torch.dynamo import frame, logs, probe
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd.compiler.region_graph import CannotTrace, Check, RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
-from lazybwd.core.signature import Scope, bits
+from lazybwd.core.signature import Scope, bits, mask_of
 from lazybwd.deferral import splitting
 from lazybwd.deferral.dependencies import Dependencies
 from lazybwd.deferral.splitting import Split
 from lazybwd.deferral.tail import Tail
+from lazybwd.loss_head.matching import Head
 from lazybwd.planning.compile_budget import CompileBudget, Role
 from lazybwd.planning.policy import REMEMBERED_SCOPES
 from lazybwd.runtime.observer import Observer
@@ -50,11 +51,19 @@ def output_names(outputs: int) -> list[str]:
 
 class Forms:
     def __init__(
-        self, whole: Callable[..., Any], graph: RegionGraph, settings: Settings, options: Options, record: RegionRecord
+        self,
+        whole: Callable[..., Any],
+        graph: RegionGraph,
+        heads: Sequence[Head],
+        settings: Settings,
+        options: Options,
+        record: RegionRecord,
     ) -> None:
+        """`heads` are those of `graph` whose logits are returned."""
+        self._heads, self._with_tangents = heads, 0
         self.whole, self._graph, self._settings = Form(whole), graph, settings
         self._options, self._record = options, record
-        self._count = len(splitting.outputs_of(graph.module))
+        self._count = len(frame.outputs_of(graph.module))
         self._budget = CompileBudget(record, Scope((1 << self._count) - 1, 0))
         self._why_never = self._find_why_never()
         self._probed: tuple[Dependencies, int] | None = None
@@ -79,8 +88,22 @@ class Forms:
         if outputs not in self._costly:
             if len(self._costly) >= REMEMBERED_SCOPES:
                 return 0
-            self._costly[outputs] = splitting.costly_among(self._graph.module, outputs)
+            logits = (index for head in self._heads_without(outputs) for index in bits(head.logit_outputs, self._count))
+            self._costly[outputs] = splitting.costly_among(self._graph.module, outputs) | mask_of(logits)
         return self._costly[outputs]
+
+    def on_tangents(self, outputs: int) -> None:
+        self._with_tangents |= outputs
+
+    def _heads_without(self, outputs: int) -> list[Head]:
+        """Those whose logits only these outputs need, and whose loss some other does."""
+        return [head for head in self._heads if not head.logit_outputs & ~outputs and head.loss_outputs & ~outputs]
+
+    def note_not_deferred(self, reason: str, outputs: int) -> None:
+        self._record.note_not_deferred(reason, output_names(outputs))
+        for head in self._heads:
+            if head.logit_outputs & outputs:
+                self._record.note_not_chunked(f"its logits are not deferred: {reason}", head.name)
 
     def worth_deferring(self, outputs: int, inputs: Sequence[Any]) -> int:
         """Those among them that the forward would leave out, if nobody read any."""
@@ -95,7 +118,7 @@ class Forms:
             return None
         split, tail = found
         if tail.outputs not in self._compiled and len(self._compiled) >= _MOST_TRUNKS:
-            self._record.note_not_deferred("the outputs that are read keep changing", output_names(tail.outputs))
+            self.note_not_deferred("the outputs that are read keep changing", tail.outputs)
             self._compiled[tail.outputs] = None
         if tail.outputs not in self._compiled and logs.optional_compiles_allowed():
             kept = Scope((1 << self._count) - 1 & ~tail.outputs, 0)
@@ -133,7 +156,7 @@ class Forms:
                 logs.log_failure(error)
                 self._why_never = f"its graph could not be split: {records.summary(error)}"
                 self._record.fall_back(f"the forward computes all its outputs, because {self._why_never}")
-        self._record.note_not_deferred(self._why_never, output_names(costly))
+        self.note_not_deferred(self._why_never, costly)
         return None
 
     def _weigh(self, outputs: int, inputs: Sequence[Any]) -> tuple[Split, Tail] | None:
@@ -142,19 +165,37 @@ class Forms:
             start, sizes = probe.Facts(settings.grad_enabled, settings.autocast), graph.symbols.read(inputs)
             facts = probe.probe(graph.module, inputs, graph.symbols.bind(sizes), start)
             self._probed = Dependencies(facts), self._size(inputs)
-        split = Split(graph.module, self._probed[0], graph.symbols, outputs)
-        for index, reason in split.refused.items():
-            self._record.note_not_deferred(reason, output_names(1 << index))
+        split = self._with_most_heads(self._probed[0], outputs)
         if not split.deferred:
             return None
         tail = Tail(split, self._probed[0], graph, settings, inputs)
         if tail.why_not:
-            self._record.note_not_deferred(tail.why_not, output_names(tail.outputs))
+            self.note_not_deferred(tail.why_not, tail.outputs)
             return None
         return split, tail
 
+    def _with_most_heads(self, nodes: Dependencies, outputs: int) -> Split:
+        heads = []
+        for head in self._heads_without(outputs):
+            if head.is_differentiable and not head.loss_outputs & self._with_tangents:
+                self._record.note_not_chunked("its loss gets no gradient", head.name)
+            else:
+                heads.append(head)
+        while True:
+            split = Split(self._graph.module, nodes, self._graph.symbols, outputs, heads)
+            spared = list(filter(split.spares, heads))
+            for head in heads:
+                if head not in spared:
+                    self._record.note_not_chunked("work that must stay in the forward needs its logits", head.name)
+            for index, reason in split.refused.items():
+                if not split.shortcuts >> index & 1:
+                    self.note_not_deferred(reason, 1 << index)
+            if spared == heads:
+                return split
+            heads = spared
+
     def _build(self, split: Split, tail: Tail, inputs: Sequence[Any]) -> Form:
-        module, mine, whole = split.trunk_module(), self._record, self.whole.state
+        module, mine, whole = split.trunk_module(self._settings), self._record, self.whole.state
         if module is None:
             return Form(lambda *_: [None] * self._count, tail)
         record = RegionRecord(f"the trunk of {mine.name}", mine.source, inputs=mine.inputs, origin=mine.origin)

@@ -20,6 +20,7 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.core.restride import restrided
 from lazybwd.deferral.frontier import Frontier
 from lazybwd.deferral.history import Moment
+from lazybwd.deferral.shortcuts import Watchers, with_shortcut
 from lazybwd.deferral.tail import Keeping, Tail
 from lazybwd.deferral.tail_node import TailGraph, Work, with_history
 from lazybwd.runtime import feeding_outputs
@@ -71,7 +72,8 @@ class Pending:
         return graph
 
     def read(self, segment: int) -> None:
-        self._moment.on_read(1 << self._tail.segments[segment].output)
+        output = 1 << self._tail.segments[segment].output
+        self._moment.on_read(self._tail.outputs if output & self._tail.shortcuts else output)
         with self._lock, self._as_in_the_forward():
             self._compute()
         if self._changed:
@@ -167,15 +169,23 @@ def deferred_outputs(
     is_private = {number for number, keeping in enumerate(tail.keeping) if keeping is Keeping.PRIVATE}
     for place in tail.returned_places:
         feeding_outputs.feeds_later_work(everything[place])
+    first, watchers = len(known), dict[int, Watchers]()
     for number, (segment, (spec, _)) in enumerate(zip(tail.segments, sized)):
         make: Callable[[], Any] = functools.partial(_lazy, pending, number, spec)
-        if reached := {each: known[each] for each in segment.differentiable if known[each].requires_grad}:
-            output = with_history(make, reached, is_private, functools.partial(pending.new_graph, number))
+        reached = {each: known[each] for each in segment.differentiable if known[each].requires_grad}
+        new_graph = functools.partial(pending.new_graph, number)
+        passed = [watchers[each] for each in reached if each in watchers]
+        if tail.shortcuts >> segment.output & 1:
+            output = with_shortcut(results[segment.output], passed, reached, is_private, new_graph)
         else:
-            output = make()
+            output = with_history(make, reached, is_private, new_graph) if reached else make()
+        if tail.shortcuts and output.requires_grad:
+            watchers[first + number] = Watchers(output, passed)
         known.append(output)
         outputs[segment.output] = output
     record.count_deferred(forwards=1)
+    if tail.heads:
+        record.count_chunked(tail.heads)
     ANNOUNCER.listen(pending, for_steps=True)
     return outputs
 

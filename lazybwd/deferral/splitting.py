@@ -1,22 +1,20 @@
 """Splits Dynamo's graph into a trunk, which the forward runs, and the work that only some outputs need."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.dynamo import frame, probe
+from lazybwd._torch.dynamo import probe
+from lazybwd._torch.dynamo.frame import outputs_of
+from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.fx.shapes import SymbolTable, symbols_in
 from lazybwd.core.signature import bits, mask_of
 from lazybwd.cut.joint_graph import ancestors
 from lazybwd.deferral.dependencies import Dependencies
 from lazybwd.deferral.segments import Segment, SegmentNodes
+from lazybwd.loss_head import rewriting
+from lazybwd.loss_head.matching import Head
 from lazybwd.planning import worth
-
-
-def outputs_of(module: GraphModule) -> Sequence[Any]:
-    returned = module.graph.output_node().args[0]
-    return returned if isinstance(returned, (tuple, list)) else ()
 
 
 def tensor_outputs(module: GraphModule) -> int:
@@ -42,15 +40,25 @@ def has_costly_outputs(module: GraphModule) -> bool:
 
 
 class Split:
-    def __init__(self, module: GraphModule, graph: Dependencies, symbols: SymbolTable, candidates: int) -> None:
-        self._module, self._graph, self._outputs = module, graph, outputs_of(module)
+    def __init__(
+        self, module: GraphModule, graph: Dependencies, symbols: SymbolTable, candidates: int, heads: Sequence[Head]
+    ) -> None:
+        """The trunk computes the losses of `heads` by chunks, which leaves their logits free to be deferred."""
+        self._module, self._graph, self._outputs, self.heads = module, graph, outputs_of(module), heads
+        count = len(self._outputs)
+        self._losses = {index: self._outputs[index] for head in heads for index in bits(head.loss_outputs, count)}
+        self._behind_losses = graph.behind(each for node in self._losses.values() for each in graph.of_final(node))
         self.refused: dict[int, str] = {}
         """The candidates whose own work has to stay in the forward, each with the reason."""
-        chosen = {index: self._outputs[index] for index in bits(candidates, len(self._outputs))}
+        chosen = {index: self._outputs[index] for index in bits(candidates, count) if index not in self._losses}
         for index, node in list(chosen.items()):
             if reason := self._why_not(index, node, symbols):
                 self.refused[index] = reason
                 del chosen[index]
+        shortcuts = {index: node for index, node in self._losses.items() if probe.has_history(node)}
+        self.shortcuts = mask_of(shortcuts)
+        """The losses that the trunk returns. They are deferred as well, for a backward that must pass the logits."""
+        chosen |= shortcuts
         while bypassed := self._cut(chosen):
             for index in [index for index, node in chosen.items() if node in bypassed]:
                 self.refused[index] = "its hooks would miss the gradient of another output"
@@ -60,12 +68,23 @@ class Split:
         """The trunk's values that the deferred outputs are computed from."""
         self.tail = set().union(*(each.nodes for each in self._segments.values())) - self.trunk
 
+    def spares(self, head: Head) -> bool:
+        """Whether the forward can do without its logits."""
+        needed = head.logit_outputs | head.loss_outputs & self.shortcuts
+        is_unread = head.readers.isdisjoint(self.trunk | self._behind_losses)
+        return is_unread and head.linear.node not in self.trunk and not needed & ~mask_of(self.deferred)
+
+    def _computed_in_full(self, chosen: dict[int, Node]) -> dict[Node, int]:
+        """The outputs that the trunk computes as the whole region does, with their indices."""
+        others = (pair for pair in enumerate(self._outputs) if pair[0] not in chosen and pair[0] not in self._losses)
+        return {node: index for index, node in others if isinstance(node, Node)}
+
     def _cut(self, chosen: dict[int, Node]) -> set[Node]:
         """Returns the outputs that must stay in the trunk after all."""
         self.trunk = self._trunk(chosen)
         self.deferred = dict(sorted(chosen.items(), key=lambda pair: self._graph.finisher(pair[1])))
         """By their indices, the outputs that the trunk leaves out, in the order in which they are computed."""
-        self._returned = {node: i for i, node in enumerate(self._outputs) if i not in chosen and isinstance(node, Node)}
+        self._returned = self._computed_in_full(chosen)
         order = list(self.deferred.values())
         self._segments = {
             index: SegmentNodes(self._graph, node, order[:number], self.trunk, self._is_frontier)
@@ -87,9 +106,10 @@ class Split:
     def _trunk(self, chosen: dict[int, Node]) -> set[Node]:
         """Takes out of `chosen` what the trunk turns out to make."""
         graph = self._graph
-        others = [node for i, node in enumerate(self._outputs) if i not in chosen and isinstance(node, Node)]
+        others = [each for node in self._computed_in_full(chosen) for each in graph.of_final(node)]
         inputs = self._module.graph.find_nodes(op="placeholder")
-        for_others = graph.behind([*inputs, *(each for node in others for each in graph.of_final(node))])
+        for_losses = self._behind_losses - graph.ahead_of(head.linear.node for head in self.heads)
+        for_others = graph.behind([*inputs, *others, *for_losses])
         kept = graph.behind([*for_others, *(node for node, facts in graph.facts.items() if facts.must_run)])
         while True:
             kept = graph.must_run_with(kept, [each for node in chosen.values() for each in graph.of_final(node)])
@@ -132,12 +152,14 @@ class Split:
         is_an_input = any(graph.owner[each].op == "placeholder" for each in memory)
         return is_an_input or any(memory & graph.facts[each].results.keys() for each in self._returned)
 
-    def trunk_module(self) -> GraphModule | None:
+    def trunk_module(self, settings: Settings) -> GraphModule | None:
         """None if it has nothing to do. It returns None in the place of a deferred output."""
-        returned = [None if index in self.deferred else node for index, node in enumerate(self._outputs)]
+        left_out = self.deferred.keys() - self._losses.keys()
+        returned = [None if index in left_out else node for index, node in enumerate(self._outputs)]
         if all(node.op == "placeholder" for node in self.trunk) and all(node is None for node in returned):
             return None
-        return frame.copy_for_later(self._module, self.trunk, (*returned, *self.extra_outputs))
+        nodes, outputs = self.trunk | self._behind_losses, (*returned, *self.extra_outputs)
+        return rewriting.by_chunks(self._module, self.heads, settings, nodes, outputs)
 
     def segments(self) -> list[Segment]:
         numbers = {node: number for number, node in enumerate(self.frontier)}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lazybwd._torch.dynamo.frame import outputs_of
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import storages
 from lazybwd._torch.fx.shapes import TensorSpec
@@ -13,7 +14,7 @@ from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.signature import mask_of
 from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.deferral.dependencies import Dependencies
-from lazybwd.deferral.splitting import Split, outputs_of
+from lazybwd.deferral.splitting import Split
 from lazybwd.planning import worth
 
 
@@ -37,7 +38,8 @@ class Tail:
         self, split: Split, nodes: Dependencies, graph: RegionGraph, settings: Settings, inputs: Sequence[Any]
     ) -> None:
         """Sizes are those of `inputs`, which must be the ones that were probed."""
-        self.outputs, self.settings, self._symbols = mask_of(split.deferred), settings, graph.symbols
+        self.outputs, self.shortcuts = mask_of(split.deferred) & ~split.shortcuts, split.shortcuts
+        self.heads, self.settings, self._symbols = [head.name for head in split.heads], settings, graph.symbols
         self.segments, self.places, facts = split.segments(), split.places(), nodes.facts
         self.names = [graph.input_names[place] if place < len(graph) else "" for place in self.places]
         self.returned_places = [p for p in self.places if 0 <= p - len(graph) < len(outputs_of(graph.module))]
@@ -72,9 +74,10 @@ class Tail:
         least = worth.LEAST_FLOPS_DEFERRED * (1 if on_cpu else worth.DEVICE_FLOPS_FACTOR)
         self.why_not: str | None = None
         """Why deferring would not pay."""
-        if spared - upkeep < max(least, worth.LEAST_SHARE * forward):
+        # A head has been weighed by itself.
+        if not self.heads and spared - upkeep < max(least, worth.LEAST_SHARE * forward):
             self.why_not = "it takes too little work that can wait"
-        elif held[Keeping.PRIVATE] + held[Keeping.COPIED] > worth.HELD_MARGIN * written:
+        elif not self.heads and held[Keeping.PRIVATE] + held[Keeping.COPIED] > worth.HELD_MARGIN * written:
             self.why_not = "what it is computed from takes more memory than computing it does"
         self.prefers_copies = (
             sum(held.values()) <= worth.HELD_MARGIN * written and per_byte * 2 * held[Keeping.WEIGHT] < spared

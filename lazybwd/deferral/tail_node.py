@@ -66,10 +66,25 @@ def with_history(
     private: Container[int],
     new_graph: Callable[[dict[int, torch.Tensor]], TailGraph],
 ) -> torch.Tensor:
-    """The user may give another history to any of `inputs`, unless it is a leaf or `private`."""
     with torch.enable_grad():  # The graph may have ended with grad mode off.
-        anchors = {n: each if each.is_leaf or n in private else _Anchor.apply(each) for n, each in inputs.items()}
-        return DeferredOutput.apply((make, new_graph(anchors)), *inputs.values())
+        return DeferredOutput.apply((make, new_graph(anchors_for(inputs, private))), *inputs.values())
+
+
+def anchors_for(inputs: dict[int, torch.Tensor], private: Container[int]) -> dict[int, torch.Tensor]:
+    """The user may give another history to any of `inputs`, unless it is a leaf or `private`."""
+    return {n: each if each.is_leaf or n in private else _Anchor.apply(each) for n, each in inputs.items()}
+
+
+def through_the_tail(ctx: Any, tangent: torch.Tensor | None, edges: Sequence[Any]) -> list[Any]:
+    """A gradient for each of a node's `edges` that has an anchor in `ctx.graph`."""
+    gradients = [None] * len(edges)
+    if tangent is not None:
+        if ctx.graph is None:
+            engine.raise_second_time(ctx)
+        gradients = ctx.graph.gradients(tangent, [node is not None and engine.will_reach(node) for node, _ in edges])
+    if ctx.graph is not None and not engine.graph_is_retained():
+        ctx.graph = ctx.graph.without_memory()
+    return gradients
 
 
 class DeferredOutput(torch.autograd.Function):
@@ -82,15 +97,7 @@ class DeferredOutput(torch.autograd.Function):
     @staticmethod
     @frame.untraced
     def backward(ctx: Any, tangent: torch.Tensor | None) -> Any:
-        gradients = [None] * len(ctx.next_functions)
-        if tangent is not None:
-            if ctx.graph is None:
-                engine.raise_second_time(ctx)
-            needed = [node is not None and engine.will_reach(node) for node, _ in ctx.next_functions]
-            gradients = ctx.graph.gradients(tangent, needed)
-        if ctx.graph is not None and not engine.graph_is_retained():
-            ctx.graph = ctx.graph.without_memory()
-        return None, *gradients
+        return None, *through_the_tail(ctx, tangent, ctx.next_functions)
 
 
 class _Anchor(torch.autograd.Function):

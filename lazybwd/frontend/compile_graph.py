@@ -8,17 +8,19 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import capture, inductor
-from lazybwd._torch.dynamo import frame, functions, logs, origins
+from lazybwd._torch.dynamo import frame, functions, logs, origins, retracing
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import lazy_tensor
 from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
+from lazybwd.core.records import RegionRecord
 from lazybwd.core.restride import restrided
 from lazybwd.deferral import consumers
 from lazybwd.deferral.deferrer import Deferrer
 from lazybwd.deferral.splitting import has_costly_outputs
 from lazybwd.frontend.selfcheck import SelfCheck
+from lazybwd.loss_head import matching, rewriting
 from lazybwd.planning.compile_budget import Role
 from lazybwd.runtime.region import compile_region
 
@@ -35,27 +37,39 @@ def compile_graph(
             record.leave_to_stock(reason, warn=warn)
         return run
 
+    def with_heads(compile_module: Callable[[GraphModule, bool], Callable[..., Any]]) -> Callable[..., Any]:
+        """`compile_module` is also told whether a `Deferrer` will stand before its result."""
+        heads = _heads(module, options, record)
+        unreturned = [head for head in heads if not head.logit_outputs]
+        chunked = rewriting.by_chunks(module, unreturned, settings) if unreturned else module
+        if options.defer_outputs and has_costly_outputs(chunked):
+            graph = RegionGraph(chunked, examples, record.inputs)
+            returned = _heads(graph.module, options, record) if heads != unreturned else []
+            run: Any = Deferrer(compile_module(chunked, True), graph, returned, settings, options, record)
+        else:
+            run = compile_module(chunked, False)
+        return _counting_chunked(run, record, [head.name for head in unreturned]) if unreturned else run
+
+    def region(module: GraphModule, observed: bool) -> Callable[..., Any]:
+        return compile_region(module, examples, settings, options, record, Role.REGION, observed)[0]
+
     def region_or_stock() -> Callable[..., Any]:
         tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
-        may_defer = options.defer_outputs and has_costly_outputs(module)
         if not any(tensor.requires_grad for tensor in tensors):
-            if not may_defer or frame.why_stock_only(examples):
-                return stock(module)
-            graph = RegionGraph(module, examples, record.inputs)
-            return Deferrer(stock(module), graph, settings, options, record)
+            return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, _: stock(module))
         if frame.compiled_autograd_takes_over():  # The user asked for that, so it is no fallback.
             record.leave_to_stock("compiled autograd compiles its backward", warn=False, is_fallback=False)
             return stock(module)
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
+        if options.chunk_loss and retracing.may_end_at_a_logger(module) and matching.returns_logits(module):
+            retracing.trace_again_past_single_warnings()
         functions.trace_again_if_unrecorded(module)
         frame.leave_earlier_sizes_to_their_graphs()
         frame.keep_lstms_differentiable(module)
         spare = frame.copy_for_later(module)
         try:
-            described = RegionGraph(module, examples, record.inputs) if may_defer else None
-            run, _ = compile_region(module, examples, settings, options, record, Role.REGION, may_defer)
-            return Deferrer(run, described, settings, options, record) if described else run
+            return with_heads(region)
         except capture.StockOnly as error:
             return stock(spare, str(error))
         except Exception as error:
@@ -75,6 +89,23 @@ def compile_graph(
     if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
         run = _with_plain_inputs(run)
     return _with_traced_strides(run, relaxed) if relaxed else run
+
+
+def _heads(module: GraphModule, options: Options, record: RegionRecord) -> list[matching.Head]:
+    heads = matching.find_heads(module, record) if options.chunk_loss else []
+    why = "have not gone unread for long enough" if options.defer_outputs else "defer_outputs is off"
+    for head in heads:
+        if head.logit_outputs:
+            record.note_not_chunked(f"its logits are returned, and {why}", head.name)
+    return heads
+
+
+def _counting_chunked(run: Callable[..., Any], record: RegionRecord, heads: list[str]) -> Callable[..., Any]:
+    def count_and_run(*inputs: Any) -> Any:
+        record.count_chunked(heads)
+        return run(*inputs)
+
+    return count_and_run
 
 
 def _with_plain_inputs(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,7 +56,9 @@ def _gains(region: dict[str, Any]) -> list[str]:
     variants = [variant for plan in region["plans"] for variant in plan["variants"]]
     removed = max((variant["operators_removed"] for variant in variants), default=0)
     skipped, outputs = region["deferred_forwards"] - region["deferred_computed"], region["deferred_outputs"]
+    heads, chunked = ", ".join(region["chunked_heads"]), region["chunked_forwards"]
     gains = {
+        f"computed the loss of {heads} by chunks in {_count(chunked, 'forward')}": chunked,
         f"did not compute {', '.join(outputs)} in {_count(skipped, 'forward')}": skipped,
         f"did not copy {_size(region['bytes_not_copied'])} of tangents": region["bytes_not_copied"],
         f"did not allocate {_size(region['zero_bytes_not_allocated'])} of zeros": region["zero_bytes_not_allocated"],
@@ -114,6 +116,7 @@ def _lines(region: dict[str, Any]) -> list[str]:
             f"  Deferred in {forwards}, and computed after all in {late}: {_listed(region['deferred_outputs'])}"
         )
     lines += [f"  Not deferred, because {why}: {_listed(names)}" for why, names in region["not_deferred"].items()]
+    lines += [f"  Not by chunks, because {why}: {_listed(names)}" for why, names in region["not_chunked"].items()]
     return lines + [f"  Fallback, {_count(n, 'time')}: {reason}" for reason, n in region["fallbacks"].items()]
 
 

@@ -27,11 +27,8 @@ def _add(total: torch.Tensor, term: torch.Tensor) -> None:
 
 
 def _define(name: str, arguments: str, implementation: Any) -> Any:
-    """Not `custom_op`, whose checks would cost more at each call than launching the kernel does."""
-    torch.library.define(f"lazybwd::{name}", f"(Tensor(a!) total, {arguments}) -> ()", tags=torch.Tag.flexible_layout)
-    torch.library.impl(f"lazybwd::{name}", "CompositeExplicitAutograd", implementation)
-    torch.library.register_fake(f"lazybwd::{name}", lambda *_: None)
-    return getattr(torch.ops.lazybwd, name).default
+    schema = f"(Tensor(a!) total, {arguments}) -> ()"
+    return operators.define(name, schema, implementation, lambda *_: None, torch.Tag.flexible_layout)
 
 
 ADD_MATMUL = _define("add_matmul", "int[] order, Tensor left, Tensor right", _add_matmul)

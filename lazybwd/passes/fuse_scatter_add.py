@@ -37,4 +37,5 @@ def scatter_into_addends(backward: SpecGraph) -> None:
 
 
 def _is_own_temporary(node: Any) -> bool:
-    return operators.is_matmul(node) and len(node.users) == 1
+    """A head that goes by chunks ends in a `where`."""
+    return (operators.is_matmul(node) or node.target is aten.where.self) and len(node.users) == 1

@@ -21,3 +21,11 @@ COPIED_WEIGHTS = 4 * 1024 * 1024
 """The weights behind deferred outputs are copied in the forward if they come to no more than this."""
 HELD_MARGIN = 1.25
 """What is held for deferred outputs may be this much of what computing them writes, as a head is beside its logits."""
+LEAST_CLASSES, CLASSES_PER_FEATURE = 512, 2
+"""A linear layer is wide if it has so many outputs, and so many for each of its inputs."""
+LEAST_LOGITS, DEVICE_LOGITS_FACTOR = 2 * 1024 * 1024, 32
+"""A head goes by chunks if its logits take this much in float32. On any device but a CPU, so many times more."""
+ROWS_PER_FEATURE = 0.5
+"""With fewer rows for each of its inputs, a trained head's gradient would be more than twice the size of its logits."""
+DYNAMIC_ROWS = 1024
+"""A dynamic number of rows is taken to reach this."""

@@ -34,10 +34,11 @@ from torch.fx import GraphModule
 from lazybwd._torch.aot import cutting, joint
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.dynamo.settings import Settings, cached_apart, code_version
+from lazybwd._torch.dynamo.settings import Settings, cacheable, cached_apart, code_version
+from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import TensorSpec, known_facts, size_hints, spec_of
+from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec, known_facts, size_hints, spec_of
 from lazybwd.core.signature import Scope
 
 
@@ -63,9 +64,18 @@ class CompiledForward:
 
 
 def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
-    if settings.inductor:
-        return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
-    return _without_inductor(module, inputs)
+    with cacheable(module):
+        if settings.inductor:
+            return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
+        return _without_inductor(module, inputs)
+
+
+def compile_apart(
+    module: GraphModule, inputs: Sequence[Any], shapes: FreshShapes, settings: Settings, what: str
+) -> Callable[..., Any]:
+    """A graph of our own, without a backward. This may be called inside another compile, or inside an operator."""
+    with thread_state.as_at_the_top(), settings.compiling(shapes, what), settings.as_in_the_forward():
+        return frame.unwrap_disabled(compile_stock(module, inputs, settings))
 
 
 def _without_inductor(module: GraphModule, inputs: Sequence[Any], compiler: Any = None) -> Callable[..., Any]:
@@ -106,6 +116,7 @@ def compile_forward(
     # Graph-safe generators need stock's backward; they only matter to CUDA graphs.
     graphsafe = functorch_config.graphsafe_rng_functionalization and settings.cudagraphs
     with (
+        cacheable(module),
         cached_apart(f"{code_version()} {scope!r} {chooser!r}"),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
         cutting.choosing(chooser) as on_traced,

@@ -8,7 +8,7 @@ Private APIs:
 - `torch._C._set_grad_enabled`: how a graph switches grad mode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,12 @@ from lazybwd._torch.dynamo import functions
 from lazybwd._torch.eager import thread_state
 
 WRAPPERS = (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint, wrap.wrap)
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+
+
+def substitute(function: Any, differentiable: Callable[..., Any]) -> None:
+    """For a function that we put into graphs, and that has only a first derivative."""
+    _SUBSTITUTES[function] = differentiable
 
 
 def run(module: GraphModule, *inputs: Any) -> Any:
@@ -57,7 +63,7 @@ class AsEager(Interpreter):
             return run(args[0], *args[2:])
         if target is functions.APPLY and (function := functions.recorded(args[1])):
             return _apply(function, args[0], args[1], args[2:], kwargs)
-        return target(*args, **kwargs)
+        return _SUBSTITUTES.get(target, target)(*args, **kwargs)
 
 
 class _InTheirStates(AsEager):

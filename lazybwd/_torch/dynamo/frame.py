@@ -68,6 +68,11 @@ def current_output() -> Any:
         return None
 
 
+def outputs_of(module: GraphModule) -> Sequence[Any]:
+    returned = module.graph.output_node().args[0]
+    return returned if isinstance(returned, (tuple, list)) else ()
+
+
 def traced_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """The inputs with their symbolic sizes. DDP's graph splitter passes those; Dynamo passes the real tensors."""
     return [
@@ -113,6 +118,11 @@ def copy_for_later(module: GraphModule, only: Container[Node] | None = None, out
         if hasattr(node, "_dynamo_source"):
             twin._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
     return module_with(module, graph)
+
+
+def originals_to_copies(module: GraphModule, copied: GraphModule, only: Container[Node] | None) -> dict[Node, Node]:
+    """For a new result of `copy_for_later`."""
+    return dict(zip((node for node in module.graph.nodes if only is None or node in only), copied.graph.nodes))
 
 
 def module_with(module: GraphModule, graph: torch.fx.Graph) -> GraphModule:

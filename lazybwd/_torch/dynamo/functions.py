@@ -4,7 +4,6 @@ Dynamo traces a Function's backward once, with grad mode off, and keeps neither 
 called too late to see them, so Dynamo is sent back to trace the frame again, and is watched until that compile ends.
 
 Private APIs:
-- `TensorifyScalarRestartAnalysis`, `callback_handler`: the restart that a backend may ask for, and the compile's end.
 - `AutogradFunctionApplyVariable.trace_backward_graph`, `.handle_saved_tensors_wiring`, `.call_function`, and the
   `VariableTracker`s that they take: the arguments, the outputs and `ctx`.
 - `GradModeVariable._guards_singleton`, `AutogradFunctionVariable.call_apply`, `traced_code`: what a backward looks at.
@@ -20,18 +19,15 @@ from unittest import mock
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.callback import callback_handler
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch.fx import Graph, GraphModule, Node
 
-from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo import retracing
 from lazybwd._torch.fx.shapes import evaluate, expression, symbols_in
 
 APPLY = torch.ops.higher_order.autograd_function_apply
 _READS_HISTORY = {"requires_grad", "requires_grad_", "grad_fn", "is_leaf", "inference_mode"}
 _stocks_call = AutogradFunctionApplyVariable.call_function
-_watch: list[contextlib.ExitStack] = []
 
 Rebuild = Callable[[Mapping[str, Any]], Any]
 """Makes a Python value again, from the values of the forward graph's nodes by name."""
@@ -71,17 +67,9 @@ def calls_in(module: GraphModule, *around: Any) -> Iterator[tuple[TracedFunction
 
 
 def trace_again_if_unrecorded(module: GraphModule) -> None:
-    if _watch or all(function for function, _ in calls_in(module)) or frame.current_output() is None:
-        return
-
-    def stop(_: Any) -> None:
-        callback_handler.remove_end_callback(stop)
-        _watch.pop().close()
-
-    _watch.append(contextlib.ExitStack())
-    callback_handler.register_end_callback(stop)
-    _watch[0].enter_context(mock.patch.object(AutogradFunctionApplyVariable, "call_function", _recording_call))
-    raise TensorifyScalarRestartAnalysis(restart_reason="lazybwd records each autograd.Function for create_graph=True")
+    if not all(function for function, _ in calls_in(module)):
+        patch = mock.patch.object(AutogradFunctionApplyVariable, "call_function", _recording_call)
+        retracing.trace_again("lazybwd records each autograd.Function for create_graph=True", patch)
 
 
 def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:

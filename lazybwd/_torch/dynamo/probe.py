@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from lazybwd._torch.dynamo import as_eager
-from lazybwd._torch.eager import subclasses, thread_state
+from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.shapes import SYMBOLIC, FreshShapes, TensorSpec, evaluate, expression, spec_of, symbols_in
 from lazybwd.core.signature import Autocast
@@ -65,6 +65,20 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def name_of(node: Node) -> str:
+    """Of the function or the method that it calls."""
+    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return _is_plain(first) and _is_plain(second) and first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def times_written(example: torch.Tensor) -> int:
+    """By the whole graph, through any view of it."""
+    return engine.version(example)
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
 
@@ -78,6 +92,10 @@ def rough_bytes(node: Node) -> float:
 def plain_spec(node: Node) -> TensorSpec | None:
     value: Any = example(node)
     return spec_of(value) if isinstance(value, torch.Tensor) and _is_plain(value) else None  # type: ignore[return-value]
+
+
+def has_history(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor) and example(node).grad_fn is not None
 
 
 def passes_no_gradient(node: Node) -> bool:
@@ -103,10 +121,6 @@ def probe(module: GraphModule, inputs: Sequence[Any], symbols: Mapping[Any, int]
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_strided = type(tensor) is FakeTensor and subclasses.is_described_by_strides(tensor) and not tensor.is_nested
     return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
 
 
 class _Prober(as_eager.AsEager):
@@ -168,7 +182,7 @@ class _Prober(as_eager.AsEager):
         return node.op == "placeholder" and not self.facts[node].is_tensor and self.facts[node].size is None
 
     def _call(self, node: Node, facts: Facts, tensors: list[torch.Tensor], arguments: list[Any]) -> Any:
-        name = _name(node)
+        name = name_of(node)
         is_a_switch = not tensors and example(node) is None and not name.startswith(_HARMLESS)
         if "_functorch" in str(getattr(node.target, "__module__", "")):
             raise CannotProbe("the region has a torch.func transform")

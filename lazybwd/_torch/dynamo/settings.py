@@ -2,6 +2,7 @@
 
 Private APIs:
 - `torch._inductor.config`, `torch._functorch.config`: read every entry, and patch those that have changed.
+- `unsafe_marked_cacheable_functions`: lets AOTAutograd cache a graph that calls a function of ours.
 - `_TorchCompileInductorWrapper`: gives `mode` and Inductor's options their meaning and their checks.
 - `compile_lock`, `CompileContext`, `TracingContext`, `get_metrics_context`, `dynamo_timed`,
   `compiled_autograd._disable`: what Dynamo sets up around a compile.
@@ -48,6 +49,18 @@ def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
     """What is compiled in the block shares no cache entry with stock, or with another tag."""
     config: Any = torch.compiler.config
     return config.patch(cache_key_tag=f"{config.cache_key_tag}/lazybwd {tag}")
+
+
+def cacheable(module: torch.fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd caches no graph that calls an unknown function. Those that stand for a head depend on no state."""
+    targets = (node.target for node in module.graph.nodes if callable(node.target))
+    ours = [each for each in targets if getattr(each, "__module__", None) == "lazybwd.loss_head.calls"]
+    if not ours:
+        return contextlib.nullcontext()
+    known = {f"{each.__module__}.{each.__name__}": code_version() for each in ours}
+    return inductor_config.patch(
+        unsafe_marked_cacheable_functions=inductor_config.unsafe_marked_cacheable_functions | known
+    )
 
 
 @functools.cache
@@ -99,6 +112,12 @@ class Settings:
     def beyond_stock(self, users_outputs: int) -> "Settings":
         other = copy.copy(self)
         other.users_outputs = users_outputs
+        return other
+
+    def for_a_kernel(self) -> "Settings":
+        """One that an operator of ours calls, and which is thus a part of its region's CUDA graph."""
+        other = copy.copy(self.without_cudagraphs())
+        other.autocast, other.grad_enabled = (), False
         return other
 
     def without_cudagraphs(self) -> "Settings":

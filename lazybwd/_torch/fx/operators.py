@@ -27,6 +27,14 @@ _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
 _OTHER_VIEWS = {"permute", "t", "transpose", "select", "slice", "squeeze", "unsqueeze", "expand", "alias", "detach"}
 
 
+def define(name: str, schema: str, implementation: Any, fake: Any, *tags: torch.Tag) -> Any:
+    """An operator of ours. Not `custom_op`, whose checks would cost more at each call than launching a kernel does."""
+    torch.library.define(f"lazybwd::{name}", schema, tags=tags)
+    torch.library.impl(f"lazybwd::{name}", "CompositeExplicitAutograd", implementation)
+    torch.library.register_fake(f"lazybwd::{name}", fake)
+    return getattr(torch.ops.lazybwd, name).default
+
+
 def _name(node: Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 

@@ -38,6 +38,16 @@ def expression(value: Any) -> Expr:
     return expr if expr.free_symbols else evaluate(expr, {})
 
 
+def hint(size: Any) -> int | None:
+    """What it is in the call being traced. None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def is_same_size(first: Any, second: Any) -> bool:
+    """If they are equal only in the call being traced, a guard keeps them so."""
+    return hint(first) is not None and hint(first) == hint(second) and bool(first == second)
+
+
 def new_symbol(name: str) -> Expr:
     return sympy.Symbol(name, integer=True, positive=True)
 

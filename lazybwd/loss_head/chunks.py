@@ -1,0 +1,139 @@
+"""The operators that run a head. They are opaque to the compilers, so the number of labelled rows is no size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazybwd._torch.eager import cudagraphs, thread_state
+from lazybwd._torch.fx import operators
+from lazybwd.loss_head.kernel import KERNELS, row_stride
+
+HIDDEN, WEIGHT, BIAS = 1, 2, 4
+"""A bit for each gradient."""
+
+_CPU_ROWS, _DEVICE_ROWS = (128, 512), (2048, 4096)
+"""The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
+_MOST_ELEMENTS = 2**30
+"""So that a kernel's indices fit in 32 bits."""
+_MOST_ROUNDED_SUMS = 4
+"""Up to so many chunks add into a bfloat16 gradient. More would make its error grow, so they add up in float32."""
+
+
+def rows_per_chunk(rows: int, classes: int, width: int, device: torch.device) -> int:
+    least, most = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
+    return max(4, min(max(least, min(rows // 4, width)), most, _MOST_ELEMENTS // row_stride(classes)))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _labelled_rows(is_labelled: Tensor) -> tuple[Tensor, Tensor]:
+    """Their places, followed by the others', and their count, on the CPU. This is the head's one wait for a device."""
+    count = torch.tensor(len(is_labelled), device="cpu") if cudagraphs.is_capturing() else is_labelled.sum().cpu()
+    return is_labelled.argsort(descending=True, stable=True), count
+
+
+def _fake_labelled_rows(is_labelled: Tensor) -> tuple[Tensor, Tensor]:
+    order = is_labelled.new_empty(is_labelled.shape, dtype=torch.int64)
+    return order, order.new_empty((), device="cpu")
+
+
+def _head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    factors: Tensor | None,
+    rows: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    order: Tensor | None,
+    count: Tensor | None,
+    kernel: str,
+    wanted: int,
+    weight_dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    """A loss for each of `labels`, and the gradients that are `wanted` of their sum under `weights`.
+
+    Each label belongs to one of the `rows` of `hidden`. One whose weight is zero gets zeros. With `order` and `count`,
+    from `LABELLED_ROWS`, it costs nothing either.
+    """
+    (classes, width), precision = weight.shape, weights.dtype
+    operators.ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
+    used = len(labels) if count is None else int(count)
+    chunks = -(-used // rows_per_chunk(len(labels), classes, width, hidden.device))
+    summed_in = wide(weight_dtype) if chunks > _MOST_ROUNDED_SUMS else weight_dtype
+    losses, for_hidden, for_weight, for_bias = _results(hidden, weight, weights, wanted, summed_in)
+    for each in (losses, for_hidden, for_bias, *([] if chunks else [for_weight])):
+        each.zero_()
+    if not chunks:
+        return losses, for_hidden, for_weight, for_bias
+    order = torch.arange(used, device=labels.device) if order is None else order[:used]
+    buffer = hidden.new_empty(max(2, -(-used // chunks)), row_stride(classes))[:, :classes]
+    more = [each.contiguous() for each in (bias, factors) if each is not None]
+    with thread_state.autocast_off():
+        for number, places in enumerate(order.tensor_split(chunks)):
+            # A kernel is compiled for two rows or more, so a single one goes twice.
+            size, read = len(places), places.repeat(2) if len(places) == 1 else places
+            its_rows = rows[read]
+            states, logits = hidden.index_select(0, its_rows), buffer[: len(read)]
+            torch.mm(states, weight.t(), out=logits)
+            function = KERNELS[kernel].function(len(read), classes, bool(wanted))
+            losses.index_copy_(0, places, function(logits, labels[read], weights[read], *more)[0][:size])
+            gradient = logits[:size]
+            if wanted & HIDDEN:
+                product = _product(for_hidden.new_empty(size, width), gradient, weight, adds=False)
+                for_hidden.index_copy_(0, its_rows[:size], product)
+            if wanted & WEIGHT:
+                _product(for_weight, gradient.t(), states[:size], adds=number > 0)
+            if wanted & BIAS:
+                for_bias += gradient.sum(0, dtype=precision)
+    del buffer, logits, gradient
+    return losses, for_hidden, for_weight.to(weight_dtype), for_bias
+
+
+def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool) -> Tensor:
+    """Adds to `total` or replaces it. It may be in float32 where the factors are in half precision."""
+    if total.dtype == left.dtype:
+        return total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
+    if total.is_cuda:
+        return torch.addmm(total, left, right, total.dtype, beta=int(adds), out=total)
+    # A product in float16 might overflow, since it has not been scaled to its real size yet.
+    product = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
+    return total.add_(product) if adds else total.copy_(product)
+
+
+def _results(hidden: Tensor, weight: Tensor, weights: Tensor, wanted: int, weight_dtype: torch.dtype) -> list[Tensor]:
+    """A gradient that is not wanted has no elements."""
+    hidden_dtype = torch.float32 if hidden.dtype is torch.float16 else hidden.dtype
+    return [
+        weights.new_empty(weights.shape),
+        hidden.new_empty(hidden.shape if wanted & HIDDEN else 0, dtype=hidden_dtype),
+        weight.new_empty(weight.shape if wanted & WEIGHT else 0, dtype=weight_dtype),
+        weights.new_empty(weight.shape[0] if wanted & BIAS else 0),
+    ]
+
+
+def _fake_head(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(_results(hidden, weight, rest[4], *rest[-2:]))
+
+
+LABELLED_ROWS = operators.define(
+    "labelled_rows", "(Tensor is_labelled) -> (Tensor, Tensor)", _labelled_rows, _fake_labelled_rows
+)
+HEAD = operators.define(
+    "head",
+    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
+    "Tensor? order, Tensor? count, str kernel, int wanted, ScalarType weight_dtype) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _head,
+    _fake_head,
+)
+PRIVATE_COPY = operators.define(
+    "private_copy",
+    "(Tensor value) -> Tensor",
+    lambda value: value.clone(memory_format=torch.contiguous_format),
+    lambda value: value.new_empty(value.shape),
+)
+"""Inductor would drop a `clone`, and let the backward read the original."""

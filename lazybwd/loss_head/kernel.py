@@ -1,0 +1,111 @@
+"""The cross-entropy of one chunk of logits, which it replaces with their gradient. Inductor generates its code."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazybwd._torch.aot import capture
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.fx.graphs import module_calling
+from lazybwd._torch.fx.shapes import FreshShapes, Guard, TensorSpec
+
+CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
+    "tanh": (torch.tanh, lambda value: 1 - value * value),
+    "sigmoid": (torch.sigmoid, lambda value: value * (1 - value)),
+}
+"""Each soft cap, with its derivative in terms of its value."""
+
+_ALIGNMENT = 64
+
+
+def row_stride(classes: int) -> int:
+    """cuBLAS has its fast kernels only for aligned rows, and a vocabulary such as GPT-2's is odd."""
+    return -(-classes // _ALIGNMENT) * _ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The loss sees `outer * cap(inner * (logits + bias))`."""
+
+    dtype: torch.dtype
+    """Of the matmuls, and so of a chunk."""
+    precision: torch.dtype
+    """Of all else."""
+    device: torch.device
+    has_bias: bool
+    is_scaled: bool
+    cap: str | None
+    smoothing: float
+
+    def losses(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Any:
+        """`more` has the bias and then the two factors, if the formula has them. A weight scales a row's gradient."""
+        scores, slope, classes = logits.to(self.precision), weights[:, None], logits.shape[1]
+        if self.has_bias:
+            scores = scores + more[0]
+        if self.is_scaled:
+            inner, outer = more[-1].unbind()
+            scores, slope = scores * inner, slope * (inner * outer)
+            if self.cap:
+                cap, derivative = CAPS[self.cap]
+                scores = cap(scores)
+                slope = slope * derivative(scores)
+            scores = scores * outer
+        largest = scores.amax(1, keepdim=True)
+        powers = (scores - largest).exp()
+        total = powers.sum(1, keepdim=True)
+        target = scores.gather(1, labels[:, None])
+        if self.smoothing:
+            target = (1 - self.smoothing) * target + self.smoothing * scores.mean(1, keepdim=True)
+        losses = torch.where(weights != 0, (largest - target + total.log())[:, 0], 0)
+        if with_gradient:
+            is_label = torch.arange(classes, dtype=torch.int32, device=logits.device) == labels.int()[:, None]
+            shares = powers * total.reciprocal()
+            if self.smoothing:
+                shares = shares - self.smoothing / classes
+            logits.copy_(torch.where(is_label, shares - (1 - self.smoothing), shares) * slope)
+        return (losses,)
+
+
+class Kernel:
+    """The operator that runs a head takes no Python object, so it finds this by its `name`."""
+
+    def __init__(self, formula: Formula, settings: Settings) -> None:
+        self.formula, self._settings = formula, settings.for_a_kernel()
+        self._compiled: dict[tuple[int, bool], list[tuple[Guard, Callable[..., Any]]]] = {}
+
+    def function(self, rows: int, classes: int, with_gradient: bool) -> Callable[..., Any]:
+        """One compile serves every number of rows from two up, unless Inductor has assumed something of it."""
+        losses = functools.partial(self.formula.losses, with_gradient)
+        if not self._settings.inductor:
+            return losses
+        known = self._compiled.setdefault((classes, with_gradient), [])
+        for accepts, function in known:
+            if accepts([rows]):
+                return function
+        shapes = FreshShapes([rows])
+        examples = [shapes.example(each, {}) for each in self._specs(shapes.symints[0], classes)]
+        module = module_calling(lambda *inputs: losses(*inputs), len(examples), 1)
+        function = capture.compile_apart(module, examples, shapes, self._settings, "loss head")
+        known.append((shapes.guard(), function))
+        return function
+
+    def _specs(self, rows: Any, classes: int) -> list[TensorSpec]:
+        formula = self.formula
+        vectors = [(rows, torch.int64), (rows, formula.precision)]
+        vectors += [(classes, formula.precision)] * formula.has_bias + [(2, formula.precision)] * formula.is_scaled
+        chunk = TensorSpec((rows, classes), (row_stride(classes), 1), 0, formula.dtype, formula.device)
+        return [chunk, *(TensorSpec((size,), (1,), 0, dtype, formula.device) for size, dtype in vectors)]
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def register(formula: Formula, settings: Settings) -> str:
+    """The name is the same in every process, since it goes into cached graphs."""
+    name = f"{formula}{'' if settings.inductor else ', uncompiled'}"
+    KERNELS.setdefault(name, Kernel(formula, settings))
+    return name

@@ -1,0 +1,93 @@
+"""Copies Dynamo's graph with calls of `calls.py` in the place of its heads."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.fx.shapes import hint
+from lazybwd.loss_head import calls, chunks, kernel, steps
+from lazybwd.loss_head.matching import Head
+
+
+def by_chunks(
+    module: GraphModule,
+    heads: Sequence[Head],
+    settings: Settings,
+    only: Container[Node] | None = None,
+    outputs: Any = None,
+) -> GraphModule:
+    """`only` and `outputs` are as in `copy_for_later`. Nothing else that is copied may read the heads' logits."""
+    copied = frame.copy_for_later(module, only, outputs)
+    twins = frame.originals_to_copies(module, copied, only)
+    waits = 0
+    for head in heads:
+        on_cpu = example(head.loss).is_cpu
+        _replace(head, twins, _kernel_of(head, settings), not settings.cudagraphs and (on_cpu or not waits))
+        waits += not on_cpu
+    copied.recompile()
+    return copied
+
+
+def _kernel_of(head: Head, settings: Settings) -> str:
+    """It is compiled here, so that a failure is one of the region's compile and not of a step."""
+    logits, path = example(head.linear.node), head.path
+    precision = chunks.wide(example(path.nodes[-1]).dtype)
+    is_scaled, smoothing = bool(path.cap or path.scales[0]), float(head.arguments["label_smoothing"])
+    formula = kernel.Formula(logits.dtype, precision, logits.device, bool(path.biases), is_scaled, path.cap, smoothing)
+    name = kernel.register(formula, settings)
+    labels, width = example(head.arguments["target"]).numel(), example(head.linear.hidden).shape[-1]
+    labels, classes, width = (hint(each) or 0 for each in (labels, logits.shape[-1], width))
+    rows = chunks.rows_per_chunk(labels, classes, width, logits.device)
+    is_trained = any(example(each).requires_grad for each in (head.linear.weight, *path.biases))
+    is_late = is_trained and head.arguments["reduction"] == "none" and not head.summing
+    for with_gradient in {head.is_differentiable, head.is_differentiable and not is_late}:
+        kernel.KERNELS[name].function(rows, classes, with_gradient)
+    return name
+
+
+def _replace(head: Head, twins: dict[Node, Node], kernel_name: str, skips_rows: bool) -> None:
+    """Updates `twins`, so that a later head may use this one's result."""
+    linear, graph = head.linear, twins[head.loss].graph
+
+    def call(at: Node, function: Any, *args: Any, **kwargs: Any) -> Node:
+        args, kwargs = torch.fx.map_arg((args, kwargs), lambda node: twins[node] if node.graph is not graph else node)
+        with graph.inserting_before(twins[at]):
+            return graph.call_function(function, args, kwargs)
+
+    def replace(node: Node, new: Node) -> None:
+        twins[node].replace_all_uses_with(new)
+        graph.erase_node(twins[node])
+        twins[node] = new
+
+    weight = call(linear.node, torch.t, linear.weight) if linear.is_transposed else linear.weight
+    replace(linear.node, call(linear.node, calls.row_numbers, linear.hidden, weight))
+    for node, source, before, after in head.path.steps:
+        name = name_of(node)
+        if name in steps.RESHAPES:
+            arguments = source, before, after, steps.RESHAPES[name], *node.args[1:]
+            replace(node, call(node, calls.reshaped, *arguments, **node.kwargs))
+        elif name in steps.VIEWS:  # It goes on as it is, on the numbers of the rows.
+            twins[node].meta.pop("example_value")
+        else:
+            replace(node, twins[source])
+
+    target, result = head.arguments["target"], head.result
+    operands = linear.hidden, weight, head.path.biases, head.path.scales, head.path.nodes[-1], target
+    options = {"ignore_index": head.arguments["ignore_index"], "kernel": kernel_name, "skips_rows": skips_rows}
+    options |= {"differentiable": head.is_differentiable, "dtype": example(result).dtype}
+    if head.summing:  # Its nodes stay, and find the share of each loss in the sum.
+        replace(head.loss, call(head.loss, calls.zero_losses, target, example(head.loss).dtype))
+        users, total = list(twins[result].users), twins[result]
+        twins[result] = total.next
+        shares = call(result, calls.shares_in, total, head.loss)
+        twins[result] = call(result, calls.loss, *operands, shares, reduction="sum", **options)
+        for user in users:
+            user.replace_input_with(total, twins[result])
+    else:
+        replace(result, call(result, calls.loss, *operands, None, reduction=head.arguments["reduction"], **options))
+    twins[result].meta["example_value"] = example(result)
