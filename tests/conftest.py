@@ -64,6 +64,15 @@ def at_any_size(monkeypatch):
         monkeypatch.setattr(f"lazybwd.planning.worth.{name}", 0)
 
 
+@pytest.fixture
+def small_heads(monkeypatch):
+    """Even a small head goes by chunks, of at most 16 rows."""
+    for name in ("LEAST_LOGITS", "LEAST_CLASSES", "LEAST_DEFERRED"):
+        monkeypatch.setattr(f"lazybwd.planning.worth.{name}", 0)
+    for name in ("_CPU_ROWS", "_DEVICE_ROWS"):
+        monkeypatch.setattr(f"lazybwd.loss_head.chunks.{name}", (16, 16))
+
+
 @pytest.fixture(params=["debug", "inductor"])
 def both(request):
     return request.getfixturevalue(request.param)

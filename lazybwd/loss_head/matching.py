@@ -41,7 +41,7 @@ class Linear(NamedTuple):
         name = name_of(node)
         if name not in ("linear", "matmul", "mm") or node.op == "placeholder" or "out" in node.kwargs:
             return None
-        given: dict[str, Any] = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
+        given: Any = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
         hidden, weight = given.get("input"), given.get("weight", given.get("other"))
         if not (is_tensor(node) and is_tensor(hidden) and is_tensor(weight) and example(weight).dim() == 2):
             return None

@@ -17,6 +17,7 @@ import lazybwd
         ({"repartition": 1}, "'repartition'"),
         ({"fuse_accumulation": "no"}, "'fuse_accumulation'"),
         ({"defer_outputs": 0}, "'defer_outputs'"),
+        ({"chunk_loss": "no"}, "'chunk_loss'"),
         ({"stage": False}, "'stage'.*'stages'"),
         ({"fallback_random": "yes"}, "fallback_random"),
     ],

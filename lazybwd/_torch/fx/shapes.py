@@ -40,7 +40,7 @@ def expression(value: Any) -> Expr:
 
 def hint(size: Any) -> int | None:
     """What it is in the call being traced. None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size.node.hint if hasattr(size, "node") else size
 
 
 def is_same_size(first: Any, second: Any) -> bool:

@@ -1,0 +1,116 @@
+"""What a head that goes by chunks computes, holds and compiles."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from support import counts, memory, operators_run
+from support.language_models import BATCH, LOSSES, LanguageModel, settled
+from torch._dynamo.utils import counters
+from torch.profiler import ProfilerActivity, profile
+
+WIDTH, CLASSES, LENGTH = 16, 4096, 512
+
+
+def rows_multiplied(step):
+    """By the head's weight, in all its matmuls."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        step()
+    factors = [
+        event.input_shapes[event.name != "aten::mm" :][:2]
+        for event in profiler.events()
+        if event.name in ("aten::mm", "aten::addmm_", "aten::addmm")
+    ]
+    return sum(a[0] * a[1] * b[1] for a, b in factors if CLASSES in (*a, *b)) / (WIDTH * CLASSES)
+
+
+def wide(loss="mean", **keywords):
+    return LanguageModel(LOSSES[loss], width=WIDTH, classes=CLASSES, returned=False, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("loss", "frozen", "matmuls"),
+    [
+        ("mean", False, 3),
+        ("mean", True, 2),
+        ("a mean for each text", False, 3),
+        ("squared by token", True, 2),
+        ("squared by token", False, 4),
+    ],
+)
+def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
+    model = wide(loss)
+    model.head.requires_grad_(not frozen)
+    forward, batch = settled(debug, model), model.batch(0.3, LENGTH)
+    forward(*batch)[0].backward()
+    assert rows_multiplied(lambda: forward(*batch)[0].backward()) == matmuls * (batch[1] >= 0).sum()
+
+
+def test_rows_that_a_mask_leaves_out_are_not_multiplied(debug):
+    model = wide("masked")
+    forward, batch = settled(debug, model), model.batch(1, LENGTH)
+    forward(*batch)[0].backward()
+    assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] % 3 > 0).sum()
+
+
+def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
+    model = LanguageModel(tied=True, width=WIDTH, classes=CLASSES)
+    forward = unpadded(model)
+    for step in range(12):
+        forward(*model.batch(length=LENGTH - step))[0].backward()
+    before = dict(counters["inductor"]), counts("plans", "variants")
+    for labelled, length in ((1, LENGTH), (0.001, 333), (0, 2), (0.5, 417)):
+        batch = model.batch(labelled, length)
+        assert memory(lambda: forward(*batch)[0].backward()).peak < 4 * BATCH * LENGTH * CLASSES / 6  # noqa: B023
+    assert (dict(counters["inductor"]), counts("plans", "variants")) == before
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_tied_weight_has_one_gradient(unpadded, has_grad):
+    model = LanguageModel(tied=True, returned=False, width=512, classes=CLASSES)
+    model.body.requires_grad_(False)
+    forward, batch = settled(unpadded, model), model.batch(0.05, 86)
+    for _ in range(2):
+        forward(*batch)[0].backward()
+    if not has_grad:
+        model.zero_grad()
+    assert memory(lambda: forward(*batch)[0].backward()).peak < 1.5 * model.head.weight.nbytes
+
+
+def test_a_kept_loss_holds_nothing_of_its_step(debug, small_heads):
+    model = LanguageModel(width=WIDTH, classes=CLASSES)
+    forward = settled(debug, model)
+    forward()[0].backward()
+
+    def step():
+        loss = forward()[0]
+        loss.backward()
+        return loss
+
+    assert memory(step).held < 100
+
+
+def test_a_loss_without_a_backward_is_freed_at_once(debug, small_heads):
+    forward = settled(debug, LanguageModel())
+    gc.disable()
+    try:
+        node = weakref.ref(forward()[0].grad_fn)
+        assert node() is None
+    finally:
+        gc.enable()
+
+
+def test_a_head_reads_one_number_of_its_device(debug, small_heads):
+    forward = settled(debug, LanguageModel(LOSSES["squared by token"], returned=False))
+    forward()[0].backward()
+    assert operators_run(lambda: forward()[0].backward()).count("lazybwd::labelled_rows") == 1
+
+
+def test_a_warm_start_traces_nothing(inductor, small_heads):
+    model = LanguageModel(LOSSES["masked"], returned=False)
+    for _ in range(2):
+        torch.compiler.reset()
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        settled(inductor, model)()[0].backward()
+    assert counters["aot_autograd"]["autograd_cache_hit"] > hits

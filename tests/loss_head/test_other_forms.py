@@ -1,0 +1,168 @@
+"""The heads that run as the user wrote them, and the reasons that `explain()` gives."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, counts, grads, reasons
+from support.language_models import CLASSES, STEPS, WIDTH, LanguageModel, flat, settled
+from torch import nn
+
+import lazybwd
+
+
+def masked_by_a_statement(logits, labels):
+    logits[..., 0] = -30
+    return flat(logits, labels)
+
+
+def scaled_by_a_statement(logits, labels):
+    view = logits.view(-1, CLASSES)
+    logits.mul_(3)
+    return F.cross_entropy(view, labels.flatten())
+
+
+def scaled_through_data(logits, labels):
+    logits.data.mul_(3)
+    return flat(logits, labels)
+
+
+OTHER_LOSSES = {
+    "a weight for each class": lambda z, y: flat(z, y, weight=torch.linspace(1, 2, CLASSES)),
+    "its targets are probabilities": lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0].abs() % 9, CLASSES).float()),
+    "also go into logsumexp": lambda z, y: flat(z, y) + z.logsumexp(-1).square().mean(),
+    "also go into argmax": lambda z, y: flat(z, z.argmax(-1)),
+    "go through getitem": lambda z, y: flat(z[..., 1:], y.clamp_max(9)),
+    "go through view": lambda z, y: F.cross_entropy(z.view(-1, CLASSES // 2), y.flatten().repeat(2).clamp_max(9)),
+    "go through relu": lambda z, y: flat(z.relu(), y),
+    "go through mul": lambda z, y: flat(z * torch.linspace(1, 2, CLASSES), y),
+    "go through truediv": lambda z, y: flat(1 / (z.tanh() * 0.1).float(), y).clamp_max(0) + 0,
+    "go through tanh": lambda z, y: flat(z.tanh().tanh(), y),
+    "go through log_softmax": lambda z, y: F.nll_loss(z.log_softmax(0).flatten(0, 1), y.flatten()),
+    "rounded to torch.bfloat16": lambda z, y: flat(z.bfloat16().float(), y),
+    "follows no log_softmax": lambda z, y: F.nll_loss(z.flatten(0, 1), y.flatten()),
+    "not the layer's outputs": lambda z, y: F.cross_entropy(z, torch.zeros(len(z), CLASSES, dtype=torch.long)),
+    "goes into no nll_loss": lambda z, y: -z.log_softmax(-1).gather(-1, y.abs()[..., None] % CLASSES).mean(),
+    "also go into setitem": masked_by_a_statement,
+    "also go into mul_": scaled_by_a_statement,
+    "also go into": scaled_through_data,
+}
+
+
+def training(make, **arguments):
+    def program(compile):
+        model = make()
+        forward = compile(model, **arguments)
+        for _ in range(STEPS + 2 if model.returned else 1):
+            loss = forward(*model.batch())[0]
+            loss.backward()
+        return loss, grads(model)
+
+    return program
+
+
+@pytest.mark.parametrize("reason", OTHER_LOSSES)
+def test_another_form_runs_as_it_is_written(debug, small_heads, reason):
+    check(training(lambda: LanguageModel(OTHER_LOSSES[reason], returned=False)), debug, 1e-4)
+    assert counts("chunked_forwards") == [0]
+    assert reason in reasons("not_chunked")
+
+
+def test_a_trained_temperature_gets_its_gradient(debug, small_heads):
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.tensor(0.5))
+
+        def forward(self, logits, labels):
+            return flat(logits / self.temperature, labels)
+
+    check(training(lambda: LanguageModel(Tempered(), returned=False)), debug)
+    assert "Not by chunks, because its logits go through truediv: head.weight" in str(lazybwd.explain())
+
+
+def test_a_hidden_state_that_changes_before_the_loss_is_not_read_late(debug, small_heads):
+    class Overwriting(LanguageModel):
+        def forward(self, ids, labels):
+            hidden = self.embed(ids) * 2
+            logits = F.linear(hidden, self.head.weight.detach())
+            hidden[0].zero_()
+            return flat(logits, labels) + hidden.mean(), None
+
+    check(training(lambda: Overwriting(returned=False)), debug)
+    assert "changed in place before the loss" in reasons("not_chunked")
+
+
+def test_returned_logits_that_are_changed_in_place_are_not_taken_for_the_layers(debug, small_heads):
+    class Masking(LanguageModel):
+        def forward(self, ids, labels):
+            logits = self.head(self.embed(ids))
+            first = logits[0].mul_(2)
+            return flat(logits, labels), first
+
+    check(training(Masking), debug, 1e-4)
+    assert "its logits are changed in place" in reasons("not_chunked")
+
+
+def test_a_running_loss_in_a_buffer_stays_right(debug, small_heads):
+    class Logging(LanguageModel):
+        def forward(self, ids, labels):
+            loss, logits = super().forward(ids, labels)
+            self.total += loss.detach()
+            return loss, logits
+
+    def program(compile):
+        model = Logging()
+        model.register_buffer("total", torch.zeros(()))
+        return training(lambda: model)(compile), model.total
+
+    check(program, debug, 1e-4)
+    assert reasons("not_chunked") and counts("chunked_forwards") == [0]
+
+
+def test_logits_that_are_read_at_every_step_stay_whole(debug, small_heads):
+    model = LanguageModel()
+    forward = debug(model)
+    for _ in range(2 * STEPS):
+        loss, logits = forward(*model.batch())
+        logits.argmax(-1)
+        loss.backward()
+    assert counts("chunked_forwards", "regions") == [0, 1]
+    assert "its logits are returned" in reasons("not_chunked")
+
+
+def test_a_loss_that_is_only_logged_gets_no_early_gradient(debug, small_heads):
+    model = LanguageModel()
+    forward = debug(lambda *batch: (*model(*batch), model.embed.weight.sin()))
+    for _ in range(3 * STEPS):
+        loss, _, other = forward(*model.batch())
+        loss.item()
+        other.sum().backward()
+    assert counts("chunked_forwards") == [0]
+    assert reasons("not_chunked") == "its loss gets no gradient"
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_the_option_switches_it_off(debug, small_heads, returned):
+    check(training(lambda: LanguageModel(returned=returned), options={"chunk_loss": False}), debug, 1e-4)
+    assert counts("chunked_forwards", "regions") == [0, 1]
+
+
+def test_returned_logits_need_deferred_outputs(debug, small_heads):
+    check(training(LanguageModel, options={"defer_outputs": False}), debug, 1e-4)
+    assert "defer_outputs is off" in reasons("not_chunked")
+
+
+@pytest.mark.parametrize(
+    ("width", "classes", "reason"),
+    [(WIDTH, 1024, "too small"), (128, 16384, "would take more memory"), (WIDTH, 100, ""), (512, 1000, "")],
+)
+def test_a_small_head_stays_whole_and_a_narrow_one_is_not_mentioned(debug, width, classes, reason):
+    check(training(lambda: LanguageModel(returned=False, width=width, classes=classes)), debug, 1e-4)
+    assert counts("chunked_forwards") == [0]
+    assert reason in reasons("not_chunked") and bool(reason) == bool(reasons("not_chunked"))
+
+
+def test_the_report_names_a_head_that_goes_by_chunks(debug, small_heads):
+    settled(debug, LanguageModel())()[0].backward()
+    assert "computed the loss of head.weight by chunks in 1 forward" in str(lazybwd.explain())
+    assert not reasons("not_chunked")
