@@ -1,4 +1,4 @@
-"""The ways to run one task's step: eager, stock, the tested backend, by hand, and the limit."""
+"""The ways to run one task's step: eager, stock, the tested backend, by hand, the limit, and the task's rewrites."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ EAGER, STOCK, TESTED, BY_HAND, LIMIT = "eager", "stock", "tested", "by hand", "l
 def roles(task: Task) -> list[str]:
     if task.higher_order:
         return [EAGER, TESTED, LIMIT]
-    return [EAGER, TESTED, STOCK, *([BY_HAND] if task.by_hand else [])]
+    return [EAGER, TESTED, STOCK, *([BY_HAND] if task.by_hand else []), *task.rewrites]
 
 
 def backend_of(role: str, settings: Settings) -> str:
@@ -87,6 +87,9 @@ class Contender:
         if self.role == EAGER:
             return model
         arguments = compile_arguments(self.role, self.settings)
+        if self.role in self.task.rewrites:
+            self._read = everything
+            return self.task.rewrites[self.role](self.task, partial(torch.compile, **arguments))
         if self.role == BY_HAND:
             self.task.call_once()  # Behind a graph break, the edit would not reach the work that it is meant to drop.
             model = self.task.edited(model) if self.task.edited else ByHand(model, self.task.read)

@@ -63,10 +63,10 @@ def _take_steps(runner: Contender, steps: int) -> WarmUp:
 def _warm_up(runner: Contender) -> tuple[dict[str, Any], WarmUp | None]:
     """Take a contender to its steady state. Returns the columns that tell of it, and its steps if they were timed."""
     if runner.role == EAGER:
-        meters.time_steps(runner, EAGER_WARMUP * runner.task.cycle)
-        return {}, None
+        return {}, None  # It has nothing to compile, and `measure` takes its first steps.
     before, steps = compiler.counts(), warmup_steps(runner.task, runner.settings)
-    if not runner.settings.compile_rounds:
+    # Rewrites share compiled code with each other, so their compile times would mean nothing.
+    if not runner.settings.compile_rounds or runner.role in runner.task.rewrites:
         with compiler.own_dynamo_state():
             meters.time_steps(runner, steps)
         return dict(compiler.counts_since(before)), None
@@ -118,13 +118,15 @@ def _ratio(a: float | None, b: float | None) -> float | None:
 
 
 def warmed_up(task: Task, settings: Settings, blank: Row) -> tuple[list[Contender], dict[str, Row], dict[str, WarmUp]]:
-    """The contenders in their steady state, and by role a row for each, filled in from `blank`, and its warm-up."""
+    """The contenders with nothing left to compile, and by role each one's row, made from `blank`, and its warm-up."""
     if settings.compile_rounds:
         compiler.pay_one_off_costs(task, settings)
-    runners = [contender(role, task, settings) for role in roles(task)]
-    rows, warm_ups = {}, {}
-    for runner in runners:
+    runners, rows, warm_ups = [], {}, {}
+    # Other processes may be compiling on the same GPU, so each model is made late and cached memory is given back.
+    for role in roles(task):
+        runners.append(runner := contender(role, task, settings))
         columns, warm_up = _warm_up(runner)
+        torch.cuda.empty_cache()
         rows[runner.role] = replace(blank, contender=runner.role, backend=backend_of(runner.role, settings), **columns)
         if warm_up:
             warm_ups[runner.role] = warm_up
@@ -135,6 +137,8 @@ def measure(
     task: Task, settings: Settings, runners: list[Contender], rows: dict[str, Row], warm_ups: dict[str, WarmUp]
 ) -> list[Row]:
     """Completes what `warmed_up` began. `runners` is emptied."""
+    # Eager needs the most memory, so it has waited until no other process is using the device.
+    meters.time_steps(next(runner for runner in runners if runner.role == EAGER), EAGER_WARMUP * task.cycle)
     # A full collection of what the compilers left would land in somebody's sample.
     gc.freeze()
     try:

@@ -1,5 +1,6 @@
 """Performance rows as a picture: one line a workload, one panel a measure."""
 
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
 
 from models.rows import Row
-from models.table import by_workload, label
+from models.table import by_workload, label, rewrites
 
 PANELS = {
     "step_speedup": "Step speedup\n(right is better)",
@@ -22,17 +23,18 @@ STYLES = {
     "tested": ("#0072b2", "o", 0.0),
 }
 """Colour, marker and offset from the workload's line."""
+REWRITE_STYLES = (("#d55e00", "^", 0.2), ("#cc79a7", "v", -0.3), ("#000000", "+", 0.35))
 
 
 def plot(rows: Iterable[Row], path: Path) -> None:
     results = by_workload(rows)
     figure = Figure(figsize=(13, 1.9 + 0.32 * len(results)), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharey=True)
-    legend = {}
+    legend, styles = {}, dict(zip(rewrites(results), itertools.cycle(REWRITE_STYLES))) | STYLES
     for axes, (column, title) in zip(panels, PANELS.items()):
         axes.axvline(1, color="black", linewidth=0.8)
         for line, result in enumerate(results):
-            for contender, (colour, marker, offset) in STYLES.items():
+            for contender, (colour, marker, offset) in styles.items():
                 row = result.get(contender)
                 if row is None or contender == row.baseline or not (value := getattr(row, column)):
                     continue

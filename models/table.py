@@ -8,6 +8,8 @@ from models.rows import Row
 MIB_PER_GB = 1e9 / 2**20
 Result = dict[str, Row]
 """One workload's rows, by contender."""
+USUAL = ("eager", "stock", "tested", "by hand", "limit")
+"""Any other contender is one of its workload's rewrites."""
 
 LEGEND = (
     "Step and backward are speedups (higher is better). Memory and compile time are shares of the baseline's (lower is "
@@ -28,6 +30,10 @@ def by_workload(rows: Iterable[Row]) -> list[Result]:
     for row in rows:
         results.setdefault((row.dev, row.name, row.flags), {})[row.contender] = row
     return list(results.values())
+
+
+def rewrites(results: Iterable[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result if name not in USUAL))
 
 
 def label(row: Row) -> str:
@@ -67,7 +73,7 @@ def _other(row: Row | None) -> str:
     return " / ".join(filter(None, [_number(row.step_speedup, "x"), _number(row.peak_ratio), _number(row.held_ratio)]))
 
 
-def _performance_line(result: Result) -> list[str]:
+def _performance_line(result: Result, others: list[str]) -> list[str]:
     row = result["tested"]
     return [
         label(row),
@@ -80,30 +86,34 @@ def _performance_line(result: Result) -> list[str]:
         _compile_time(row.settle_latency, row.settle_ratio, row.settle_ratio_low, row.settle_ratio_high),
         _other(result.get("eager") if row.baseline != "eager" else None),
         _other(result.get("by hand") or result.get("limit")),
+        *(_other(result.get(name)) for name in others),
         _notes(row),
     ]
 
 
-def _mean_line(group: str, rows: list[Row]) -> list[str]:
+def _mean_line(group: str, rows: list[Row], others: list[str]) -> list[str]:
     def mean(column: str, suffix: str = "") -> str:
         values = [getattr(row, column) for row in rows]
         return _number(statistics.geometric_mean(values), suffix) if all(values) else ""
 
     speed = [mean("step_speedup", "x"), mean("backward_speedup", "x")]
     shares = [mean("peak_ratio"), mean("held_ratio"), mean("compile_ratio"), mean("settle_ratio")]
-    return [f"**{group}**, geometric mean of {len(rows)}", rows[0].baseline, *speed, *shares, "", "", ""]
+    return [f"**{group}**, geometric mean of {len(rows)}", rows[0].baseline, *speed, *shares, *[""] * (3 + len(others))]
 
 
 def performance_table(rows: Iterable[Row]) -> str:
     header = ["Workload", "Baseline", "Step", "Backward", "Peak memory", "Held for backward", "Cold compile"]
-    header += ["Compile to steady state", "Eager: step / peak / held", "By hand or limit: step / peak / held", "Notes"]
+    header += ["Compile to steady state", "Eager: step / peak / held", "By hand or limit: step / peak / held"]
     results = by_workload(rows)
+    others = rewrites(results)
+    header += [*(f"{name}: step / peak / held" for name in others), "Notes"]
     groups: dict[str, list[Row]] = {}
     for row in (result["tested"] for result in results):
         if row.status == "ok" and row.group in ("layouts", "control", "higher_order"):
             groups.setdefault(label(Row(row.dev, row.group, flags=row.flags)), []).append(row)
-    means = [_mean_line(group, members) for group, members in groups.items() if len(members) > 1]
-    return f"{markdown(header, [*map(_performance_line, results), *means])}\n\n{LEGEND}"
+    lines = [_performance_line(result, others) for result in results]
+    lines += [_mean_line(group, members, others) for group, members in groups.items() if len(members) > 1]
+    return f"{markdown(header, lines)}\n\n{LEGEND}"
 
 
 def accuracy_table(rows: Iterable[Row]) -> str:

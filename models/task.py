@@ -1,7 +1,7 @@
 """A model with its data and its loss: what every contender is given."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +42,11 @@ class ByHand(nn.Module):
         return self.read(self.model(*args, **kwargs))
 
 
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+Rewrite = Callable[["Task", Compile], Callable[..., Any]]
+"""From a contender's own task and stock's `torch.compile`, makes a forward that returns what `Task.read` would pick."""
+
+
 @dataclass(frozen=True)
 class Task:
     model: nn.Module
@@ -55,6 +60,10 @@ class Task:
     """The model returns more than `read` picks, so editing it by hand would gain something."""
     edited: Callable[[Any], nn.Module] | None = None
     """Makes that edit, for a model that has `blocks`."""
+    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
+    """Further contenders, by name."""
+    unread_outputs: bool = False
+    """Some outputs are there to be left unread, though the task has no contender by hand."""
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
     """Compile these parts of the model one by one, instead of the whole."""
     before_step: Callable[[Any], None] | None = None
