@@ -66,7 +66,8 @@ class _Recorder:
         self._in_hooks: Results = {}
         self._runner = Contender(role, task, settings, self._keep_gradient)
 
-    def _keep_outputs(self, micro_batch: int, tree: Any) -> None:
+    def _keep_outputs(self, micro_batch: int, reads_all: bool, outputs: Any) -> None:
+        tree = outputs if reads_all else self._runner.task.read(outputs)
         which = f" of micro-batch {micro_batch + 1}" if len(self._runner.micro_batches) > 1 else ""
         for path, leaf in tree_flatten_with_path(tree)[0]:
             if isinstance(leaf, Tensor):
@@ -78,15 +79,26 @@ class _Recorder:
             keys = (f"the gradient of {name} in call {call} of its hook" for call in itertools.count(1))
             self._in_hooks[next(key for key in keys if key not in self._in_hooks)] = parameter.grad.clone()
 
-    def step(self, reads_outputs: bool) -> tuple[Results, Results]:
-        """The outputs, those that the loss ignores too, and the gradients: as hooks saw them, and as they are left."""
+    def step(self, reads_outputs: list[bool]) -> tuple[Results, Results]:
+        """The outputs, and the gradients: as hooks saw them, and as they are left.
+
+        `reads_outputs` says for each micro-batch whether to include the outputs that the loss ignores.
+        """
         runner, self._outputs, self._in_hooks = self._runner, {}, {}
         for micro_batch in runner.micro_batches:
-            observe = partial(self._keep_outputs, micro_batch) if reads_outputs else None
+            observe = partial(self._keep_outputs, micro_batch, reads_outputs[micro_batch])
             runner.backward(runner.forward(micro_batch, observe))
         left = {f"the gradient of {name}": gradient for name, gradient in runner.gradients().items()}
         runner.finish()
         return self._outputs, self._in_hooks | left
+
+
+def _reads_outputs(task: Task, step: int, steps: int) -> list[bool]:
+    """Outputs that were always read would never be deferred, so only the first two and last two forwards read them."""
+    if not (task.by_hand or task.unread_outputs):
+        return [True] * task.micro_batches
+    first, total = step * task.micro_batches, steps * task.micro_batches
+    return [not 2 <= forward < total - 2 for forward in range(first, first + task.micro_batches)]
 
 
 def check(task: Task, settings: Settings, blank: Row) -> list[Row]:
@@ -98,8 +110,7 @@ def check(task: Task, settings: Settings, blank: Row) -> list[Row]:
     ]
     before, worst, reason = compiler.counts(), 0.0, ""
     for step in range(steps := warmup_steps(task, settings)):
-        # Outputs that were read at every step would never be deferred.
-        reads_outputs = not task.by_hand or not 2 <= step < steps - 2
+        reads_outputs = _reads_outputs(task, step, steps)
         for got, eager, exact in zip(*(runner.step(reads_outputs) for runner in runners)):
             share, words = worst_error(got, eager, exact)
             if share > worst:
