@@ -62,6 +62,7 @@ def counts() -> dict[str, int]:
         "unique_graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": sum(counters["graph_break"].values()),
         **{name: stats[name] for name in ("fallbacks", "plans", "variants", "replays", "copies")},
+        "chunked_forwards": stats.get("chunked_forwards", 0),
     }
 
 

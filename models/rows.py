@@ -77,6 +77,8 @@ class Row:
     """Over stock's in the same round."""
     settle_ratio_low: float | None = None
     settle_ratio_high: float | None = None
+    chunked_forwards: int | None = None
+    """Forwards that ran a loss head by chunks."""
 
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:

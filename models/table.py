@@ -52,6 +52,10 @@ def _number(value: float | None, suffix: str = "") -> str:
     return "" if value is None else f"{value:.2f}{suffix}"
 
 
+def _count(value: int | None) -> str:
+    return "" if value is None else str(value)
+
+
 def _spread(median: float | None, low: float | None, high: float | None) -> str:
     return "" if median is None else f"{median:.2f}x ({low:.2f}-{high:.2f})"
 
@@ -117,5 +121,7 @@ def performance_table(rows: Iterable[Row]) -> str:
 
 
 def accuracy_table(rows: Iterable[Row]) -> str:
-    lines = [[label(row), row.accuracy, _number(row.error_ratio), _notes(row)] for row in rows]
-    return markdown(["Workload", "Accuracy", "Worst error / allowed", "Notes"], lines)
+    lines = [
+        [label(row), row.accuracy, _number(row.error_ratio), _count(row.chunked_forwards), _notes(row)] for row in rows
+    ]
+    return markdown(["Workload", "Accuracy", "Worst error / allowed", "Chunked forwards", "Notes"], lines)
