@@ -4,12 +4,22 @@ import pkgutil
 from functools import partial
 
 from models.settings import Settings
-from models.suites import gpu, higher_order, huggingface, huggingface_any, layouts, self_supervised, timm_models
+from models.suites import (
+    gpu,
+    head_families,
+    heads,
+    higher_order,
+    huggingface,
+    huggingface_any,
+    layouts,
+    self_supervised,
+    timm_models,
+)
 from models.task import Task, Workload
 
 WORKLOADS = {
     workload.name: workload
-    for module in (layouts, huggingface, timm_models, self_supervised, higher_order, gpu)
+    for module in (layouts, huggingface, heads, head_families, timm_models, self_supervised, higher_order, gpu)
     for workload in module.WORKLOADS
 }
 SUITES = ("huggingface", "timm", "layouts", "higher_order")

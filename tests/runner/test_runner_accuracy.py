@@ -1,15 +1,30 @@
 """The accuracy check can fail, and real models pass it."""
 
+from dataclasses import replace
+
 import pytest
 import runner_workloads
 import torch
+from torch import nn
 
+import lazybwd
 from models import accuracy, suites
+from models.contenders import TESTED, Contender
 from models.rows import Row
 from models.settings import Settings
+from models.task import Batch, Task, regression
 
-QUICK = ["small_llama_hidden_states", "small_clip_penultimate", "small_resnet_features"]
+QUICK = ["small_llama_hidden_states", "small_clip_penultimate", "small_resnet_features", "head_nanogpt"]
 EVERY = [name for name, workload in suites.WORKLOADS.items() if workload.group == "accuracy"]
+
+
+class WideSecondHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.wide = nn.Linear(32, 4), nn.Linear(32, 512)
+
+    def forward(self, x):
+        return self.main(x), self.wide(x)
 
 
 def verdict(name, **settings):
@@ -43,3 +58,31 @@ def test_an_error_well_beyond_eagers_fails():
     results = [{"gradient": tensor} for tensor in (exact.float() * 1.001, exact.float(), exact)]
     assert accuracy.worst_error(*results)[0] > 1
     assert accuracy.worst_error(results[1], *results[1:])[0] < 1
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2, 4])
+def test_unread_outputs_are_deferred_and_then_compared(micro_batches):
+    settings = Settings("lazybwd_eager")
+    batches = [Batch((torch.randn(1024, 32),), target=torch.randn(1024, 4)) for _ in range(micro_batches)]
+    task = Task(WideSecondHead(), batches, regression, lambda outputs: outputs[0])
+    task = replace(task, unread_outputs=True, micro_batches=micro_batches)
+    (row,) = accuracy.check(task, settings, Row("cpu", ""))
+    assert row.accuracy == "pass", row.reason
+    assert lazybwd.stats()["deferred_forwards"] > lazybwd.stats()["deferred_computed"] > 0
+
+
+def test_what_the_loss_reads_is_compared_while_the_other_outputs_are_left_unread(monkeypatch):
+    def off_in_the_fifth_step(runner):
+        def forward(x):
+            main, other = runner.task.model(x)
+            return main + (runner.role == TESTED and runner.steps == 4), other
+
+        return forward
+
+    monkeypatch.setattr(Contender, "_compile", off_in_the_fifth_step)
+    settings = Settings("lazybwd_eager")
+    # The gradients of a sum do not depend on its value.
+    task = replace(runner_workloads.two_heads(settings), loss=lambda main, _: main.sum())
+    (row,) = accuracy.check(task, settings, Row("cpu", ""))
+    assert row.accuracy == "fail_accuracy"
+    assert row.reason.startswith("step 5: output is off")

@@ -51,7 +51,7 @@ def test_workloads_are_chosen_by_suite_and_pattern():
 
     assert chosen("--suite", "higher_order") == ["burgers_pinn", "force_matching", "r1_penalty"]
     assert chosen("-k", "^llama", "-x", "lora|blocks|tion$|hooks|graph") == ["llama_hidden_states", "llama_labels"]
-    assert all(name.startswith("small_") for name in chosen("--accuracy"))
+    assert all(name.startswith(("small_", "head_")) for name in chosen("--accuracy"))
 
 
 @pytest.mark.parametrize(
