@@ -19,7 +19,7 @@ from models.gpu_check.parts import Part, parts
 from models.settings import Settings, positive, regex
 from models.table import accuracy_table, label, performance_table
 
-NEEDED = ("pytest", "transformers", "timm", "tqdm")
+NEEDED = ("pytest", "transformers", "peft", "timm", "tqdm")
 SLOWEST = 0.98
 """Of stock's speed. A slower row is pointed out, and is no failure: a time is too noisy for that."""
 ENTRY_POINTS = """[torch_dynamo_backends]

@@ -1,6 +1,6 @@
 """What is run, most important first. A new workload is one more `Job`.
 
-No part may take more than 8 minutes, nor all together more than 25.
+No part may take more than 8 minutes, nor all together more than 30.
 """
 
 from dataclasses import dataclass, field
@@ -38,12 +38,21 @@ def parts(small: bool) -> list[Part]:
         Job("small_llama_accumulation", amp),
         # In bf16, rounding would hide a weight that was stepped while the backward still had to read it.
         Job("small_llama_optimizer_in_hooks"),
+        Job("head_gemma", amp),
+        Job("head_bert", amp),
     )
     models = (
         Job("gpu_llama_labels", bfloat16),
         Job("gpu_bert", amp),
         Job("gpu_vit", amp),
         Job("gpu_resnet", {**amp, "channels_last": True}),
+    )
+    rounds = {"repeat": 2 if small else 10}  # These have up to six contenders to time.
+    heads = (
+        Job("gpu_head_instruction_tuning", {**bfloat16, **rounds}),
+        Job("gpu_head_lora", {**bfloat16, **rounds}),
+        Job("gpu_head_masked_lm", {**amp, **rounds}),
+        Job("gpu_head_pretraining", {**bfloat16, **rounds}),
     )
     strided = (
         *(Job(name, layouts) for name, workload in suites.WORKLOADS.items() if workload.group == "layouts"),
@@ -61,6 +70,7 @@ def parts(small: bool) -> list[Part]:
         Part("tests", 4),
         Part("accuracy", 4, accuracy, accuracy=True),
         Part("models", 8, models),
+        Part("heads", 5, heads),
         Part("layouts", 4, strided),
         Part("more", 5, more),
     ]

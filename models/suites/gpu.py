@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from models.settings import Settings
-from models.suites import huggingface, timm_models
+from models.suites import heads, huggingface, timm_models
 from models.suites.huggingface import Size, encoder
 from models.task import Task, Workload, classification
 
@@ -19,6 +19,11 @@ WIDE_LLAMA = Size(
 )
 """Half of those layers, to compile within a short part's time, and a vocabulary that does not outweigh them."""
 BERT = Size(encoder(12, 768, 12, 3072), 32, 512, "google-bert/bert-base-uncased")
+SHALLOW_LLAMA = Size({**LLAMA.config, "num_hidden_layers": 4}, 4, 2048)
+"""A quarter of Llama 3.2 1B's layers, so that three such workloads compile side by side in the time and the memory.
+
+The head is then half of the matmuls, where in the whole model it is a fifth.
+"""
 SMALL_BERT = Size(huggingface.SMALL_TEXT, 2, 16)
 
 
@@ -42,12 +47,18 @@ _IMAGENET: tuple[int, int, dict[str, Any]] = (128, 224, {})
 _SMALL_VIT = (2, 32, {**timm_models.PATCHES, "depth": 1, "num_heads": 2})
 _WIDE_LLAMAS = (WIDE_LLAMA, huggingface.SMALL_WIDE_LLAMA)
 _STUDENTS = (replace(LLAMA, config={**LLAMA.config, "num_hidden_layers": 4}), huggingface.SMALL_LLAMA)
+_SMALL_HEAD = encoder(1, 32, 2, 128, vocab_size=512, tie_word_embeddings=True)
+_HEAD_LLAMAS = (SHALLOW_LLAMA, Size(_SMALL_HEAD, 16, 64))
 WORKLOADS = [
     _workload("gpu_llama_labels", "huggingface", huggingface.labels, LLAMA, huggingface.SMALL_LLAMA),
     _workload("gpu_llama_hidden_states", "huggingface", huggingface.embeddings, LLAMA, huggingface.SMALL_LLAMA),
     _workload("gpu_llama_distillation", "huggingface", huggingface.distillation, *_STUDENTS),
     _workload("gpu_llama_accumulation", "huggingface", huggingface.accumulation, *_WIDE_LLAMAS),
     _workload("gpu_llama_optimizer_in_hooks", "huggingface", huggingface.optimizer_in_hooks, *_WIDE_LLAMAS),
+    _workload("gpu_head_instruction_tuning", "huggingface", heads.instruction_tuning, *_HEAD_LLAMAS),
+    _workload("gpu_head_lora", "huggingface", heads.lora, *_HEAD_LLAMAS),
+    _workload("gpu_head_masked_lm", "huggingface", heads.masked_lm, BERT, Size(_SMALL_HEAD, 16, 64)),
+    _workload("gpu_head_pretraining", "huggingface", heads.pretraining, *_HEAD_LLAMAS),
     _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),
     _workload("gpu_vit", "timm", partial(_classifier, "vit_base_patch16_224"), _IMAGENET, _SMALL_VIT),
     _workload("gpu_resnet", "timm", partial(_classifier, "resnet50"), _IMAGENET, (2, 64, timm_models.SMALL_RESNET)),

@@ -112,7 +112,7 @@ def test_nobody_is_timed_while_another_process_compiles(tmp_path):
 def test_the_parts_fit_their_time_limits():
     every = parts.parts(small=False)
     assert max(part.minutes for part in every) <= 8
-    assert sum(part.minutes for part in every) <= 25
+    assert sum(part.minutes for part in every) <= 30
     assert [part.name for part in every[:3]] == ["tests", "accuracy", "models"]
 
 
@@ -122,6 +122,10 @@ def test_the_parts_fit_their_time_limits():
         ("gpu_llama_labels", 1236, 4096),
         ("gpu_llama_accumulation", 618, 1024),
         ("gpu_llama_optimizer_in_hooks", 618, 1024),
+        ("gpu_head_instruction_tuning", 506, 8192),
+        ("gpu_head_lora", 506, 8192),
+        ("gpu_head_masked_lm", 110, 32 * 512),
+        ("gpu_head_pretraining", 506, 8192),
         ("gpu_bert", 109, 32 * 512),
         ("gpu_vit", 87, 128 * 3 * 224 * 224),
         ("gpu_resnet", 26, 128 * 3 * 224 * 224),
