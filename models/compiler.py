@@ -61,8 +61,7 @@ def counts() -> dict[str, int]:
     return {
         "unique_graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": sum(counters["graph_break"].values()),
-        **{name: stats[name] for name in ("fallbacks", "plans", "variants", "replays", "copies")},
-        "chunked_forwards": stats.get("chunked_forwards", 0),
+        **{name: stats[name] for name in ("fallbacks", "plans", "variants", "replays", "copies", "chunked_forwards")},
     }
 
 

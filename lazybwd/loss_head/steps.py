@@ -13,7 +13,7 @@ from lazybwd._torch.fx.shapes import is_same_size
 from lazybwd.loss_head.kernel import CAPS
 
 RESHAPES = {"view": "reshape", "reshape": "reshape", "flatten": "flatten"}
-VIEWS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "getattr"}
+VIEWS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT", "getattr"}
 VIEWS |= {"getitem", "narrow", "select", "squeeze", "unsqueeze"}
 COPIES = {"contiguous", "clone", "float", "double", "to", "type", "type_as"}
 PRODUCTS = {"mul", "imul", "mul_", "multiply"}

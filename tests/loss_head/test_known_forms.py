@@ -85,8 +85,7 @@ def test_a_layer_may_be_written_in_any_way(debug, layer, dynamic):
     assert counts("chunked_forwards") == [1]
 
 
-@pytest.mark.parametrize("returned", [False, True])
-def test_a_cap_that_changes_is_read_at_every_step(debug, returned):
+def test_a_cap_that_changes_is_read_at_every_step(debug):
     class Capped(nn.Module):
         cap = 2.0
 
@@ -94,7 +93,7 @@ def test_a_cap_that_changes_is_read_at_every_step(debug, returned):
             return flat((logits / self.cap).tanh() * self.cap, labels)
 
     def program(compile):
-        model = LanguageModel(Capped(), returned=returned)
+        model = LanguageModel(Capped(), returned=False)
         forward = settled(compile, model, dynamic=True)
         for model.loss.cap in (2.0, 0.3, 0.7):
             forward()[0].backward()

@@ -17,7 +17,9 @@ def retained(model, forward):
 
 
 def two_in_flight(model, forward):
-    (forward()[0] - 2 * forward()[0]).backward()
+    """Logits are deferred only in as many forwards as the last steps had."""
+    for second in (forward.compiled, forward):
+        (forward()[0] - 2 * second(*model.batch())[0]).backward()
 
 
 def scaled_in_place(model, forward):
@@ -55,9 +57,8 @@ def no_label(model, forward):
     return loss.nan_to_num(7)
 
 
-def labels_refilled(model, forward):
-    ids, labels = model.batch()
-    loss = forward(ids, labels.t().contiguous().t())[0]
+def bias_changed(model, forward):
+    loss = forward()[0]
     model.head.bias.data.add_(torch.randn(CLASSES))
     loss.backward()
 
@@ -70,7 +71,7 @@ def backward_twice(model, forward):
 
 
 EVENTS = [retained, two_in_flight, scaled_in_place, only_some_gradients, second_order, batched_tangents]
-EVENTS += [backward_under_autocast, one_label, no_label, backward_twice]
+EVENTS += [backward_under_autocast, one_label, no_label, bias_changed, backward_twice]
 
 
 def after(event, loss="mean", **keywords):

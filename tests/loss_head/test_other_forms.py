@@ -130,7 +130,8 @@ def test_logits_that_are_read_at_every_step_stay_whole(debug, small_heads):
     assert "its logits are returned" in reasons("not_chunked")
 
 
-def test_a_loss_that_is_only_logged_gets_no_early_gradient(debug, small_heads):
+def test_a_loss_that_is_only_logged_gets_no_early_gradient(debug, small_heads, monkeypatch):
+    monkeypatch.setattr("lazybwd.planning.worth.LEAST_FLOPS_DEFERRED", 0)
     model = LanguageModel()
     forward = debug(lambda *batch: (*model(*batch), model.embed.weight.sin()))
     for _ in range(3 * STEPS):

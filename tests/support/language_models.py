@@ -86,6 +86,7 @@ def settled(compile, model, **arguments):
         assert compile is eager or counts("chunked_forwards") > before, "the head did not go by chunks"
         return outputs
 
+    by_chunks.compiled = forward
     return by_chunks
 
 
