@@ -12,7 +12,7 @@ from lazybwd.loss_head.kernel import KERNELS, row_stride
 HIDDEN, WEIGHT, BIAS = 1, 2, 4
 """A bit for each gradient."""
 
-_CPU_ROWS, _DEVICE_ROWS = (128, 512), (2048, 4096)
+_CPU_ROWS, _DEVICE_ROWS = (256, 512), (2048, 4096)
 """The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
 _MOST_ELEMENTS = 2**30
 """So that a kernel's indices fit in 32 bits."""
@@ -20,9 +20,9 @@ _MOST_ROUNDED_SUMS = 4
 """Up to so many chunks add into a bfloat16 gradient. More would make its error grow, so they add up in float32."""
 
 
-def rows_per_chunk(rows: int, classes: int, width: int, device: torch.device) -> int:
+def rows_per_chunk(rows: int, classes: int, device: torch.device) -> int:
     least, most = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
-    return max(4, min(max(least, min(rows // 4, width)), most, _MOST_ELEMENTS // row_stride(classes)))
+    return max(4, min(max(least, rows // 4), most, _MOST_ELEMENTS // row_stride(classes)))
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -62,7 +62,7 @@ def _head(
     (classes, width), precision = weight.shape, weights.dtype
     operators.ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
     used = len(labels) if count is None else int(count)
-    chunks = -(-used // rows_per_chunk(len(labels), classes, width, hidden.device))
+    chunks = -(-used // rows_per_chunk(len(labels), classes, hidden.device))
     summed_in = wide(weight_dtype) if chunks > _MOST_ROUNDED_SUMS else weight_dtype
     losses, for_hidden, for_weight, for_bias = _results(hidden, weight, weights, wanted, summed_in)
     for each in (losses, for_hidden, for_bias, *([] if chunks else [for_weight])):
@@ -79,8 +79,9 @@ def _head(
             its_rows = rows[read]
             states, logits = hidden.index_select(0, its_rows), buffer[: len(read)]
             torch.mm(states, weight.t(), out=logits)
-            function = KERNELS[kernel].function(len(read), classes, bool(wanted))
-            losses.index_copy_(0, places, function(logits, labels[read], weights[read], *more)[0][:size])
+            losses.index_copy_(
+                0, places, KERNELS[kernel](bool(wanted), logits, labels[read], weights[read], *more)[:size]
+            )
             gradient = logits[:size]
             if wanted & HIDDEN:
                 product = _product(for_hidden.new_empty(size, width), gradient, weight, adds=False)

@@ -20,11 +20,13 @@ CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] =
 """Each soft cap, with its derivative in terms of its value."""
 
 _ALIGNMENT = 64
+_CPU_BLOCK = 32
+"""A CPU's kernel has a temporary of its input's size, and passes over both. So few rows stay in the cache."""
 
 
 def row_stride(classes: int) -> int:
-    """cuBLAS has its fast kernels only for aligned rows, and a vocabulary such as GPT-2's is odd."""
-    return -(-classes // _ALIGNMENT) * _ALIGNMENT
+    """cuBLAS has its fast kernels only for aligned rows. An odd multiple keeps rows apart in a CPU's cache."""
+    return (-(-classes // _ALIGNMENT) | 1) * _ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,19 @@ class Kernel:
         self.formula, self._settings = formula, settings.for_a_kernel()
         self._compiled: dict[tuple[int, bool], list[tuple[Guard, Callable[..., Any]]]] = {}
 
-    def function(self, rows: int, classes: int, with_gradient: bool) -> Callable[..., Any]:
+    def __call__(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
+        """As `Formula.losses`, for two rows or more."""
+        count = self._blocks(len(logits))
+        blocks = zip(*(each.tensor_split(count) for each in (logits, labels, weights)))
+        return torch.cat([self._function(*block[0].shape, with_gradient)(*block, *more)[0] for block in blocks])
+
+    def prepare(self, rows: int, classes: int, with_gradient: bool) -> None:
+        self._function(rows // self._blocks(rows), classes, with_gradient)
+
+    def _blocks(self, rows: int) -> int:
+        return -(-rows // _CPU_BLOCK) if self.formula.device.type == "cpu" else 1
+
+    def _function(self, rows: int, classes: int, with_gradient: bool) -> Callable[..., Any]:
         """One compile serves every number of rows from two up, unless Inductor has assumed something of it."""
         losses = functools.partial(self.formula.losses, with_gradient)
         if not self._settings.inductor:

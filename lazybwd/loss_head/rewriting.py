@@ -40,13 +40,12 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     is_scaled, smoothing = bool(path.cap or path.scales[0]), float(head.arguments["label_smoothing"])
     formula = kernel.Formula(logits.dtype, precision, logits.device, bool(path.biases), is_scaled, path.cap, smoothing)
     name = kernel.register(formula, settings)
-    labels, width = example(head.arguments["target"]).numel(), example(head.linear.hidden).shape[-1]
-    labels, classes, width = (hint(each) or 0 for each in (labels, logits.shape[-1], width))
-    rows = chunks.rows_per_chunk(labels, classes, width, logits.device)
+    labels, classes = (hint(each) or 0 for each in (example(head.arguments["target"]).numel(), logits.shape[-1]))
+    rows = chunks.rows_per_chunk(labels, classes, logits.device)
     is_trained = any(example(each).requires_grad for each in (head.linear.weight, *path.biases))
     is_late = is_trained and head.arguments["reduction"] == "none" and not head.summing
     for with_gradient in {head.is_differentiable, head.is_differentiable and not is_late}:
-        kernel.KERNELS[name].function(rows, classes, with_gradient)
+        kernel.KERNELS[name].prepare(rows, classes, with_gradient)
     return name
 
 
@@ -62,6 +61,7 @@ def _replace(head: Head, twins: dict[Node, Node], kernel_name: str, skips_rows: 
     def replace(node: Node, new: Node) -> None:
         twins[node].replace_all_uses_with(new)
         graph.erase_node(twins[node])
+        new.meta.setdefault("example_value", example(node))  # AOTAutograd caches no call of a method without it.
         twins[node] = new
 
     weight = call(linear.node, torch.t, linear.weight) if linear.is_transposed else linear.weight
@@ -71,9 +71,7 @@ def _replace(head: Head, twins: dict[Node, Node], kernel_name: str, skips_rows: 
         if name in steps.RESHAPES:
             arguments = source, before, after, steps.RESHAPES[name], *node.args[1:]
             replace(node, call(node, calls.reshaped, *arguments, **node.kwargs))
-        elif name in steps.VIEWS:  # It goes on as it is, on the numbers of the rows.
-            twins[node].meta.pop("example_value")
-        else:
+        elif name not in steps.VIEWS:  # A view stays as it is, and views the numbers of the rows.
             replace(node, twins[source])
 
     target, result = head.arguments["target"], head.result

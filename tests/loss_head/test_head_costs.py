@@ -62,7 +62,7 @@ def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
     before = dict(counters["inductor"]), counts("plans", "variants")
     for labelled, length in ((1, LENGTH), (0.001, 333), (0, 2), (0.5, 417)):
         batch = model.batch(labelled, length)
-        assert memory(lambda: forward(*batch)[0].backward()).peak < 4 * BATCH * LENGTH * CLASSES / 6  # noqa: B023
+        assert memory(lambda: forward(*batch)[0].backward()).peak < 4 * BATCH * LENGTH * CLASSES / 3  # noqa: B023
     assert (dict(counters["inductor"]), counts("plans", "variants")) == before
 
 

@@ -8,6 +8,7 @@ Private APIs:
 - `CompiledFunction.compiled_bw`: where the `UncompiledBackward` is found again.
 - `AOTAutogradCache.make_entry`: the entry's backward is replaced with the `UncompiledBackward`.
 - `has_recomputable_rng_ops`, `must_recompute`: whether a checkpoint must save a generator's state.
+- `CppScheduling.can_fuse_vertical_outer_loop`: switched off for a kernel of our own.
 - `compile_fx(inner_compile=...)`, `aot_autograd`, `min_cut_rematerialization_partition`, `torch._functorch.config`.
 """
 
@@ -28,6 +29,7 @@ from torch._functorch import partitioners
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
@@ -74,7 +76,14 @@ def compile_apart(
     module: GraphModule, inputs: Sequence[Any], shapes: FreshShapes, settings: Settings, what: str
 ) -> Callable[..., Any]:
     """A graph of our own, without a backward. This may be called inside another compile, or inside an operator."""
-    with thread_state.as_at_the_top(), settings.compiling(shapes, what), settings.as_in_the_forward():
+    with (
+        thread_state.as_at_the_top(),
+        settings.compiling(shapes, what),
+        settings.as_in_the_forward(),
+        cached_apart(what),
+        # Inductor fails on a fused outer loop that also overwrites an input.
+        mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", lambda *_: False),
+    ):
         return frame.unwrap_disabled(compile_stock(module, inputs, settings))
 
 
