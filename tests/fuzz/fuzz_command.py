@@ -24,7 +24,7 @@ def parse(arguments):
     add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
     add("--first-seed", type=int, default=0, help="each program has the next seed (%(default)s)")
     add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
-    add("--no-habits", action="store_true", help="draw no accumulation, hooks, watchers or late reads")
+    add("--no-habits", action="store_true", help="draw no accumulation, hooks, watchers, late reads or heads")
     add("--jobs", type=int, default=1, help="processes to split the programs over")
     return parser.parse_args(arguments)
 
@@ -32,7 +32,7 @@ def parse(arguments):
 def run_seed(backend, habits, seed):
     torch.set_num_threads(1)
     try:
-        return check(with_reads(with_habits(draw(seed))) if habits else draw(seed), backend)
+        return check(with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed), backend)
     except Exception as error:
         raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
 
@@ -62,6 +62,7 @@ def summary(results):
         (sum(each.watched_an_output for each in coverages), "", "watched an output"),
         (sum(each.deferred for each in coverages), "", "deferred an output"),
         (sum(each.computed_late for each in coverages), "", "computed a deferred output"),
+        (sum(each.chunked for each in coverages), "", "computed a head by chunks"),
     ]
     return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)
 

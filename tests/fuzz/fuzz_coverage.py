@@ -14,7 +14,7 @@ class Coverage:
         self.added_in_place = False
         self.ran_in_stages = False
         self.watched_an_output = False
-        self.deferred = self.computed_late = False
+        self.deferred = self.computed_late = self.chunked = False
         self._regions = []
 
     def observe(self):
@@ -35,6 +35,7 @@ class Coverage:
         self.watched_an_output |= any(variant["watched_outputs"] for variant in called)
         self.deferred |= any(region["deferred_forwards"] for region in regions)
         self.computed_late |= any(region["deferred_computed"] for region in regions)
+        self.chunked |= any(region["chunked_forwards"] for region in regions)
         self._regions = regions
 
 

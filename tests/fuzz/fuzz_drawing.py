@@ -8,6 +8,7 @@ from fuzz_backwards import BACKWARDS, LOSSES
 from fuzz_batches import BATCHES
 from fuzz_comparison import EXACT, difference
 from fuzz_forwards import FORWARDS
+from fuzz_heads import with_a_head
 from fuzz_layers import LAYERS
 from fuzz_models import Architecture, Model, Node
 from fuzz_programs import Phase, Program, Write
@@ -23,10 +24,12 @@ ATTEMPTS = 6
 """How often a phase or a write is drawn again, while eager has no gradient to compare with."""
 
 
-def draw(seed):
+def draw(seed, heads=False):
     rng = random.Random(seed)
     (rows, width), forward = rng.choice(SHAPES), by_share(rng, FORWARDS)
     architecture, towers = draw_architecture(rng, width, FORWARDS[forward].runs_twice)
+    if heads:
+        architecture = with_a_head(seed, architecture, towers)
     program = Program(
         seed,
         architecture,
@@ -99,7 +102,7 @@ class PhaseDrawer:
         for name in [*tensors, *batches, *(f"output{index}" for index in self.outputs)]:
             self.families.setdefault(re.sub(r".*\.|\d", "", name), []).append(name)
         del self.families["stem"]
-        if "self.tied)" not in architecture.source() and not any(node.kind == "tied" for node in architecture.nodes):
+        if not any(node.kind.startswith("tied") for node in architecture.nodes):
             del self.families["tied"]
 
     def phases(self):

@@ -44,6 +44,7 @@ def with_feeding_outputs(rng, architecture):
         forms = [code.removeprefix(value) for code in outputs if re.match(rf"{value}\b", code)]
         aliases = [form for form in forms if form != ".square().mean()"]
         feeds = forms != aliases or any(node.argument == value for node in architecture.nodes)
+        feeds = feeds or any(code.endswith(f"({value})") for code in outputs)
         crosses = beyond and (forms != aliases or any(node.argument == value for node in beyond))
         if feeds and aliases in ([], [""]) and not crosses:
             values.append(value)

@@ -38,6 +38,8 @@ class LayerKind(NamedTuple):
 
 
 LAYERS = {}
+TIED_LOGITS = LayerKind(lambda p, x: x @ p.tied.t(), ("tied",), True)
+"""Only a head has it."""
 
 
 def layer(*tensors, repeatable=True):
@@ -51,8 +53,9 @@ def layer(*tensors, repeatable=True):
 class Layer(nn.Module):
     def __init__(self, kind, index, width, tied):
         super().__init__()
-        self.function, self.index = LAYERS[kind].function, index
-        for name in LAYERS[kind].tensors:
+        self.function, tensors, _ = TIED_LOGITS if kind == "tied_logits" else LAYERS[kind]
+        self.index = index
+        for name in tensors:
             if name in BUFFERS:
                 self.register_buffer(name, BUFFERS[name](width))
             else:

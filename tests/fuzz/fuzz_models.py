@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from fuzz_batches import BATCHES
+from fuzz_head_losses import HEAD_LOSSES
 from fuzz_layers import Layer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -51,7 +52,7 @@ class Model(nn.Module):
         self.stem = nn.Parameter(torch.rand(width) + 0.5)  # It is used outside the region, by computed batches.
         for index, node in enumerate(architecture.nodes):
             self.add_module(f"layer{index}", Layer(node.kind, index, width, self.tied))
-        namespace = {"__name__": __name__, "torch": torch, "F": F, "checkpoint": checkpoint}
+        namespace = {"__name__": __name__, "torch": torch, "F": F, "checkpoint": checkpoint, **HEAD_LOSSES}
         exec(architecture.source(), namespace)
         self.forward = namespace["forward"].__get__(self)
 

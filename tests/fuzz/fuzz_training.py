@@ -19,6 +19,7 @@ from fuzz_carried import Left, follow
 from fuzz_comparison import copies
 from fuzz_forwards import FORWARDS
 from fuzz_grads import GRADS, Former, GradAsTangent
+from fuzz_heads import any_head_by_chunks
 from fuzz_hooking import Hooking
 from fuzz_layers import noise_calls
 from fuzz_models import Model
@@ -82,6 +83,7 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
         torch._inductor.config.patch(fallback_random=True, emulate_precision_casts=program.autocast),
         thresholds(program.threshold),
         deferring(program.copied_weights),
+        any_head_by_chunks(),
     ):
         warnings.simplefilter("ignore", lazybwd.FallbackWarning)
         warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph|The \.grad attribute of a Tensor")

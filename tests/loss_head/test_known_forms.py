@@ -32,7 +32,7 @@ def test_a_loss_gives_eagers_value_and_gradients(debug, loss, returned):
     check(two_steps(lambda: LanguageModel(LOSSES[loss], returned=returned)), debug, 1e-4)
 
 
-@pytest.mark.parametrize("loss", ["sizes of the logits", "sliced logits", "capped", "masked", "squared by token"])
+@pytest.mark.parametrize("loss", ["its own sizes", "sliced logits", "capped", "masked", "squared by token"])
 @pytest.mark.parametrize("returned", [False, True])
 def test_a_loss_takes_dynamic_sizes(debug, loss, returned):
     check(two_steps(lambda: LanguageModel(LOSSES[loss], returned=returned), dynamic=True), debug, 1e-4)

@@ -39,7 +39,7 @@ LOSSES = {
     "classes in the middle": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
     "permuted and sliced": lambda z, y: F.cross_entropy(z.permute(1, 2, 0).contiguous()[1:], y.t()[1:]),
     "time first": lambda z, y: F.cross_entropy(z.transpose(0, 1).flatten(0, 1), y.t().flatten()),
-    "sizes of the logits": lambda z, y: F.cross_entropy(z.view(z.size(0) * z.size(1), -1), y.view(z.shape[0] * z.shape[1])),
+    "its own sizes": lambda z, y: F.cross_entropy(z.view(z.size(0) * z.size(1), -1), y.view(z.shape[0] * z.shape[1])),
     "a module": lambda z, y: nn.CrossEntropyLoss(ignore_index=3)(z.flatten(0, 1), y.flatten().clamp_min(3)),
     "nll_loss": lambda z, y: F.nll_loss(z.log_softmax(-1).view(-1, z.size(-1)), y.view(-1)),
     "nll_loss in the middle": lambda z, y: F.nll_loss(F.log_softmax(z.mT, dim=1, dtype=torch.float32), y),
@@ -53,7 +53,7 @@ LOSSES = {
     "a mean for each text": lambda z, y: (by_token(z, y).sum(1) / (1 + (y >= 0).sum(1))).mean(),
     "squared by token": lambda z, y: by_token(z, y).square().mean(),
     "squared and capped": lambda z, y: flat(z.tanh() * 3, y, reduction="none", label_smoothing=0.1).square().sum(),
-}  # fmt: skip
+}
 
 
 class LanguageModel(nn.Module):

@@ -3,9 +3,13 @@
 import functools
 
 import torch
+import torch.nn.functional as F
 import triton_stubs
-from triton_cases import TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
+from triton_cases import HEADS, TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
 from triton_harness import write_report
+
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd.loss_head.kernel import Kernel, row_stride
 
 ROWS = 24
 
@@ -29,7 +33,24 @@ def added_in_place():
     return {**report, "kernels": kernels}
 
 
+def head(formula, classes):
+    """The kernel of a head by chunks, beside autograd's gradient of PyTorch's own loss."""
+    logits, labels, weights = torch.randn(5, classes).to(formula.dtype), torch.randint(classes, (5,)), torch.rand(5)
+    bias, factors, exact = torch.randn(classes), torch.tensor([0.5, 3.0]), logits.float().clone().requires_grad_()
+    scores = exact + bias if formula.has_bias else exact
+    scores = (scores * 0.5).tanh() * 3 if formula.cap else scores
+    expected = F.cross_entropy(scores, labels, reduction="none", label_smoothing=formula.smoothing)
+    expected.backward(weights)
+    chunk = logits.new_empty(5, row_stride(classes))[:, :classes].copy_(logits)
+    more = [bias] * formula.has_bias + [factors] * formula.is_scaled
+    with triton_stubs.launches() as launches:
+        losses = Kernel(formula, Settings(True, None, {}))(True, chunk, labels, weights, *more)
+    torch.testing.assert_close((losses, chunk), (expected.detach(), exact.grad.to(formula.dtype)))
+    return {"kernels": [launch.kernel for launch in launches]}
+
+
 CASES = {
+    **{f"head, {name}": functools.partial(head, formula, 3001) for name, formula in HEADS.items()},
     "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in TANGENTS},
     **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in TANGENTS},

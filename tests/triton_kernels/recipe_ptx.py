@@ -2,12 +2,16 @@
 
 import functools
 import re
+from dataclasses import replace
 from unittest import mock
 
 import torch
 import triton_stubs
-from triton_cases import TANGENTS, accumulating, against_eager, flexible, normalised, pointwise, two_heads
+from triton_cases import HEADS, TANGENTS, accumulating, against_eager, flexible, normalised, pointwise, two_heads
 from triton_harness import write_report
+
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd.loss_head.kernel import Kernel
 
 ROWS = 4096
 """Enough for Inductor to give each thread four elements."""
@@ -49,7 +53,16 @@ def added_in_place():
     return {**report, "code": backward.code, "ptx": [kernel.ptx for kernel in backward.kernels]}
 
 
+def head(formula):
+    """The kernel of a head by chunks, for GPT-2's odd vocabulary."""
+    with triton_stubs.lowerings() as graphs:
+        Kernel(replace(formula, device=torch.device("cuda", 0)), Settings(True, None, {})).prepare(2048, 50_257, True)
+    (graph,) = graphs
+    return {"code": graph.code, "ptx": [kernel.ptx for kernel in graph.kernels]}
+
+
 CASES = {
+    **{f"head, {name}": functools.partial(head, formula) for name, formula in HEADS.items()},
     "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(lowered, pointwise, layout) for layout in TANGENTS},
     **{f"normalised, {layout}": functools.partial(lowered, normalised, layout) for layout in TANGENTS},

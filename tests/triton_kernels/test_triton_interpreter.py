@@ -1,7 +1,7 @@
 """Triton kernels run on CPU tensors in Triton's interpreter, behind `torch.compile(backend="lazybwd")`."""
 
 import pytest
-from triton_cases import TANGENTS
+from triton_cases import HEADS, TANGENTS
 from triton_harness import run_recipe
 
 ROWS_OF_16 = [16, 1]
@@ -75,3 +75,8 @@ def test_a_scatter_and_a_cast_each_add_into_grad_in_one_kernel(generated):
     result = generated["added in place"]
     assert result["added"] == ["table", "weight"]
     assert [[name[:7] for name in kernels] for kernels in result["kernels"]] == [["triton_"]] * 2
+
+
+@pytest.mark.parametrize("formula", HEADS)
+def test_a_heads_kernel_gives_the_losses_and_overwrites_the_logits_with_their_gradient(generated, formula):
+    assert {name[:7] for name in generated[f"head, {formula}"]["kernels"]} == {"triton_"}

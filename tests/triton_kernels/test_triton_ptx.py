@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from triton_cases import HEADS
 from triton_harness import run_recipe
 
 VECTORISED = ["dense", "aligned offset", "16 of 32 columns", "transposed", "expanded outer"]
@@ -77,3 +78,10 @@ def test_the_kernels_that_add_into_grad_lower_and_allocate_no_gradient(lowered):
     assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in result["ptx"]} == {"sm_90a"}
     assert sorted(bool(re.search(r"\b(atom|red)\.global", ptx)) for ptx in result["ptx"]) == [False, True]
     assert not re.search(r"empty_strided_cuda\(.*float32", result["code"])
+
+
+@pytest.mark.parametrize("formula", HEADS)
+def test_a_heads_kernel_lowers_and_allocates_no_second_chunk(lowered, formula):
+    result = lowered[f"head, {formula}"]
+    assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in result["ptx"]} == {"sm_90a"}
+    assert not re.search(r"empty_strided_cuda\(\(\w+, 50257\)", result["code"])

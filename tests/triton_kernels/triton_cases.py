@@ -8,6 +8,7 @@ from support import assert_same, eager, leaf, variants
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
+from lazybwd.loss_head.kernel import Formula
 
 COLUMNS = 16
 
@@ -21,6 +22,12 @@ TANGENTS = {
     "expanded inner": lambda rows: torch.randn(rows, 1).expand(rows, COLUMNS),
     "expanded outer": lambda rows: torch.randn(1, COLUMNS).expand(rows, COLUMNS),
     "expanded scalar": lambda rows: torch.randn(()).expand(rows, COLUMNS),
+}
+
+
+HEADS = {
+    "plain": Formula(torch.float32, torch.float32, torch.device("cpu"), False, False, None, 0.0),
+    "with everything": Formula(torch.float16, torch.float32, torch.device("cpu"), True, True, "tanh", 0.1),
 }
 
 
