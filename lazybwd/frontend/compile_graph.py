@@ -8,19 +8,19 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import capture, inductor
-from lazybwd._torch.dynamo import frame, functions, logs, origins, retracing
+from lazybwd._torch.dynamo import frame, functions, logs, origins
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import lazy_tensor
 from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
-from lazybwd.core.records import RegionRecord
 from lazybwd.core.restride import restrided
 from lazybwd.deferral import consumers
 from lazybwd.deferral.deferrer import Deferrer
 from lazybwd.deferral.splitting import has_costly_outputs
+from lazybwd.frontend.heads import Heads, look_past_a_warning
 from lazybwd.frontend.selfcheck import SelfCheck
-from lazybwd.loss_head import matching, rewriting
+from lazybwd.loss_head.matching import find_heads
 from lazybwd.planning.compile_budget import Role
 from lazybwd.runtime.region import compile_region
 
@@ -39,16 +39,13 @@ def compile_graph(
 
     def with_heads(compile_module: Callable[[GraphModule, bool], Callable[..., Any]]) -> Callable[..., Any]:
         """`compile_module` is also told whether a `Deferrer` will stand before its result."""
-        heads = _heads(module, options, record)
-        unreturned = [head for head in heads if not head.logit_outputs]
-        chunked = rewriting.by_chunks(module, unreturned, settings) if unreturned else module
-        if options.defer_outputs and has_costly_outputs(chunked):
-            graph = RegionGraph(chunked, examples, record.inputs)
-            returned = _heads(graph.module, options, record) if heads != unreturned else []
-            run: Any = Deferrer(compile_module(chunked, True), graph, returned, settings, options, record)
-        else:
-            run = compile_module(chunked, False)
-        return _counting_chunked(run, record, [head.name for head in unreturned]) if unreturned else run
+        heads = Heads.of(module, settings, options, record)
+        if not (options.defer_outputs and has_costly_outputs(heads.module)):
+            return heads.counted(compile_module(heads.module, False), record)
+        graph = RegionGraph(heads.module, examples, record.inputs)
+        waiting = find_heads(graph.module, record) if heads.any_waits else []
+        deferrer = Deferrer(compile_module(heads.module, True), graph, waiting, settings, options, record)
+        return heads.counted(deferrer, record)
 
     def region(module: GraphModule, observed: bool) -> Callable[..., Any]:
         return compile_region(module, examples, settings, options, record, Role.REGION, observed)[0]
@@ -62,8 +59,7 @@ def compile_graph(
             return stock(module)
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
-        if options.chunk_loss and retracing.may_end_at_a_logger(module) and matching.returns_logits(module):
-            retracing.trace_again_past_single_warnings()
+        look_past_a_warning(module, options)
         functions.trace_again_if_unrecorded(module)
         frame.leave_earlier_sizes_to_their_graphs()
         frame.keep_lstms_differentiable(module)
@@ -89,23 +85,6 @@ def compile_graph(
     if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
         run = _with_plain_inputs(run)
     return _with_traced_strides(run, relaxed) if relaxed else run
-
-
-def _heads(module: GraphModule, options: Options, record: RegionRecord) -> list[matching.Head]:
-    heads = matching.find_heads(module, record) if options.chunk_loss else []
-    why = "have not gone unread for long enough" if options.defer_outputs else "defer_outputs is off"
-    for head in heads:
-        if head.logit_outputs:
-            record.note_not_chunked(f"its logits are returned, and {why}", head.name)
-    return heads
-
-
-def _counting_chunked(run: Callable[..., Any], record: RegionRecord, heads: list[str]) -> Callable[..., Any]:
-    def count_and_run(*inputs: Any) -> Any:
-        record.count_chunked(heads)
-        return run(*inputs)
-
-    return count_and_run
 
 
 def _with_plain_inputs(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -178,7 +178,9 @@ class _Late(torch.autograd.Function):
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, rest: Any) -> Tensor:
         factors, known, order, ctx.kernel, ctx.wanted, _ = rest
         ctx.dtypes = states.dtype, weight.dtype, known.weights.dtype
-        read = [(states, not ctx.wanted & chunks.WEIGHT), (weight, not ctx.wanted & chunks.HIDDEN)]
+        is_read_by_eager = ctx.wanted & chunks.HIDDEN and weight.dtype == states.dtype  # Not if autocast has cast it.
+        weight = weight.to(states.dtype)
+        read = [(states, not ctx.wanted & chunks.WEIGHT), (weight, not is_read_by_eager)]
         read += [(each, each is not None) for each in (bias, factors, *known)]
         ctx.save_for_backward(*[chunks.PRIVATE_COPY(each) if copied else each for each, copied in read], *order)
         return _run(states, weight, bias, factors, known, order, ctx.kernel, 0)[0]

@@ -99,7 +99,7 @@ def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool) -> Tenso
     if total.dtype == left.dtype:
         return total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
     if total.is_cuda:
-        return torch.addmm(total, left, right, total.dtype, beta=int(adds), out=total)
+        return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
     # A product in float16 might overflow, since it has not been scaled to its real size yet.
     product = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
     return total.add_(product) if adds else total.copy_(product)

@@ -25,6 +25,8 @@ _SOFTMAXES = ("log_softmax", "logsumexp")
 _SIZES = ("size", "sym_size", "numel", "sym_numel", "dim")
 _LINEAR_IN_LOSSES = {*steps.RESHAPES, *steps.COPIES, *steps.PRODUCTS, *steps.QUOTIENTS, "sum", "mean", "neg"}
 _LONGEST_PATH = 32
+_MLP_FACTOR = 4
+"""Without a loss, a layer that widens by no more than this is taken for a part of an MLP."""
 
 
 class Linear(NamedTuple):
@@ -34,6 +36,8 @@ class Linear(NamedTuple):
     is_transposed: bool
     """Whether the classes are the weight's columns, as in `hidden @ weight`."""
     bias: Node | None
+    width: int
+    classes: int
 
     @staticmethod
     def of(node: Node) -> "Linear | None":
@@ -48,7 +52,7 @@ class Linear(NamedTuple):
         classes, width = hint(example(node).shape[-1]), hint(example(hidden).shape[-1])
         if not (classes and width) or classes < max(worth.LEAST_CLASSES, worth.CLASSES_PER_FEATURE * width):
             return None
-        return Linear(node, hidden, weight, name != "linear", given.get("bias"))
+        return Linear(node, hidden, weight, name != "linear", given.get("bias"), width, classes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +85,14 @@ def find_heads(module: GraphModule, record: RegionRecord) -> list[Head]:
     """The record is told why a wide layer under a softmax is none."""
     heads, reasons = list[Head](), dict[str, str]()
     names = dict(zip(module.graph.find_nodes(op="placeholder"), record.inputs))
+
+    def name_for(linear: Linear) -> str:
+        return next((names[each] for each in sorted(ancestors([linear.weight])) if each in names), "a linear layer")
+
     for node in module.graph.nodes:
         if (node.target in _LOSSES or name_of(node) in _SOFTMAXES) and (found := _back_to_a_linear(node)):
             linear, nodes = found
-            name = next((names[each] for each in sorted(ancestors([linear.weight])) if each in names), "a linear layer")
+            name = name_for(linear)
             if node.target not in _LOSSES:
                 reasons.setdefault(name, f"its {name_of(node)} goes into no nll_loss")
                 continue
@@ -92,13 +100,18 @@ def find_heads(module: GraphModule, record: RegionRecord) -> list[Head]:
                 heads.append(_head(module, name, linear, nodes, node))
             except OtherForm as reason:
                 reasons[name] = str(reason)
-    for name in reasons.keys() - {head.name for head in heads}:
-        record.note_not_chunked(reasons[name], name)
+    for linear in returned_logits(module):
+        if linear.classes > _MLP_FACTOR * linear.width:
+            reasons.setdefault(name_for(linear), "its logits leave the region before any loss")
+    for name, why in reasons.items():
+        if all(head.name != name for head in heads):
+            record.note_not_chunked(why, name)
     return heads
 
 
-def returns_logits(module: GraphModule) -> bool:
-    return any(is_tensor(node) and _from_a_linear(node) for node in frame.outputs_of(module))
+def returned_logits(module: GraphModule) -> list[Linear]:
+    """The wide layers whose results are returned."""
+    return [found[0] for node in frame.outputs_of(module) if is_tensor(node) and (found := _from_a_linear(node))]
 
 
 def _size(node: Node) -> int:
@@ -193,14 +206,14 @@ def _arguments_of(loss: Node) -> dict[str, Any]:
 
 
 def _check_worth(linear: Linear) -> None:
-    logits, width = example(linear.node), hint(example(linear.hidden).shape[-1]) or 0
+    logits, width = example(linear.node), linear.width
     count = math.prod(logits.shape[:-1])
     if (rows := hint(count)) is None:
         raise OtherForm("its number of rows depends on data")
     factor = 1 if logits.is_cpu else worth.DEVICE_LOGITS_FACTOR
     if not isinstance(count, int):
         rows = max(rows, worth.DYNAMIC_ROWS, width)
-    if 4 * rows * (hint(logits.shape[-1]) or 0) < factor * worth.LEAST_LOGITS:
+    if 4 * rows * linear.classes < factor * worth.LEAST_LOGITS:
         raise OtherForm("its logits are too small for that to pay")
     if example(linear.weight).requires_grad and rows < worth.ROWS_PER_FEATURE * width:
         raise OtherForm("its weight's gradient would take more memory than its logits")

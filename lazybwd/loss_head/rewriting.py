@@ -40,7 +40,7 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     is_scaled, smoothing = bool(path.cap or path.scales[0]), float(head.arguments["label_smoothing"])
     formula = kernel.Formula(logits.dtype, precision, logits.device, bool(path.biases), is_scaled, path.cap, smoothing)
     name = kernel.register(formula, settings)
-    labels, classes = (hint(each) or 0 for each in (example(head.arguments["target"]).numel(), logits.shape[-1]))
+    labels, classes = hint(example(head.arguments["target"]).numel()) or 0, head.linear.classes
     rows = chunks.rows_per_chunk(labels, classes, logits.device)
     is_trained = any(example(each).requires_grad for each in (head.linear.weight, *path.biases))
     is_late = is_trained and head.arguments["reduction"] == "none" and not head.summing

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, mlp, operators_run
 from support.collector import collect_seldom
+from support.language_models import LanguageModel
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -123,6 +124,36 @@ def fsdp_never_reads_a_resharded_head(compile):
     fully_shard(model, mesh=mesh(), reshard_after_forward=True)
     with mock.patch("lazybwd.planning.worth.COPIED_WEIGHTS", 0):
         return train_without_reading(compile, model, model)
+
+
+def train_by_chunks(compile, model, fn):
+    """One rank has no label in the last step."""
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(10):
+        ids, labels = (each.roll(dist.get_rank(), 1) for each in model.batch(length=96))
+        fn(ids, labels.masked_fill(torch.tensor(step == 9 and dist.get_rank() == 1), -100))[0].backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    assert compile is eager or counts("chunked_forwards", "deferred_computed") == [3, 0]
+    return [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+
+
+def ddp_with_a_head_by_chunks(compile, **arguments):
+    model = LanguageModel(tied=True, classes=2048)
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64):
+        wrapped = DistributedDataParallel(model, **arguments)
+        return train_by_chunks(compile, model, compile(wrapped, fullgraph=False))
+
+
+def ddp_split_into_buckets_with_a_head_by_chunks(compile):
+    return ddp_with_a_head_by_chunks(compile, bucket_cap_mb=0.0001, find_unused_parameters=True)
+
+
+def fsdp_with_a_head_by_chunks(compile):
+    model = LanguageModel(classes=2048)
+    model.forward = compile(model.forward)
+    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
+    return train_by_chunks(compile, model, model)
 
 
 def fsdp_with_an_unused_head(compile):
@@ -287,6 +318,9 @@ PROGRAMS = [
     ddp_split_into_buckets_with_an_unread_head,
     ddp_hears_of_an_unread_head_that_it_does_not_search_for,
     fsdp_never_reads_a_resharded_head,
+    ddp_with_a_head_by_chunks,
+    ddp_split_into_buckets_with_a_head_by_chunks,
+    fsdp_with_a_head_by_chunks,
     fsdp_with_an_unused_head,
     ddp_with_accumulation,
     ddp_with_accumulation_into_its_buckets,

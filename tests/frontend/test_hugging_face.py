@@ -191,3 +191,26 @@ def test_a_llama_that_is_read_for_its_hidden_states_skips_its_logits():
         return outputs.logits + 0
 
     check(program, lambda model: torch.compile(model, backend=DEBUG))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_trainers_head_goes_by_chunks(tmp_path, small_heads, bf16):
+    features = {"lengths": (3, 9, 5, 7, 4, 6) * 6, "gradient_accumulation_steps": 2, "bf16": bf16}
+    expected, _ = run_trainer(tmp_path, **features)
+    with lazybwd.enable(backend=DEBUG):
+        model, _ = run_trainer(tmp_path, torch_compile=True, **features)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=5e-3 if bf16 else 1e-5)
+    assert counts("chunked_forwards") > [5] and counts("deferred_computed") == [0]
+
+
+def test_gpt2s_warning_does_not_cut_its_logits_off_from_their_loss(small_heads):
+    def program(compile):
+        sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2}
+        model, ids = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval(), torch.randint(64, (4, 16))
+        forward = compile(model)
+        for _ in range(9):
+            forward(input_ids=ids, labels=ids).loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    check(program, lambda model: torch.compile(model, backend=DEBUG), 1e-4)
+    assert counts("chunked_forwards") == [2]

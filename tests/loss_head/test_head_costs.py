@@ -1,12 +1,14 @@
 """What a head that goes by chunks computes, holds and compiles."""
 
+import functools
 import gc
 import weakref
 
 import pytest
 import torch
-from support import counts, memory, operators_run
+from support import check, counts, grads, memory, operators_run
 from support.language_models import BATCH, LOSSES, LanguageModel, settled
+from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
 
@@ -105,6 +107,23 @@ def test_a_head_reads_one_number_of_its_device(debug, small_heads):
     forward = settled(debug, LanguageModel(LOSSES["squared by token"], returned=False))
     forward()[0].backward()
     assert operators_run(lambda: forward()[0].backward()).count("lazybwd::labelled_rows") == 1
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_under_cuda_graphs_it_reads_none(small_heads, returned):
+    def program(compile):
+        model, found = LanguageModel(returned=returned), []
+        forward = settled(compile, model)
+        for labelled in (0.5, 0.2, 1, 0.7):
+            model.zero_grad()
+            batch = model.batch(labelled)
+            assert "lazybwd::labelled_rows" not in operators_run(lambda: forward(*batch)[0].backward())  # noqa: B023
+            found.append([each.clone() for each in grads(model)])
+        return found
+
+    with graph_trees() as trees:
+        check(program, functools.partial(torch.compile, backend="lazybwd", mode="reduce-overhead"), 1e-4)
+    assert trees.calls[-2:] == ["replay forward at 0", "replay backward at 1"]
 
 
 def test_a_warm_start_traces_nothing(inductor, small_heads):

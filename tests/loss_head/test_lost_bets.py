@@ -121,6 +121,18 @@ def test_a_late_gradient_reads_nothing_that_eagers_does_not(both, trained):
     check(program, both, 1e-4)
 
 
+def test_a_late_gradient_reads_autocasts_copy_of_the_weight(both):
+    def program(compile):
+        model = LanguageModel(by_token, returned=False)
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = settled(compile, model)()[0]
+        model.head.weight.data.neg_()
+        losses.mean().backward()
+        return grads(model)
+
+    check(program, both, 3e-3)
+
+
 def read_before(model, forward):
     loss, logits = forward()
     seen = logits.argmax(-1)

@@ -167,3 +167,18 @@ def test_the_report_names_a_head_that_goes_by_chunks(debug, small_heads):
     settled(debug, LanguageModel())()[0].backward()
     assert "computed the loss of head.weight by chunks in 1 forward" in str(lazybwd.explain())
     assert not reasons("not_chunked")
+
+
+def test_a_loss_outside_the_region_is_named(debug):
+    model = LanguageModel(lambda logits, labels: None, classes=1024)
+    debug(model)(*model.batch())
+    assert reasons("not_chunked") == "its logits leave the region before any loss"
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_a_kernel_that_does_not_compile_is_a_fallback(debug, small_heads, monkeypatch, returned):
+    monkeypatch.setattr("lazybwd.loss_head.kernel.Kernel.prepare", None)
+    with pytest.warns(lazybwd.FallbackWarning, match="NoneType"):
+        check(training(lambda: LanguageModel(returned=returned)), debug, 1e-4)
+    assert counts("chunked_forwards", "fallbacks") == [0, 1]
+    assert not lazybwd.explain().regions[0]["left_to_stock"]

@@ -77,6 +77,7 @@ def settled(compile, model, **arguments):
     """Every further forward goes by chunks."""
     forward = compile(model, **arguments)
     for _ in range(STEPS if model.returned else 0):
+        model.zero_grad()
         forward(*model.batch())[0].sum().backward()
     model.zero_grad()
 

@@ -55,8 +55,9 @@ def added_in_place():
 
 def head(formula):
     """The kernel of a head by chunks, for GPT-2's odd vocabulary."""
+    settings = Settings(True, None, {"joint_graph_constant_folding": False})  # That would run a kernel.
     with triton_stubs.lowerings() as graphs:
-        Kernel(replace(formula, device=torch.device("cuda", 0)), Settings(True, None, {})).prepare(2048, 50_257, True)
+        Kernel(replace(formula, device=torch.device("cuda", 0)), settings).prepare(2048, 50_257, True)
     (graph,) = graphs
     return {"code": graph.code, "ptx": [kernel.ptx for kernel in graph.kernels]}
 

@@ -69,7 +69,9 @@ def interpret_on_the_cpu():
     """Inductor generates Triton kernels for CPU tensors, and the interpreter runs them. Needs TRITON_INTERPRET=1."""
     _stub_the_driver()
     config.cpu_backend = "triton"
-    libdevice.rsqrt = lambda x: tl.rsqrt(x)  # The interpreter's returns None. `tl.rsqrt` is patched as a kernel starts.
+    # The interpreter's own return None. Those of `tl` are patched as a kernel starts.
+    libdevice.rsqrt, libdevice.exp = lambda x: tl.rsqrt(x), lambda x: tl.exp(x)
+    libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
 
 
 @contextlib.contextmanager
