@@ -179,7 +179,7 @@ def deferred_outputs(
             output = with_shortcut(results[segment.output], passed, reached, is_private, new_graph)
         else:
             output = with_history(make, reached, is_private, new_graph) if reached else make()
-        if tail.shortcuts and output.requires_grad:
+        if tail.shortcuts and output.requires_grad and first + number in tail.feeding:
             watchers[first + number] = Watchers(output, passed)
         known.append(output)
         outputs[segment.output] = output

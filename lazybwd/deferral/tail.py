@@ -44,6 +44,8 @@ class Tail:
         self.names = [graph.input_names[place] if place < len(graph) else "" for place in self.places]
         self.returned_places = [p for p in self.places if 0 <= p - len(graph) < len(outputs_of(graph.module))]
         """Those of the frontier that the user gets too."""
+        self.feeding = {number for segment in self.segments for number in segment.differentiable}
+        """The arguments, by number, that the gradient of some segment may reach."""
         self._evaluate = graph.symbols.evaluator(
             [(each.spec.size, each.spec.stride, each.spec.offset, each.sizes) for each in self.segments]
         )

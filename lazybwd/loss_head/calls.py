@@ -76,7 +76,7 @@ def _loss(
         labels, one = target.reshape(-1), torch.ones((), dtype=formula.precision, device=hidden.device)
         is_labelled = labels != ignore_index
         weights = torch.where(is_labelled, one if shares is None else shares.reshape(-1).to(one.dtype), 0)
-        known = _Labels(numbers.select(1, 0).reshape(-1), torch.where(is_labelled, labels.long(), 0), weights)
+        known = _Labels(numbers.select(1, 0).reshape(-1), torch.where(is_labelled, labels, 0), weights)
         bias = sum(each.reshape(-1).to(one.dtype) for each in biases) if biases else None
         factors = torch.stack([functools.reduce(_scaled, each, one) for each in scales]) if formula.is_scaled else None
         states = hidden.reshape(-1, hidden.shape[-1]).to(formula.dtype)

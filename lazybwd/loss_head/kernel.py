@@ -81,9 +81,10 @@ class Kernel:
 
     def __call__(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
         """As `Formula.losses`, for two rows or more."""
-        count = self._blocks(len(logits))
-        blocks = zip(*(each.tensor_split(count) for each in (logits, labels, weights)))
-        return torch.cat([self._function(*block[0].shape, with_gradient)(*block, *more)[0] for block in blocks])
+        count, classes, losses = self._blocks(len(logits)), logits.shape[1], []
+        for block in zip(*(each.tensor_split(count) for each in (logits, labels, weights))):
+            losses += self._function(len(block[0]), classes, with_gradient)(*block, *more)
+        return torch.cat(losses)
 
     def prepare(self, rows: int, classes: int, with_gradient: bool) -> None:
         self._function(rows // self._blocks(rows), classes, with_gradient)

@@ -143,6 +143,8 @@ def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], los
         raise OtherForm("it works on a tensor subclass, or under a torch.func transform")
     if any(each.target is torch.autograd.grad for each in module.graph.nodes):
         raise OtherForm("the region calls autograd.grad")
+    if linear.bias and not steps.has_one_row(linear.bias, linear.node):
+        raise OtherForm("its bias is not one number for each class")
     _check_worth(linear)
     for node in nodes:
         path.follow(node)
@@ -194,7 +196,7 @@ def _arguments_of(loss: Node) -> dict[str, Any]:
         raise OtherForm("its loss has a weight for each class")
     if not is_tensor(arguments["target"]) or example(arguments["target"]).is_floating_point():
         raise OtherForm("its targets are probabilities")
-    if example(arguments["target"]).dtype not in (torch.int64, torch.uint8):
+    if example(arguments["target"]).dtype is not torch.int64:
         raise OtherForm(f"its targets are {example(arguments['target']).dtype}")
     if (arguments["size_average"], arguments["reduce"]) != (None, None):
         raise OtherForm("its loss is given size_average or reduce")
@@ -213,7 +215,7 @@ def _check_worth(linear: Linear) -> None:
     factor = 1 if logits.is_cpu else worth.DEVICE_LOGITS_FACTOR
     if not isinstance(count, int):
         rows = max(rows, worth.DYNAMIC_ROWS, width)
-    if 4 * rows * linear.classes < factor * worth.LEAST_LOGITS:
+    if logits.is_meta or 4 * rows * linear.classes < factor * worth.LEAST_LOGITS:
         raise OtherForm("its logits are too small for that to pay")
     if example(linear.weight).requires_grad and rows < worth.ROWS_PER_FEATURE * width:
         raise OtherForm("its weight's gradient would take more memory than its logits")

@@ -106,8 +106,12 @@ class Path:
     def _is_a_bias(self, other: Any, source: Node) -> bool:
         if not is_tensor(other) or self.cap or self.scales[0] or self.classes_dim != example(source).dim() - 1:
             return False
-        classes, shape = example(source).shape[-1], example(other).shape
-        return bool(shape) and is_same_size(shape[-1], classes) and is_same_size(math.prod(shape), classes)
+        return has_one_row(other, source)
+
+
+def has_one_row(bias: Node, logits: Node) -> bool:
+    classes, shape = example(logits).shape[-1], example(bias).shape
+    return bool(shape) and is_same_size(shape[-1], classes) and is_same_size(math.prod(shape), classes)
 
 
 def _moved_to(node: Node, source: Node, dim: int) -> int | None:

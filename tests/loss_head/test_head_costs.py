@@ -56,6 +56,24 @@ def test_rows_that_a_mask_leaves_out_are_not_multiplied(debug):
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] % 3 > 0).sum()
 
 
+def test_only_a_forward_in_grad_mode_computes_gradients(debug):
+    model = wide()
+    forward, batch = settled(debug, model), model.batch(1, LENGTH)
+    for enabled, matmuls in ((True, 3), (False, 1)):
+        with torch.set_grad_enabled(enabled):
+            forward(*batch)
+            assert rows_multiplied(lambda: forward(*batch)) == matmuls * BATCH * LENGTH
+
+
+def test_returned_logits_are_whole_until_they_are_deferred(debug):
+    model, chunked = LanguageModel(width=WIDTH, classes=CLASSES), []
+    forward = debug(model)
+    for _ in range(9):
+        forward(*model.batch(length=64))[0].backward()
+        chunked += counts("chunked_forwards")
+    assert chunked == [0] * 7 + [1, 2]
+
+
 def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
     model = LanguageModel(tied=True, width=WIDTH, classes=CLASSES)
     forward = unpadded(model)

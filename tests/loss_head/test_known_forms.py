@@ -135,10 +135,11 @@ def test_a_region_may_have_two_heads(debug, returned):
     assert len(lazybwd.explain().regions[0]["chunked_heads"]) == 2
 
 
-def test_a_loss_without_a_backward_goes_by_chunks(both):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loss_without_a_backward_goes_by_chunks(both, mode):
     model = LanguageModel(returned=False)
     batch = model.batch()
-    with torch.no_grad():
+    with mode():
         torch.testing.assert_close(settled(both, model)(*batch), settled(eager, model)(*batch))
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, counts, grads, reasons
+from support import check, counts, grads, leaf, reasons
 from support.language_models import CLASSES, STEPS, WIDTH, LanguageModel, flat, settled
 from torch import nn
 
@@ -35,7 +35,7 @@ OTHER_LOSSES = {
     "go through view": lambda z, y: F.cross_entropy(z.view(-1, CLASSES // 2), y.flatten().repeat(2).clamp_max(9)),
     "go through relu": lambda z, y: flat(z.relu(), y),
     "go through mul": lambda z, y: flat(z * torch.linspace(1, 2, CLASSES), y),
-    "go through truediv": lambda z, y: flat(1 / (z.tanh() * 0.1).float(), y).clamp_max(0) + 0,
+    "go through truediv": lambda z, y: flat(0.01 / z.sigmoid(), y),
     "go through tanh": lambda z, y: flat(z.tanh().tanh(), y),
     "go through log_softmax": lambda z, y: F.nll_loss(z.log_softmax(0).flatten(0, 1), y.flatten()),
     "rounded to torch.bfloat16": lambda z, y: flat(z.bfloat16().float(), y),
@@ -78,6 +78,16 @@ def test_a_trained_temperature_gets_its_gradient(debug, small_heads):
 
     check(training(lambda: LanguageModel(Tempered(), returned=False)), debug)
     assert "Not by chunks, because its logits go through truediv: head.weight" in str(lazybwd.explain())
+
+
+@pytest.mark.parametrize("shape", [(), (42, CLASSES)])
+def test_a_bias_of_another_shape_is_broadcast(debug, small_heads, shape):
+    def program(compile):
+        inputs, labels = [leaf(42, WIDTH), leaf(CLASSES, WIDTH), torch.randn(shape)], torch.randint(CLASSES, (42,))
+        return torch.autograd.grad(compile(lambda *inputs: flat(F.linear(*inputs), labels))(*inputs), inputs[:2])
+
+    check(program, debug)
+    assert "one number for each class" in reasons("not_chunked")
 
 
 def test_a_hidden_state_that_changes_before_the_loss_is_not_read_late(debug, small_heads):
