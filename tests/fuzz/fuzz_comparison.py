@@ -12,7 +12,8 @@ def copy_of(tensor):
         return None
     if torch._C._functorch.is_legacy_batchedtensor(tensor):
         return torch.zeros(())
-    return tensor.detach().to_dense().clone()
+    dense = tensor.detach().to_dense()
+    return torch.empty_like(dense).copy_(dense)  # The clone of a deferred output would be deferred too.
 
 
 def copies(tensors):

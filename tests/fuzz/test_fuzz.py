@@ -55,3 +55,8 @@ def test_outputs_that_are_read_at_random_moments_have_eagers_values():
 def test_the_fuzzer_finds_a_deferred_output_that_reads_a_changed_tensor(monkeypatch):
     monkeypatch.setattr("lazybwd.deferral.frontier.duplicate", lambda tensor: tensor)
     assert any(check(with_reads(draw(seed)), "lazybwd_eager").has(*FINDINGS) for seed in range(23, 123))
+
+
+def test_programs_with_a_head_give_eagers_gradients():
+    coverages = passing_coverages(with_reads(with_habits(draw(seed, heads=True))) for seed in (256, 651))
+    assert all(each.chunked and each.computed_late for each in coverages)

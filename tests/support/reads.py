@@ -50,7 +50,7 @@ def _compiled(backend):
 
 
 READS = {
-    "operator": lambda t: t.detach().sin(),
+    "operator": lambda t: t.detach().tanh(),
     "view": lambda t: t.unsqueeze(0)[0],
     "list_argument": lambda t: torch.stack([t, t]),
     "clone": lambda t: t.clone().clone() + 0,
