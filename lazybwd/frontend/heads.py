@@ -11,7 +11,7 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
-from lazybwd.loss_head import matching, rewriting
+from lazybwd.loss_head import layers, matching, rewriting
 
 
 class Heads(NamedTuple):
@@ -54,5 +54,5 @@ class Heads(NamedTuple):
 
 def look_past_a_warning(module: GraphModule, options: Options) -> None:
     """Has Dynamo trace the frame again, if a logger may have cut these logits off from their loss."""
-    if options.chunk_loss and retracing.may_end_at_a_logger(module) and matching.returned_logits(module):
+    if options.chunk_loss and retracing.may_end_at_a_logger(module) and layers.returned_logits(module):
         retracing.trace_again_past_single_warnings()

@@ -79,9 +79,8 @@ def _head(
             its_rows = rows[read]
             states, logits = hidden.index_select(0, its_rows), buffer[: len(read)]
             torch.mm(states, weight.t(), out=logits)
-            losses.index_copy_(
-                0, places, KERNELS[kernel](bool(wanted), logits, labels[read], weights[read], *more)[:size]
-            )
+            its_losses = KERNELS[kernel](bool(wanted), logits, labels[read], weights[read], *more)
+            losses.index_copy_(0, places, its_losses[:size])
             gradient = logits[:size]
             if wanted & HIDDEN:
                 product = _product(for_hidden.new_empty(size, width), gradient, weight, adds=False)

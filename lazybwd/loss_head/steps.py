@@ -18,6 +18,7 @@ VIEWS |= {"getitem", "narrow", "select", "squeeze", "unsqueeze"}
 COPIES = {"contiguous", "clone", "float", "double", "to", "type", "type_as"}
 PRODUCTS = {"mul", "imul", "mul_", "multiply"}
 QUOTIENTS = {"truediv", "itruediv", "div", "div_", "divide", "true_divide"}
+_SIZES = ("size", "sym_size", "numel", "sym_numel", "dim")
 _SUMS = {"add", "iadd", "add_"}
 
 
@@ -35,6 +36,11 @@ class Step(NamedTuple):
 
 def is_in_place(node: Node) -> bool:
     return name_of(node) in ("imul", "itruediv", "iadd") or name_of(node).endswith("_")
+
+
+def is_size(node: Node) -> bool:
+    """Whether it asks only for its input's shape."""
+    return name_of(node).partition(".")[0] in _SIZES or (name_of(node), node.args[1:]) == ("getattr", ("shape",))
 
 
 def is_tensor(value: Any) -> bool:

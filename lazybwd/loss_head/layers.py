@@ -1,0 +1,80 @@
+"""The wide linear layers of Dynamo's graph, and whether one is large enough to go by chunks."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.fx.shapes import hint
+from lazybwd.loss_head.steps import OtherForm, is_tensor
+from lazybwd.planning import worth
+
+_LONGEST_PATH = 32
+
+
+class Linear(NamedTuple):
+    node: Node
+    hidden: Node
+    weight: Node
+    is_transposed: bool
+    """Whether the classes are the weight's columns, as in `hidden @ weight`."""
+    bias: Node | None
+    width: int
+    classes: int
+
+    @staticmethod
+    def of(node: Node) -> "Linear | None":
+        """None unless it is wide."""
+        name = name_of(node)
+        if name not in ("linear", "matmul", "mm") or node.op == "placeholder" or "out" in node.kwargs:
+            return None
+        given: Any = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
+        hidden, weight = given.get("input"), given.get("weight", given.get("other"))
+        if not (is_tensor(node) and is_tensor(hidden) and is_tensor(weight) and example(weight).dim() == 2):
+            return None
+        classes, width = hint(example(node).shape[-1]), hint(example(hidden).shape[-1])
+        if not (classes and width) or classes < max(worth.LEAST_CLASSES, worth.CLASSES_PER_FEATURE * width):
+            return None
+        return Linear(node, hidden, weight, name != "linear", given.get("bias"), width, classes)
+
+
+def returned_logits(module: GraphModule) -> list[Linear]:
+    """The wide layers whose results are returned."""
+    return [found[0] for node in frame.outputs_of(module) if is_tensor(node) and (found := _from_a_linear(node))]
+
+
+def _size(node: Node) -> int:
+    return hint(example(node).numel()) or 0
+
+
+def back_to_a_linear(loss: Node) -> tuple[Linear, list[Node]] | None:
+    logits: Any = loss.args[0] if loss.args else loss.kwargs.get("input")
+    return _from_a_linear(logits) if is_tensor(logits) else None
+
+
+def _from_a_linear(node: Node) -> tuple[Linear, list[Node]] | None:
+    """With the nodes after it, up to this one. It follows each node's largest input, whatever the node does."""
+    nodes: list[Node] = []
+    while not (linear := Linear.of(node)):
+        source = max(filter(is_tensor, node.all_input_nodes), key=_size, default=None)
+        if source is None or _size(source) < _size(node) or len(nodes) > _LONGEST_PATH or name_of(node) == "linear":
+            return None
+        nodes.insert(0, node)
+        node = source
+    return linear, nodes
+
+
+def check_worth(linear: Linear) -> None:
+    logits, width = example(linear.node), linear.width
+    count = math.prod(logits.shape[:-1])
+    if (rows := hint(count)) is None:
+        raise OtherForm("its number of rows depends on data")
+    factor = 1 if logits.is_cpu else worth.DEVICE_LOGITS_FACTOR
+    if not isinstance(count, int):
+        rows = max(rows, worth.DYNAMIC_ROWS, width)
+    if logits.is_meta or 4 * rows * linear.classes < factor * worth.LEAST_LOGITS:
+        raise OtherForm("its logits are too small for that to pay")
+    if example(linear.weight).requires_grad and rows < worth.ROWS_PER_FEATURE * width:
+        raise OtherForm("its weight's gradient would take more memory than its logits")

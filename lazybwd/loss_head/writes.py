@@ -1,0 +1,37 @@
+"""Makes sure that nothing which a head reads is changed in place on the way to its loss."""
+
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Node
+
+from lazybwd._torch.dynamo import probe
+from lazybwd._torch.dynamo.probe import example
+from lazybwd.loss_head import steps
+from lazybwd.loss_head.layers import Linear
+from lazybwd.loss_head.steps import OtherForm, Path, is_size, is_tensor
+
+
+def check_unchanged(linear: Linear, path: Path, target: Node, loss: Node, result: Node) -> None:
+    """The chunks run at the `result`, and from the path's formula. No write in between may go unnoticed."""
+    writers = [node for node in path.nodes if steps.is_in_place(node)]
+    for node in path.nodes:
+        own = [each for each in writers if probe.shares_memory(example(each), example(node))]
+        is_read_before = own and node < own[-1] and sum(not is_size(user) for user in node.users) > 1
+        if is_read_before or probe.times_written(example(node)) > len(own):
+            raise OtherForm("its logits are changed in place")
+    factors = [factor for each in path.scales for factor, _ in each if is_tensor(factor)]
+    operands = [(each, linear.node) for each in (linear.hidden, linear.weight, *path.biases, *factors)]
+    for operand, start in [*operands, (target, loss)]:
+        between = [node for node in _between(max(start, operand), result) if node not in path.nodes]
+        if _may_be_written(operand, between):
+            raise OtherForm("one of its inputs may be changed in place before the loss")
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last and (first := first.next) is not last:
+        yield first
+
+
+def _may_be_written(operand: Node, nodes: Sequence[Node]) -> bool:
+    taken = (tensor for node in nodes for each in node.all_input_nodes for tensor in probe.tensors_in(example(each)))
+    return any(probe.shares_memory(each, example(operand)) and probe.times_written(each) for each in taken)
