@@ -85,21 +85,21 @@ def test_a_layer_may_be_written_in_any_way(debug, layer, dynamic):
     assert counts("chunked_forwards") == [1]
 
 
-def test_a_cap_that_changes_is_read_at_every_step(debug):
+def test_a_cap_that_changes_is_read_at_every_step(inductor):
     class Capped(nn.Module):
-        cap = 2.0
-
         def forward(self, logits, labels):
             return flat((logits / self.cap).tanh() * self.cap, labels)
 
     def program(compile):
         model = LanguageModel(Capped(), returned=False)
+        model.loss.cap = 2.0
         forward = settled(compile, model, dynamic=True)
         for model.loss.cap in (2.0, 0.3, 0.7):
             forward()[0].backward()
         return grads(model)
 
-    check(program, debug, 1e-4)
+    check(program, inductor, 1e-4)
+    assert counts("regions") == [1]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
