@@ -43,7 +43,7 @@ def compile_graph(
         if not (options.defer_outputs and has_costly_outputs(heads.module)):
             return heads.counted(compile_module(heads.module, False), record)
         graph = RegionGraph(heads.module, examples, record.inputs)
-        waiting = find_heads(graph.module, record) if heads.any_waits else []
+        waiting = find_heads(graph.module, record, settings.cudagraphs) if heads.any_waits else []
         deferrer = Deferrer(compile_module(heads.module, True), graph, waiting, settings, options, record)
         return heads.counted(deferrer, record)
 

@@ -27,7 +27,7 @@ class Heads(NamedTuple):
         if not options.chunk_loss:
             return Heads(module, [])
         try:
-            found = matching.find_heads(module, record)
+            found = matching.find_heads(module, record, settings.cudagraphs)
             now = [head for head in found if not head.logit_outputs]
             chunked = rewriting.by_chunks(module, now, settings) if now else module
         except Exception as error:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lazybwd._torch.eager import cudagraphs, thread_state
 from lazybwd._torch.fx import operators
+from lazybwd.loss_head import kept_logits
 from lazybwd.loss_head.kernel import KERNELS, row_stride
 
 HIDDEN, WEIGHT, BIAS = 1, 2, 4
@@ -50,6 +51,7 @@ def _head(
     weights: Tensor,
     order: Tensor | None,
     count: Tensor | None,
+    key: Tensor | None,
     kernel: str,
     wanted: int,
     weight_dtype: torch.dtype,
@@ -57,7 +59,8 @@ def _head(
     """A loss for each of `labels`, and the gradients that are `wanted` of their sum under `weights`.
 
     Each label belongs to one of the `rows` of `hidden`. One whose weight is zero gets zeros. With `order` and `count`,
-    from `LABELLED_ROWS`, it costs nothing either.
+    from `LABELLED_ROWS`, it costs nothing either. A call that wants no gradient keeps logits under its `key`, for the
+    next call with that key.
     """
     (classes, width), precision = weight.shape, weights.dtype
     operators.ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
@@ -70,15 +73,24 @@ def _head(
     if not chunks:
         return losses, for_hidden, for_weight, for_bias
     order = torch.arange(used, device=labels.device) if order is None else order[:used]
-    buffer = hidden.new_empty(max(2, -(-used // chunks)), row_stride(classes))[:, :classes]
+    kept = {} if key is None else kept_logits.take(key) if wanted else kept_logits.new(key)
+    to_keep = 0 if key is None or wanted else kept_logits.chunks_to_keep(chunks, used, len(hidden))
     more = [each.contiguous() for each in (bias, factors) if each is not None]
+    logits: Any = None
     with thread_state.autocast_off():
         for number, places in enumerate(order.tensor_split(chunks)):
             # A kernel is compiled for two rows or more, so a single one goes twice.
             size, read = len(places), places.repeat(2) if len(places) == 1 else places
             its_rows = rows[read]
-            states, logits = hidden.index_select(0, its_rows), buffer[: len(read)]
-            torch.mm(states, weight.t(), out=logits)
+            states = hidden.index_select(0, its_rows)
+            if number in kept:
+                logits = kept.pop(number)
+            else:
+                if number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
+                    logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
+                logits = torch.mm(states, weight.t(), out=logits[: len(read)])
+            if number < to_keep:
+                kept[number] = logits
             its_losses = KERNELS[kernel](bool(wanted), logits, labels[read], weights[read], *more)
             losses.index_copy_(0, places, its_losses[:size])
             gradient = logits[:size]
@@ -89,7 +101,7 @@ def _head(
                 _product(for_weight, gradient.t(), states[:size], adds=number > 0)
             if wanted & BIAS:
                 for_bias += gradient.sum(0, dtype=precision)
-    del buffer, logits, gradient
+    del logits, gradient
     return losses, for_hidden, for_weight.to(weight_dtype), for_bias
 
 
@@ -125,7 +137,7 @@ LABELLED_ROWS = operators.define(
 HEAD = operators.define(
     "head",
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
-    "Tensor? order, Tensor? count, str kernel, int wanted, ScalarType weight_dtype) "
+    "Tensor? order, Tensor? count, Tensor? key, str kernel, int wanted, ScalarType weight_dtype) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _head,
     _fake_head,

@@ -33,7 +33,15 @@ def by_chunks(
 
 
 def _run(
-    states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, order: Any, kernel: str, wanted: int
+    states: Tensor,
+    weight: Tensor,
+    bias: Any,
+    factors: Any,
+    known: Labels,
+    order: Any,
+    kernel: str,
+    wanted: int,
+    key: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor], Tensor | None]:
     """The losses, the gradients, and the factor that brings those to their real size."""
     weights, unit = known.weights, None
@@ -43,7 +51,7 @@ def _run(
         unit = torch.where(steepest > 0, steepest / _FLOAT16_GAIN, 1)
         weights = weights / unit
     operands = states, weight.to(states.dtype), bias, factors, known.rows, known.labels, weights
-    losses, *gradients = chunks.HEAD(*operands, *order, kernel, wanted, weight_dtype)
+    losses, *gradients = chunks.HEAD(*operands, *order, key, kernel, wanted, weight_dtype)
     return losses, gradients, unit
 
 
@@ -78,7 +86,7 @@ class _Early(torch.autograd.Function):
 
 
 class _Late(torch.autograd.Function):
-    """The backward computes the logits again. It reads copies of all that eager's would not read."""
+    """The backward computes the gradients. It reads copies of all that eager's would not read."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, rest: Any) -> Tensor:
@@ -88,11 +96,12 @@ class _Late(torch.autograd.Function):
         weight = weight.to(states.dtype)
         read = [(states, not ctx.wanted & chunks.WEIGHT), (weight, not is_read_by_eager)]
         read += [(each, each is not None) for each in (bias, factors, *known)]
-        ctx.save_for_backward(*[chunks.PRIVATE_COPY(each) if copied else each for each, copied in read], *order)
-        return _run(states, weight, bias, factors, known, order, ctx.kernel, 0)[0]
+        saved = [chunks.PRIVATE_COPY(each) if copied else each for each, copied in read]
+        ctx.save_for_backward(*saved, *order)
+        return _run(states, weight, bias, factors, known, order, ctx.kernel, 0, key=saved[-1])[0]
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Any:  # type: ignore[override]
         states, weight, bias, factors, rows, labels, weights, *order = ctx.saved_tensors
         known = Labels(rows, labels, torch.where(weights != 0, tangent, 0))
-        return _times(ctx, *_run(states, weight, bias, factors, known, order, ctx.kernel, ctx.wanted)[1:])
+        return _times(ctx, *_run(states, weight, bias, factors, known, order, ctx.kernel, ctx.wanted, key=weights)[1:])

@@ -47,11 +47,17 @@ class Head:
         return self.summing[-1] if self.summing else self.loss
 
     @property
+    def is_late(self) -> bool:
+        """Whether its weight's gradient needs each row's tangent."""
+        is_trained = any(example(each).requires_grad for each in (self.linear.weight, *self.path.biases))
+        return self.is_differentiable and is_trained and self.arguments["reduction"] == "none" and not self.summing
+
+    @property
     def is_differentiable(self) -> bool:
         return example(self.loss).grad_fn is not None
 
 
-def find_heads(module: GraphModule, record: RegionRecord) -> list[Head]:
+def find_heads(module: GraphModule, record: RegionRecord, cudagraphs: bool) -> list[Head]:
     """The record is told why a wide layer under a softmax is none."""
     heads, reasons = list[Head](), dict[str, str]()
     names = dict(zip(module.graph.find_nodes(op="placeholder"), record.inputs))
@@ -67,7 +73,10 @@ def find_heads(module: GraphModule, record: RegionRecord) -> list[Head]:
                 reasons.setdefault(name, f"its {name_of(node)} goes into no nll_loss")
                 continue
             try:
-                heads.append(_head(module, name, linear, nodes, node))
+                head = _head(module, name, linear, nodes, node)
+                if cudagraphs and head.is_late:
+                    raise OtherForm("its losses are not summed, and a CUDA graph would compute all its logits twice")
+                heads.append(head)
             except OtherForm as reason:
                 reasons[name] = str(reason)
     for linear in returned_logits(module):

@@ -42,9 +42,7 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     name = kernel.register(formula, settings)
     labels, classes = hint(example(head.arguments["target"]).numel()) or 0, head.linear.classes
     rows = chunks.rows_per_chunk(labels, classes, logits.device)
-    is_trained = any(example(each).requires_grad for each in (head.linear.weight, *path.biases))
-    is_late = is_trained and head.arguments["reduction"] == "none" and not head.summing
-    for with_gradient in {head.is_differentiable, head.is_differentiable and not is_late}:
+    for with_gradient in {head.is_differentiable, head.is_differentiable and not head.is_late}:
         kernel.KERNELS[name].prepare(rows, classes, with_gradient)
     return name
 

@@ -21,4 +21,5 @@ HEAD_LOSSES = {
     "middle_loss": lambda z: F.nll_loss(z.t()[None].log_softmax(1), labels_for(z)[None]),
     "weighted_loss": lambda z: (by_token(z) * (labels_for(z) % 4)).mean(),
     "token_losses": lambda z: by_token(z)[:, None],
+    "every_token_loss": lambda z: F.cross_entropy(z, labels_for(z).clamp_min(0), reduction="none")[:, None],
 }

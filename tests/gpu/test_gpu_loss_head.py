@@ -62,8 +62,15 @@ def waits():
 
 
 @cuda_only
-@pytest.mark.parametrize(("mode", "expected"), [(None, 1), ("reduce-overhead", 0)])
-@pytest.mark.parametrize(("loss", "returned"), [("mean", True), ("squared by token", False)])
+@pytest.mark.parametrize(
+    ("loss", "returned", "mode", "expected"),
+    [
+        ("mean", True, None, 1),
+        ("squared by token", False, None, 1),
+        ("mean", True, "reduce-overhead", 0),
+        ("masked", False, "reduce-overhead", 0),
+    ],
+)
 def test_a_step_waits_for_the_device_once_at_most(inductor, loss, returned, mode, expected):
     model = LanguageModel(LOSSES[loss], returned=returned).to(DEVICE)
     forward, batch = inductor(model, mode=mode), model.batch()

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import check, counts, grads, memory, operators_run
+from support import check, counts, grads, memory, operators_run, reasons
 from support.language_models import BATCH, LOSSES, LanguageModel, settled
 from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
@@ -47,6 +47,23 @@ def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
     forward, batch = settled(debug, model), model.batch(0.3, LENGTH)
     forward(*batch)[0].backward()
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == matmuls * (batch[1] >= 0).sum()
+
+
+@pytest.mark.parametrize("labelled", [0.8, 0.9, 1])
+def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_again(both, labelled):
+    model = wide("squared by token")
+    forward, batch, rows = settled(both, model), model.batch(labelled, LENGTH), BATCH * LENGTH
+    forward(*batch)[0].backward()
+    assert rows_multiplied(lambda: forward(*batch)[0].backward()) <= 3 * rows
+    assert memory(lambda: forward(*batch)).held < (4 * labelled - 2.7) * rows * CLASSES * 4
+    assert memory(lambda: forward(*batch) and None).held == 0
+
+
+def test_under_cuda_graphs_a_late_gradient_has_its_whole_logits():
+    model = wide("squared by token")
+    with graph_trees():
+        torch.compile(model, backend="lazybwd", mode="reduce-overhead")(*model.batch(length=LENGTH))[0].backward()
+    assert counts("chunked_forwards") == [0] and "a CUDA graph would" in reasons("not_chunked")
 
 
 def test_rows_that_a_mask_leaves_out_are_not_multiplied(debug):

@@ -1,5 +1,7 @@
 """Whatever the loop does with a head that goes by chunks, it gets eager's results."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -119,6 +121,20 @@ def test_a_late_gradient_reads_nothing_that_eagers_does_not(both, trained):
         for unread in (batch[1], model.head.bias, *([] if "body" in trained else [model.head.weight])):
             unread.data.copy_(unread.flip(0))
         losses.square().sum().backward()
+        return grads(model)
+
+    check(program, both, 1e-4)
+
+
+@pytest.mark.parametrize("hooks", [False, True])
+def test_kept_logits_serve_their_own_forward_once(both, hooks):
+    def program(compile):
+        model = LanguageModel(by_token, returned=False)
+        forward = settled(compile, model)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone) if hooks else nullcontext():
+            losses = [forward(*model.batch(labelled))[0].square().mean() for labelled in (1, 0.9, 1)]
+        for index in (1, 0, 1, 2):
+            losses[index].backward(retain_graph=True)
         return grads(model)
 
     check(program, both, 1e-4)
