@@ -24,6 +24,7 @@ from torch.utils import _triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
 import lazybwd
@@ -72,6 +73,14 @@ def interpret_on_the_cpu():
     # The interpreter's own return None. Those of `tl` are patched as a kernel starts.
     libdevice.rsqrt, libdevice.exp = lambda x: tl.rsqrt(x), lambda x: tl.exp(x)
     libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_loop_bounds(tensor, scope):
+        """Triton 3.6 turns a loop's bound into an integer in a way that NumPy no longer allows."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_loop_bounds
 
 
 @contextlib.contextmanager
