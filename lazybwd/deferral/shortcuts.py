@@ -12,24 +12,24 @@ import torch
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks
+from lazybwd.core.signature import ALL
 from lazybwd.deferral.tail_node import TailGraph, anchors_for, through_the_tail
+from lazybwd.runtime.feeding_outputs import Feeder
 
 
 class Watchers:
     """Of one output, and of the `earlier` ones that it is computed from. It holds no tensor and no node."""
 
     def __init__(self, output: torch.Tensor, earlier: Sequence["Watchers"]) -> None:
-        self._tensor, self._edge, self._earlier = weakref.ref(output), engine.edge_of(output), earlier
-        self._hooks = weakref.ref(hooks.OutputHooks(output, lambda: True, lambda: None))
+        its_hooks = hooks.OutputHooks(output, lambda: True, lambda: None)
+        self._output = Feeder(0, weakref.ref(output), weakref.ref(its_hooks), engine.edge_of(output))
+        self._earlier = earlier
 
     def exist(self) -> bool:
         """Whether a hook, `retain_grad` or the backward in progress wants any of their gradients."""
-        tensor, its_hooks = self._tensor(), self._hooks()
-        if (its_hooks and its_hooks.read_the_gradient()) or (tensor is not None and tensor.retains_grad):
-            return True
-        if not engine.all_grads_are_needed() and ((edges := engine.requested_edges()) is None or self._edge in edges):
-            return True
-        return any(each.exist() for each in self._earlier)
+        edges = () if engine.all_grads_are_needed() else engine.requested_edges()
+        is_asked_for = edges is None or self._output.edge in edges
+        return is_asked_for or self._output.has_watcher(ALL) or any(each.exist() for each in self._earlier)
 
 
 def with_shortcut(

@@ -28,7 +28,7 @@ class Linear(NamedTuple):
     def of(node: Node) -> "Linear | None":
         """None unless it is wide."""
         name = name_of(node)
-        if name not in ("linear", "matmul", "mm") or node.op == "placeholder" or "out" in node.kwargs:
+        if name not in ("linear", "matmul", "mm") or "out" in node.kwargs:
             return None
         given: Any = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
         hidden, weight = given.get("input"), given.get("weight", given.get("other"))

@@ -24,7 +24,7 @@ from lazybwd.runtime.forward_state import ForwardState
 from lazybwd.runtime.output_levels import Level, OutputLevels
 
 
-class _Feeder(NamedTuple):
+class Feeder(NamedTuple):
     slot: int
     tensor: "weakref.ref[torch.Tensor]"
     hooks: "weakref.ref[hooks.OutputHooks]"
@@ -40,12 +40,12 @@ class _Feeders:
     """Those of one forward, earlier levels first. Their hooks hold this, so it holds no node or tensor."""
 
     def __init__(self, levels: OutputLevels, node: Any) -> None:
-        self._levels, self._node, self.all = levels, weakref.ref(node), list[_Feeder]()
+        self._levels, self._node, self.all = levels, weakref.ref(node), list[Feeder]()
 
     def add(self, slot: int, output: Any) -> None:
         edge = engine.edge_of(output)
         its_hooks = hooks.OutputHooks(output, lambda: self._is_reached(slot), lambda: self._warn_if_missed(slot, edge))
-        self.all.append(_Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), edge))
+        self.all.append(Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), edge))
 
     def _is_reached(self, slot: int) -> bool:
         requested, passed = self.requested_and_passed()
