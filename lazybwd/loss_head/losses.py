@@ -35,10 +35,10 @@ def arguments_of(loss: Node) -> dict[str, Any]:
 def summing_of(losses: Node) -> list[Node]:
     nodes = [losses]
     while example(nodes[-1]).dim():
-        source, *_ = users = list(nodes[-1].users)
-        if len(users) != 1 or not _is_linear_in(source, nodes[-1]):
+        users = list(nodes[-1].users)
+        if len(users) != 1 or not _is_linear_in(users[0], nodes[-1]):
             return []
-        nodes.append(source)
+        nodes += users
     return nodes[1:]
 
 

@@ -171,3 +171,20 @@ def test_logits_that_are_converted_for_the_user_are_deferred_too(debug):
             return loss.float(), logits.float()
 
     check(two_steps(lambda: Converted(LOSSES["padded labels"])), debug, 1e-2)
+
+
+def test_unreduced_losses_that_nothing_uses_are_no_fallback(debug):
+    def program(compile):
+        model = LanguageModel()
+
+        @compile
+        def forward(ids, labels):
+            hidden = model.embed(ids)
+            by_token_and_dropped = F.cross_entropy(model.head(hidden).mT, labels, reduction="none")  # noqa: F841
+            return hidden.square().mean()
+
+        forward(*model.batch()).backward()
+        return grads(model)
+
+    check(program, debug)
+    assert counts("fallbacks") == [0]
