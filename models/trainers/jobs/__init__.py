@@ -1,0 +1,1 @@
+"""Ordinary training scripts. None knows which backend compiles it."""
