@@ -8,8 +8,12 @@ from pathlib import Path
 from models import runner, suites
 from models.report import publish
 from models.rows import Row, write_csv
-from models.settings import Settings, add_model_flags, add_process_flags, base_parser, positive, regex
+from models.settings import Settings, add_job_flags, add_model_flags, add_process_flags, base_parser, positive, regex
 from models.table import markdown
+from models.task import Workload
+from models.trainers import catalog, commands
+
+LISTED: list[Workload | catalog.Job] = [*suites.WORKLOADS.values(), *catalog.JOBS.values()]
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -24,42 +28,57 @@ def make_parser() -> argparse.ArgumentParser:
         action="extend",
         metavar="NAME",
         help="a listed workload; any timm name; any Hugging Face model type, repository, folder or config file "
-        "(timm:NAME or hf:NAME says which); or MODULE:FUNCTION, a function from Settings to a Task",
+        "(timm:NAME or hf:NAME says which); MODULE:FUNCTION, a function from Settings to a Task; or the path of a "
+        "training script that takes the flags of those in models/trainers/jobs",
     )
-    add("--suite", nargs="+", action="extend", choices=suites.SUITES, help="keep to these suites")
+    add("--suite", nargs="+", action="extend", choices=[*suites.SUITES, catalog.SUITE], help="keep to these suites")
     add("-k", "--filter", action="append", type=regex, help="run the listed workloads that match this regex")
     add("-x", "--exclude", action="append", type=regex, default=[], help="skip those that match this regex")
     add("--list", action="store_true", help="list the workloads, marking those that would run, and stop")
     add("--output", type=Path, help="the CSV (results/performance.csv or accuracy.csv); table and plot go beside it")
     add_process_flags(parser)
     add("--compile-rounds", type=positive, default=Settings.compile_rounds, help="cold compiles to time (%(default)s)")
+    add_job_flags(parser)
     add_model_flags(parser)
     return parser
 
 
 def select(flags: argparse.Namespace) -> list[str]:
     if flags.only:
-        workloads = [suites.find(name) for name in dict.fromkeys(flags.only)]
+        workloads = {name: catalog.find(name) or suites.find(name) for name in flags.only}
     elif flags.filter:
-        workloads = list(suites.WORKLOADS.values())
+        workloads = {workload.name: workload for workload in LISTED}
     else:
         groups = suites.ACCURACY_GROUPS if flags.accuracy else suites.PERFORMANCE_GROUPS
-        workloads = [workload for workload in suites.WORKLOADS.values() if workload.group in groups]
+        asked_for = [catalog.Job.group] if flags.suite else []  # Training jobs are too long for a plain run.
+        workloads = {workload.name: workload for workload in LISTED if workload.group in (*groups, *asked_for)}
     return [
-        workload.name
-        for workload in workloads
+        name
+        for name, workload in workloads.items()
         if (not flags.suite or workload.suite in flags.suite)
         and (not flags.filter or any(pattern.search(workload.name) for pattern in flags.filter))
         and not any(pattern.search(workload.name) for pattern in flags.exclude)
     ]
 
 
+def without_refused_jobs(names: list[str], flags: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
+    """A training job that cannot take these flags is an error, unless a pattern merely matched it among others."""
+    others = [name for name in names if not catalog.find(name)]
+    reason = "training jobs have no --accuracy" if flags.accuracy else commands.refusal(Settings.from_flags(flags))
+    if others == names or not reason:
+        return names
+    if flags.only or flags.suite or not others:
+        parser.error(reason)
+    print(f"Leaving out the training jobs: {reason}", file=sys.stderr)
+    return others
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     flags = parser.parse_args(argv)
-    names = select(flags)
+    names = without_refused_jobs(select(flags), flags, parser)
     if flags.list:
-        table = [["*" * (w.name in names), w.name, w.suite, w.group] for w in suites.WORKLOADS.values()]
+        table = [["*" * (w.name in names), w.name, w.suite, w.group] for w in LISTED]
         print(markdown(["Runs", "Workload", "Suite", "Group"], table))
         return 0
     if not names:
@@ -68,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if output.suffix != ".csv":
         parser.error("--output must end in .csv")
     rows: list[Row] = []
-    for finished in runner.run(names, Settings.from_flags(flags), flags.accuracy):
+    for finished in runner.run(names, Settings.from_flags(flags), flags.accuracy, output.with_suffix("")):
         rows += finished
         write_csv(rows, output)  # at once, so that an interrupted run keeps what it has
     publish(rows, output)

@@ -1,93 +1,54 @@
-"""Train a Hugging Face language model and a timm model for a few steps: in eager, with stock Inductor, with lazybwd."""
+"""Run an unedited training script three ways: in eager, with stock Inductor, and under `python -m lazybwd`."""
 
-import math
-import statistics
 import sys
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
-import torch
-from torch import Tensor
+from models.settings import Settings, add_job_flags, base_parser, positive
+from models.trainers import catalog, commands
+from models.trainers.measure import EXPLANATION, measure
+from models.trainers.messages import MEMORY_STEPS
+from models.trainers.table import STEADY_LEGEND, jobs_table
 
-import lazybwd
-from models import meters
-from models.contenders import EAGER, STOCK, TESTED, Contender
-from models.settings import Settings, base_parser, positive
-from models.suites import huggingface, timm_models
-from models.table import markdown
-from models.task import Task, Workload
-from models.training import title, train
-
-MIB = 2**20
-Gradients = dict[str, Tensor | None]
+DEFAULT_JOB = "nanogpt_loop"
 
 
-def _llama(settings: Settings) -> Task:
-    return huggingface.embeddings(huggingface.Size(huggingface.llama(1, 192, 3, 512, 32_000), 2, 128), settings)
-
-
-def _resnet(settings: Settings) -> Task:
-    model = timm_models.create("resnet18", features_only=True, layers=(1, 1, 1, 1), zero_init_last=False)
-    return timm_models.feature_level(model, 8, 96)
-
-
-DEMOS = [
-    Workload("A one-layer Llama as a text encoder: nobody reads its logits", "huggingface", "extra", _llama),
-    Workload("A ten-layer ResNet as a backbone: the loss reads one of five levels", "timm", "extra", _resnet),
-]
-
-
-def gradient_distance(got: Gradients, eager: Gradients) -> float:
-    """The norm of the difference over the norm of eager's. Here, and only here, None counts as zeros."""
-
-    def squares(a: Tensor | None, b: Tensor | None = None) -> float:
-        difference = (0 if a is None else a.double()) - (0 if b is None else b.double())
-        return torch.as_tensor(difference).square().sum().item()
-
-    return math.sqrt(sum(squares(got[name], eager[name]) for name in eager) / sum(map(squares, eager.values())))
-
-
-def demonstrate(task: Task, settings: Settings, steps: int) -> str:
-    torch.compiler.reset()
-    runners = [Contender(role, task, settings) for role in (EAGER, STOCK, TESTED)]
-    runs = {runner.role: train(runner, steps, partial(torch.optim.SGD, lr=0.01)) for runner in runners}
-    stats = lazybwd.stats()
-    samples = meters.interleave(runners, settings.repeat)
-    memory = {runner.role: meters.memory(runner) for runner in runners}
-    eager, lines = runs[EAGER].first_gradients, []
-    for runner in runners:
-        run = runs[runner.role]
-        needless = sum(eager[name] is None and g is not None for name, g in run.first_gradients.items())
-        lines.append(
-            [
-                title(runner),
-                f"{1e3 * statistics.median(sample.step for sample in samples[runner.role]):.1f} ms",
-                f"{memory[runner.role].peak / MIB:.1f} MiB",
-                f"{gradient_distance(run.first_gradients, eager):.1e}",
-                str(needless),
-                f"{run.losses[0]:.4f} -> {run.losses[-1]:.4f}",
-            ]
-        )
-    header = ["", "Step", "Peak memory", "Gradient distance from eager", "Zeros where eager has None", "Loss"]
-    avoided = (
-        f"In {steps} steps {settings.backend} avoided allocating {stats['zero_bytes_not_allocated'] / MIB:.1f} MiB of "
-        f"zero tangents and copying {stats['bytes_not_copied'] / MIB:.1f} MiB of others.\n"
-        f"It holds {memory[TESTED].held / MIB:.1f} MiB for the backward, and stock {memory[STOCK].held / MIB:.1f} MiB. "
-        f"Plans: {stats['plans']}. Variants: {stats['variants']}. Fallbacks: {stats['fallbacks']}."
-    )
-    return f"{markdown(header, lines)}\n\n{avoided}"
+def demonstrate(job: catalog.Job, settings: Settings, logs: Path) -> bool:
+    """Print the table and lazybwd's verdict. Returns whether the job ran."""
+    print(f"\nRunning {job.script.name} three times over, a step at a time. Logs go to {logs}.", flush=True)
+    rows = measure(job, settings, logs, own_caches=False)
+    print(f"\n{jobs_table(rows, starts=False)}")
+    if any(row.status != "ok" for row in rows):
+        return False
+    verdict, *details = (logs / EXPLANATION).read_text().splitlines()
+    gains = [line for line in details if line.startswith("  In all it ")]
+    print("", STEADY_LEGEND, "", verdict, *gains, f"The whole report is in {logs / EXPLANATION}.", sep="\n")
+    return True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = base_parser("models.demo", __doc__)
-    parser.add_argument("--steps", type=positive, default=Settings.warmup, help="of training (%(default)s)")
+    add = parser.add_argument
+    add(
+        "--only", nargs="+", default=[DEFAULT_JOB], metavar="JOB", help=f"{', '.join(catalog.JOBS)}, or a script's path"
+    )
+    add("--steps", type=positive, help="of training, or more if the job needs them to settle and be measured")
+    add("--amp", action="store_true", help="train under bfloat16 autocast")
+    add("--output", type=Path, default=Path("results/demo"), help="the folder for logs (%(default)s)")
+    add_job_flags(parser)
     flags = parser.parse_args(argv)
     settings = Settings.from_flags(flags)
+    if reason := commands.refusal(settings):
+        parser.error(reason)
+    jobs = [catalog.find(name) or parser.error(f"{name} is not a job: --help lists them") for name in flags.only]
     print("The first run compiles, which takes a few minutes. Later runs find the results on disk.")
-    for workload in DEMOS:
-        print(f"\n{workload.name}\n", flush=True)
-        print(f"\n{demonstrate(workload.prepare(settings), settings, flags.steps)}", flush=True)
-    return 0
+    status = 0
+    for job in jobs:
+        if flags.steps:
+            settings = replace(settings, repeat=max(1, flags.steps - job.settling(settings) - MEMORY_STEPS))
+        status |= not demonstrate(job, settings, flags.output / job.name)
+    return status
 
 
 if __name__ == "__main__":

@@ -13,11 +13,31 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+LOG_LINES = 30
+
 
 class ProcessFailed(Exception):
     def __init__(self, status: str, reason: str, log: str) -> None:
         super().__init__(reason)
         self.status, self.reason, self.log = status, reason, log
+
+    def tail(self, name: str) -> str:
+        """The end of the log, and the reason."""
+        return "\n".join([*self.log.splitlines()[-LOG_LINES:], f"{name}: {self.reason}"])
+
+
+def exit_reason(status: int) -> str:
+    return f"killed by a signal: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def summary(error: Exception) -> str:
+    message = " ".join(str(error).strip().split("\n\n")[0].split())
+    return f"{type(error).__name__}: {message[:300]}"
+
+
+def environment() -> dict[str, str]:
+    """For a child that can import whatever this process can."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def call(function: str, *args: Any, timeout: float, log: Path | None = None) -> Any:
@@ -37,18 +57,16 @@ def call(function: str, *args: Any, timeout: float, log: Path | None = None) -> 
             return pickle.loads((folder / "result").read_bytes())
         if (folder / "error").exists():
             raise ProcessFailed("fail_to_run", (folder / "error").read_text(), output)
-        reason = f"killed by a signal: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
-        raise ProcessFailed("fail_to_run", reason, output)
+        raise ProcessFailed("fail_to_run", exit_reason(status), output)
 
 
 def _wait(folder: Path, log: Any, timeout: float) -> int | None:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     child = subprocess.Popen(
         [sys.executable, "-u", "-X", "faulthandler", "-m", "models.isolate", str(folder)],
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
-        env=environment,
+        env=environment(),
         start_new_session=True,
     )
 
@@ -75,8 +93,7 @@ def _serve(folder: Path) -> int:
         (folder / "result").write_bytes(pickle.dumps(pkgutil.resolve_name(function)(*args)))
     except Exception as error:
         traceback.print_exc()
-        message = " ".join(str(error).strip().split("\n\n")[0].split())
-        (folder / "error").write_text(f"{type(error).__name__}: {message[:300]}")
+        (folder / "error").write_text(summary(error))
         return 1
     return 0
 

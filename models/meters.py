@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -16,6 +16,8 @@ from models.contenders import Contender
 
 SHORTEST_SAMPLE = 0.1
 """Seconds. Quicker steps are repeated, since the first after a change of contender finds the CPU's caches cold."""
+
+T = TypeVar("T")
 
 
 def clock(device: torch.device) -> float:
@@ -63,16 +65,21 @@ def time_steps(contender: Contender, steps: int) -> Times:
     )
 
 
+def turn_order(contenders: Sequence[T], index: int) -> list[T]:
+    """The order in this round. It rotates, and reverses so that neighbours change too."""
+    lap, first = divmod(index, len(contenders))
+    order = [*contenders[first:], *contenders[:first]]
+    return order[::-1] if lap % 2 else order
+
+
 def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Times]]:
-    """One sample of each contender a round. The order rotates, and reverses so that neighbours change too."""
+    """One sample of each contender a round."""
     cycle = contenders[0].task.cycle
     slowest = max(time_steps(contender, cycle).step for contender in contenders)
     steps = cycle * math.ceil(SHORTEST_SAMPLE / (slowest * cycle))
     samples: dict[str, list[Times]] = {contender.role: [] for contender in contenders}
     for index in range(rounds):
-        lap, first = divmod(index, len(contenders))
-        order = [*contenders[first:], *contenders[:first]]
-        for contender in reversed(order) if lap % 2 else order:
+        for contender in turn_order(contenders, index):
             samples[contender.role].append(time_steps(contender, steps))
     return samples
 
@@ -123,6 +130,13 @@ def _cuda_memory(contender: Contender) -> Memory:
     return Memory(torch.cuda.max_memory_allocated(device) - before, max(held))
 
 
+def memory_events(profiler: profile, *markers: str) -> list[Any]:
+    """The allocations and releases, and the events with these names, in order."""
+    assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() in ("[memory]", *markers)]
+    return sorted(events, key=lambda event: event.start_ns())
+
+
 def _cpu_memory(contender: Contender) -> Memory:
     """The CPU allocator keeps no statistics, but it tells the profiler of every allocation and release."""
     marker = "before or after a forward"
@@ -136,9 +150,7 @@ def _cpu_memory(contender: Contender) -> Memory:
             contender.backward(loss)
             del loss
         contender.finish()
-    assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() in ("[memory]", marker)]
-    events.sort(key=lambda event: event.start_ns())
+    events = memory_events(profiler, marker)
     alive = list(itertools.accumulate(event.nbytes() for event in events))
     marked = [total for total, event in zip(alive, events) if event.name() == marker]
     return Memory(max(alive), max(after - before for before, after in zip(marked[::2], marked[1::2])))

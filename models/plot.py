@@ -38,7 +38,7 @@ def plot(rows: Iterable[Row], path: Path) -> None:
                 row = result.get(contender)
                 if row is None or contender == row.baseline or not (value := getattr(row, column)):
                     continue
-                low, high = (getattr(row, f"{column}_{end}", value) for end in ("low", "high"))
+                low, high = (getattr(row, f"{column}_{end}", None) or value for end in ("low", "high"))
                 legend[row.backend if contender == "tested" else contender] = axes.errorbar(
                     value, line + offset, xerr=[[value - low], [high - value]], color=colour, fmt=marker, markersize=5
                 )

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from models.rows import Row, read_csv, write_csv
 from models.table import accuracy_table, performance_table
+from models.trainers import catalog
+from models.trainers.table import LEGEND, jobs_table
 
 
 def merge(runs: Iterable[list[Row]]) -> list[Row]:
@@ -22,7 +24,10 @@ def merge(runs: Iterable[list[Row]]) -> list[Row]:
 def publish(rows: list[Row], beside: Path) -> None:
     """Print the tables, and write them (.md) and the plot (.png) under this file's name."""
     measured, checked = [row for row in rows if not row.accuracy], [row for row in rows if row.accuracy]
-    tables = [make(part) for make, part in ((performance_table, measured), (accuracy_table, checked)) if part]
+    jobs = [row for row in measured if row.suite == catalog.SUITE]
+    others = [row for row in measured if row.suite != catalog.SUITE]
+    tables = [jobs_table(jobs), LEGEND] if jobs else []
+    tables += [make(part) for make, part in ((performance_table, others), (accuracy_table, checked)) if part]
     print("\n\n".join(tables))
     beside.parent.mkdir(parents=True, exist_ok=True)
     beside.with_suffix(".md").write_text("\n\n".join(tables) + "\n")

@@ -80,6 +80,31 @@ class Row:
     chunked_forwards: int | None = None
     """Forwards that ran a loss head by chunks."""
 
+    # Training jobs only. Their steps are optimiser steps, numbered from 1.
+    unit: str = ""
+    throughput: float | None = None
+    """Tokens or samples a second, as `unit` says."""
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    steady_steps: int | None = None
+    """How many were timed."""
+    last_compile_step: int | None = None
+    settled_step: int | None = None
+    """The first that ran the settled plan."""
+    break_even: float | None = None
+    """The step by which the extra compile time has paid for itself against stock. Infinity means never."""
+    break_even_eager: float | None = None
+    weight_distance: float | None = None
+    """Of the last weights from eager's, as a share of eager's whole update."""
+    deferred_forwards: int | None = None
+    kernels: int | None = None
+    """The binaries that a C++ compiler or Triton built."""
+    warm_latency: float | None = None
+    """As `settle_latency`, for a second process on the first one's caches."""
+    warm_ratio: float | None = None
+    warm_kernels: int | None = None
+    warm_settled_step: int | None = None
+
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

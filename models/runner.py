@@ -10,9 +10,8 @@ from tqdm import tqdm
 from models import isolate, suites
 from models.rows import Row
 from models.settings import Settings
+from models.trainers import catalog
 from models.turns import Turn
-
-LOG_LINES = 30
 
 
 def run_here(name: str, settings: Settings, accuracy: bool, blank: Row) -> list[Row]:
@@ -38,15 +37,19 @@ def run_apart(name: str, settings: Settings, accuracy: bool, log: Path | None = 
         arguments = (name, settings, accuracy, blank)
         return isolate.call("models.runner:run_here", *arguments, timeout=settings.timeout, log=log)
     except isolate.ProcessFailed as failure:
-        tail = failure.log.splitlines()[-LOG_LINES:]
-        tqdm.write("\n".join([*tail, f"{name}: {failure.reason}"]), file=sys.stderr)
+        tqdm.write(failure.tail(name), file=sys.stderr)
         verdict = failure.status if accuracy else ""
         return [replace(blank, status=failure.status, reason=failure.reason, accuracy=verdict)]
 
 
-def run(names: Sequence[str], settings: Settings, accuracy: bool = False) -> Iterator[list[Row]]:
-    """The rows of each workload, one after another."""
+def run(names: Sequence[str], settings: Settings, accuracy: bool, logs: Path) -> Iterator[list[Row]]:
+    """The rows of each workload, one after another. Each training job gets a folder in `logs`."""
     with tqdm(names, unit="model") as progress:
         for name in progress:
             progress.set_description(name)
-            yield run_apart(name, settings, accuracy)
+            if job := catalog.find(name):
+                from models.trainers.measure import measure  # It imports the compiler.
+
+                yield measure(job, settings, logs / job.name)
+            else:
+                yield run_apart(name, settings, accuracy)

@@ -36,6 +36,8 @@ class Settings:
     warmup: int = 12
     timeout: float = 1200
     sharing: Sharing | None = None
+    settling_steps: int | None = None
+    """Of a training job, instead of its own number."""
 
     @property
     def stock(self) -> str:
@@ -104,7 +106,13 @@ def add_process_flags(parser: argparse.ArgumentParser, repeat: int = Settings.re
     add = parser.add_argument
     add("-n", "--repeat", type=positive, default=repeat, help="timed rounds (%(default)s)")
     add("--warmup", type=positive, default=Settings.warmup, help="forwards to reach the steady plan (%(default)s)")
-    add("--timeout", type=float, default=Settings.timeout, help="seconds for each process (%(default)s)")
+    add("--timeout", type=float, default=Settings.timeout, help="seconds each process may work (%(default)s)")
+
+
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--settling-steps", type=positive, help="a training job's steps before the timed ones, if it needs more"
+    )
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

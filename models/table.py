@@ -41,11 +41,11 @@ def label(row: Row) -> str:
     return f"{row.name} ({extras})" if extras else row.name
 
 
-def _notes(row: Row) -> str:
+def notes(row: Row) -> str:
     counts = {"graph breaks": row.graph_breaks, "fallbacks": row.fallbacks, "replays": row.replays}
-    notes = [f"{row.status}: {row.reason}"] if row.status != "ok" else []
-    notes += [f"{name}: {count}" for name, count in counts.items() if count]
-    return "; ".join(notes + ([f"ran {row.backend}"] if row.backend != "lazybwd" else []))
+    words = [f"{row.status}: {row.reason}"] if row.status != "ok" else []
+    words += [f"{name}: {count}" for name, count in counts.items() if count]
+    return "; ".join(words + ([f"ran {row.backend}"] if row.backend != "lazybwd" else []))
 
 
 def _number(value: float | None, suffix: str = "") -> str:
@@ -56,18 +56,18 @@ def _count(value: int | None) -> str:
     return "" if value is None else str(value)
 
 
-def _spread(median: float | None, low: float | None, high: float | None) -> str:
+def spread(median: float | None, low: float | None, high: float | None) -> str:
     return "" if median is None else f"{median:.2f}x ({low:.2f}-{high:.2f})"
 
 
-def _share(ratio: float | None, amount: float | None, unit: str, scale: float = 1) -> str:
+def share(ratio: float | None, amount: float | None, unit: str, scale: float = 1) -> str:
     if amount is None:
         return ""
     return f"{amount * scale:.1f} {unit}" if ratio is None else f"{ratio:.2f} ({amount * scale:.1f} {unit})"
 
 
 def _compile_time(latency: float | None, ratio: float | None, low: float | None, high: float | None) -> str:
-    seconds = _share(None, latency, "s")
+    seconds = share(None, latency, "s")
     return seconds if ratio is None else f"{ratio:.2f} ({low:.2f}-{high:.2f}), {seconds}"
 
 
@@ -82,16 +82,16 @@ def _performance_line(result: Result, others: list[str]) -> list[str]:
     return [
         label(row),
         f"{row.baseline}, {result[row.baseline].abs_latency:.4g} ms" if row.baseline else "",
-        _spread(row.step_speedup, row.step_speedup_low, row.step_speedup_high),
-        _spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
-        _share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
-        _share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
+        spread(row.step_speedup, row.step_speedup_low, row.step_speedup_high),
+        spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
+        share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
+        share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
         _compile_time(row.compilation_latency, row.compile_ratio, row.compile_ratio_low, row.compile_ratio_high),
         _compile_time(row.settle_latency, row.settle_ratio, row.settle_ratio_low, row.settle_ratio_high),
         _other(result.get("eager") if row.baseline != "eager" else None),
         _other(result.get("by hand") or result.get("limit")),
         *(_other(result.get(name)) for name in others),
-        _notes(row),
+        notes(row),
     ]
 
 
@@ -122,6 +122,6 @@ def performance_table(rows: Iterable[Row]) -> str:
 
 def accuracy_table(rows: Iterable[Row]) -> str:
     lines = [
-        [label(row), row.accuracy, _number(row.error_ratio), _count(row.chunked_forwards), _notes(row)] for row in rows
+        [label(row), row.accuracy, _number(row.error_ratio), _count(row.chunked_forwards), notes(row)] for row in rows
     ]
     return markdown(["Workload", "Accuracy", "Worst error / allowed", "Chunked forwards", "Notes"], lines)

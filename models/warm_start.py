@@ -30,7 +30,7 @@ class Start:
     plans: int
 
 
-def _binaries(cache: Path) -> dict[Path, int]:
+def binaries(cache: Path) -> dict[Path, int]:
     """What a compiler really produced is a surer count than anyone's cache statistics."""
     return {path: path.stat().st_mtime_ns for pattern in ("*.so", "*.cubin") for path in cache.rglob(pattern)}
 
@@ -38,7 +38,7 @@ def _binaries(cache: Path) -> dict[Path, int]:
 def start_here(name: str, role: str, settings: Settings, cache: Path) -> Start:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=str(cache / "triton"))
     task = suites.find(name).prepare(settings)
-    found, before = _binaries(cache), compiler.counts()
+    found, before = binaries(cache), compiler.counts()
     began = time.perf_counter()
     runner = Contender(role, task, settings)
     runner.step()
@@ -46,7 +46,7 @@ def start_here(name: str, role: str, settings: Settings, cache: Path) -> Start:
     for _ in range(warmup_steps(task, settings) - 1):
         runner.step()
     steady = meters.clock(runner.device) - began
-    built = [path.suffix for path, _ in _binaries(cache).items() - found.items()]
+    built = [path.suffix for path, _ in binaries(cache).items() - found.items()]
     return Start(first, steady, built.count(".so"), built.count(".cubin"), compiler.counts_since(before)["plans"])
 
 

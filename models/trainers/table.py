@@ -1,0 +1,69 @@
+"""The rows of training jobs as Markdown tables."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from models.rows import Row
+from models.table import MIB_PER_GB, by_workload, label, markdown, notes, share, spread
+
+STEADY_LEGEND = (
+    "Speeds are medians over steady steps, then the quartiles. Peak memory is beyond weights and optimiser state, as a "
+    "share of stock's. The distance of the last weights from eager's is a share of eager's whole update."
+)
+LEGEND = (
+    f"{STEADY_LEGEND} A start is the time to the steady state, as a share of stock's. It has paid off when faster "
+    "steps have made up for its extra time."
+)
+
+
+def _step(number: float | None) -> str:
+    return "" if number is None else "never" if math.isinf(number) else f"{number:.0f}"
+
+
+def _throughput(row: Row) -> str:
+    return "" if row.throughput is None else f"{row.throughput:,.{1 if row.throughput < 100 else 0}f} {row.unit}/s"
+
+
+def _against(baseline: str, cell: Callable[[Row], str]) -> Callable[[Row], str]:
+    return lambda row: "" if row.contender == baseline else cell(row)
+
+
+def _notes(row: Row) -> str:
+    if row.contender != "tested":
+        return f"graph breaks: {row.graph_breaks}" if row.graph_breaks else ""
+    counts = {"chunked forwards": row.chunked_forwards, "deferred forwards": row.deferred_forwards}
+    return "; ".join(filter(None, [notes(row), *(f"{name}: {count}" for name, count in counts.items() if count)]))
+
+
+def _warm_start(row: Row) -> str:
+    words = [share(row.warm_ratio, row.warm_latency, "s")]
+    words += [] if row.warm_kernels is None else [f"kernels: {row.warm_kernels}"]
+    words += [f"settled at step {row.warm_settled_step}"] if row.warm_settled_step else []
+    return ", ".join(filter(None, words))
+
+
+STEADY_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Speed": _throughput,
+    "Against stock": _against("stock", lambda r: spread(r.step_speedup, r.step_speedup_low, r.step_speedup_high)),
+    "Against eager": _against("eager", lambda r: spread(r.speedup, r.speedup_low, r.speedup_high)),
+    "Peak memory": lambda r: share(r.peak_ratio, r.dynamo_peak_mem, "MiB", MIB_PER_GB),
+    "Distance from eager": lambda r: "" if r.weight_distance is None else f"{r.weight_distance:.1e}",
+}
+START_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Cold start": lambda r: share(r.settle_ratio, r.settle_latency, "s"),
+    "Pays off at step: stock / eager": _against(
+        "eager", lambda r: f"{_step(r.break_even) or '-'} / {_step(r.break_even_eager)}" if r.break_even_eager else ""
+    ),
+    "Warm start": _warm_start,
+}
+
+
+def jobs_table(rows: Iterable[Row], starts: bool = True) -> str:
+    """A line for each contender. `starts` adds the columns that need caches of the job's own."""
+    columns = STEADY_COLUMNS | (START_COLUMNS if starts else {}) | {"Notes": _notes}
+    lines = []
+    for result in by_workload(rows):
+        for index, row in enumerate(result.values()):
+            name = row.backend if row.contender == "tested" else row.contender
+            lines.append(["" if index else label(row), name, *(cell(row) for cell in columns.values())])
+    return markdown(["Job", "Run", *columns], lines)
