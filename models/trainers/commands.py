@@ -52,7 +52,7 @@ def _launcher(settings: Settings) -> list[str]:
 def command(job: Job, role: str, settings: Settings, steps: int, checkpoints: Path) -> list[str]:
     words = [sys.executable, "-u", "-X", "faulthandler", *(_launcher(settings) if _is_launched(role, settings) else [])]
     words += ["-m", "models.trainers.probe", str(job.hand_tuned if role == HAND_TUNED else job.script), *job.arguments]
-    words += ["--steps", str(steps), "--output", str(checkpoints)]
+    words += ["--steps", str(steps), "--output", str(checkpoints), "--device", torch.device(settings.device).type]
     return words + ["--compile"] * (role != EAGER) + ["--bf16"] * settings.amp
 
 
@@ -65,11 +65,9 @@ def compile_overrides(role: str, settings: Settings) -> dict[str, Any]:
 
 
 def environment(settings: Settings, cache: Path | None) -> dict[str, str]:
-    """A job takes the first GPU that it sees, so it is shown the one that was asked for, or none."""
+    """A job takes the first GPU that it sees, so it is shown only the one that was asked for."""
     variables, device = {}, torch.device(settings.device)
-    if device.type != "cuda":
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    else:
+    if device.type == "cuda":
         visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), device.index or 0
         chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
         variables["CUDA_VISIBLE_DEVICES"] = "".join(chosen)

@@ -88,11 +88,9 @@ class Contest:
     @staticmethod
     def _take_turns(processes: dict[str, JobProcess], count: int, title: str) -> dict[str, list[Step]]:
         steps: dict[str, list[Step]] = {role: [] for role in processes}
-        with trange(count, desc=title, unit="step", leave=False) as progress:
-            for index in progress:
-                for role in meters.turn_order(list(processes), index):
-                    progress.set_postfix_str(role)
-                    steps[role].append(processes[role].step())
+        for index in trange(count, desc=title, unit="step", leave=False):
+            for role in meters.turn_order(list(processes), index):
+                steps[role].append(processes[role].step())
         return steps
 
     def _cache(self, role: str) -> Path:

@@ -17,7 +17,7 @@ LEGEND = (
 
 
 def _step(number: float | None) -> str:
-    return "" if number is None else "never" if math.isinf(number) else f"{number:.0f}"
+    return "-" if number is None else "never" if math.isinf(number) else f"{number:.0f}"
 
 
 def _throughput(row: Row) -> str:
@@ -33,6 +33,10 @@ def _notes(row: Row) -> str:
         return f"graph breaks: {row.graph_breaks}" if row.graph_breaks else ""
     counts = {"chunked forwards": row.chunked_forwards, "deferred forwards": row.deferred_forwards}
     return "; ".join(filter(None, [notes(row), *(f"{name}: {count}" for name, count in counts.items() if count)]))
+
+
+def _pays_off(row: Row) -> str:
+    return "" if row.break_even_eager is None else f"{_step(row.break_even)} / {_step(row.break_even_eager)}"
 
 
 def _warm_start(row: Row) -> str:
@@ -51,9 +55,7 @@ STEADY_COLUMNS: dict[str, Callable[[Row], str]] = {
 }
 START_COLUMNS: dict[str, Callable[[Row], str]] = {
     "Cold start": lambda r: share(r.settle_ratio, r.settle_latency, "s"),
-    "Pays off at step: stock / eager": _against(
-        "eager", lambda r: f"{_step(r.break_even) or '-'} / {_step(r.break_even_eager)}" if r.break_even_eager else ""
-    ),
+    "Pays off at step: stock / eager": _pays_off,
     "Warm start": _warm_start,
 }
 
