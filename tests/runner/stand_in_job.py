@@ -28,6 +28,18 @@ class Wrapped(torch.optim.SGD):
         super().step()
 
 
+def fail(how):
+    """A forked worker is left behind, which holds every pipe open."""
+    if worker := os.fork():
+        print(f"pid {worker} is a worker")
+    else:
+        time.sleep(600)
+        os._exit(0)
+    if how == "abort":
+        os.abort()
+    raise ValueError("no more data")
+
+
 def train(flags):
     torch.manual_seed(0)
     model = TwoHeads()
@@ -36,8 +48,8 @@ def train(flags):
     forward = torch.compile(model) if flags.compile else model
     for step in range(1, flags.steps + 1):
         began = time.monotonic()
-        if flags.compile and step == 2 and flags.fault:
-            {"abort": os.abort, "raise": lambda: 1 / 0, "hang": lambda: time.sleep(600)}[flags.fault]()
+        if step == 1 and flags.fault:
+            fail(flags.fault)
         for _ in range(MICRO_BATCHES):
             forward(torch.randn(ROWS, WIDTH))[0].square().mean().backward()
         print(f"pid {os.getpid()} worked from {began} to {time.monotonic()}")
@@ -58,7 +70,8 @@ def parse(lr=0.01):
     parser.add_argument("--steps", type=int)
     parser.add_argument("--output", type=Path)
     parser.add_argument("--lr", type=float, default=lr)
-    parser.add_argument("--fault")
+    parser.add_argument("--device")
+    parser.add_argument("--fault", choices=["abort", "raise"])
     return parser.parse_args()
 
 

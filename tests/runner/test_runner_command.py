@@ -1,16 +1,14 @@
 """`python -m models` and its sister commands, on the debug backend. No test here judges a time."""
 
 import pytest
-import runner_workloads
 import torch
 from support import SETTLING_STEPS
 
 from models import __main__ as command
-from models import demo, growth, meters, pretrained, report, suites, warm_start
+from models import growth, meters, pretrained, report, suites, warm_start
 from models.contenders import TESTED, Contender
 from models.rows import read_csv
 from models.settings import Settings
-from models.task import Workload
 
 DEBUG = ["--backend", "lazybwd_eager"]
 
@@ -67,15 +65,6 @@ def test_any_hugging_face_config_is_a_workload(tmp_path):
     sizes = {"hidden_size": 16, "ffn_dim": 16, "word_embed_proj_dim": 16, "num_attention_heads": 2, "vocab_size": 50}
     OPTConfig(num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
     assert type(suites.find(f"hf:{tmp_path}").prepare(Settings()).model).__name__ == "OPTForCausalLM"
-
-
-def test_the_demo_shows_what_was_avoided():
-    settings = Settings(backend="lazybwd_eager", repeat=1)
-    task = Workload("", "", "", runner_workloads.two_heads).prepare(settings)
-    lines = demo.demonstrate(task, settings, 10).splitlines()
-    needless_zeros = {line.split("|")[1].strip(): int(line.split("|")[5]) for line in lines[2:5]}
-    assert list(needless_zeros.values()) == [0, 6, 0]
-    assert "Plans: 2. Variants: 2. Fallbacks: 0." in lines[-1]
 
 
 @pytest.mark.parametrize("axis", growth.AXES)

@@ -1,0 +1,197 @@
+"""What the harness of training jobs makes of their steps, and of its flags. No process runs here."""
+
+import gc
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from lazybwd.frontend import launcher
+from models import __main__ as command
+from models import report
+from models.rows import Row, read_csv, write_csv
+from models.settings import Settings
+from models.trainers import catalog, commands, memory, probe, results, steps, weights
+from models.trainers.contest import Run, WarmRun
+from models.trainers.messages import Ending, Step
+
+JOB = catalog.JOBS["trainer_lora"]
+EVALUATION = 7
+
+
+def made_up(steady, compiles=None, count=12, shortcut_from=None):
+    """Steps of `steady` seconds, plus those of `compiles` by step, and of an evaluation in the fifth."""
+    made = []
+    for number in range(1, count + 1):
+        compiling = (compiles or {}).get(number, 0)
+        counts = {"plans": int(compiling > 0), "chunked_forwards": int(number >= (shortcut_from or math.inf))}
+        made.append(Step(steady + compiling + EVALUATION * (number == 5), counts))
+    return made
+
+
+def run(made, peak=1e9, trained=1200):
+    return Run(made, Ending(peak, dict.fromkeys(probe.counts(), 1), ""), trained, None, None)
+
+
+def usual_runs():
+    return {
+        "eager": run(made_up(4), peak=4e9),
+        "stock": run(made_up(2, {1: 50, 5: 10}), peak=2e9),
+        "tested": run(made_up(1, {1: 50, 3: 30, 5: 10}, shortcut_from=3)),
+    }
+
+
+def usual_rows():
+    runs, window = usual_runs(), slice(5, -2)
+    rows = results.rows(runs, window, Row("cpu", "job", suite="trainers", unit="tokens"), Settings())
+    warm = {
+        "stock": WarmRun(made_up(2, {1: 4, 5: 1}, count=5), 0),
+        "tested": WarmRun(made_up(1, {1: 5, 5: 1}, count=5, shortcut_from=1), 2),
+    }
+    warm["tested"].steps[4].counts.update(plans=0, unique_graphs=1)  # An evaluation needs no plan.
+    results.add_warm_start(rows, warm, runs, window)
+    return rows
+
+
+def test_rows_leave_the_evaluation_out_of_every_time():
+    eager, stock, tested = usual_rows().values()
+    assert [row.throughput for row in (eager, stock, tested)] == [25, 50, 100]
+    assert (tested.step_speedup, tested.speedup, tested.peak_ratio, tested.steady_steps) == (2, 4, 0.5, 5)
+    assert (stock.settle_latency, tested.settle_latency, tested.settle_ratio) == (60, 90, 1.5)
+    assert (tested.break_even, tested.break_even_eager, stock.break_even_eager) == (30, 30, 30)
+    assert (tested.warm_latency, tested.warm_ratio, tested.warm_kernels, tested.warm_settled_step) == (6, 1.2, 2, 1)
+
+
+@pytest.mark.parametrize("counter", steps.COMPILES)
+def test_the_window_begins_after_anybodys_last_compile(counter):
+    late = made_up(1)
+    late[6].counts[counter] = 1
+    assert steps.steady_window([made_up(1, {1: 9})], 5) == slice(5, -2)
+    assert steps.steady_window([made_up(1, {1: 9}), late], 5) == slice(7, -2)
+
+
+@pytest.mark.parametrize(
+    ("role", "other", "reason"),
+    [
+        ("tested", run(made_up(1, {8: 5})), "tested: still compiled in step 8"),
+        ("stock", run(made_up(1, {12: 5})), "stock: still compiled in step 12"),
+        ("stock", run(made_up(1)), "stock: compiled nothing"),
+        ("stock", run(made_up(1, {1: 5}), trained=5), "stock: trained on 5"),
+        ("tested", Run(made_up(1, {1: 5}), Ending(0, {"regions": 0}, ""), 1200, None, None), "tested: no compile"),
+    ],
+)
+def test_runs_that_cannot_be_compared_give_no_figures(role, other, reason):
+    def objection(runs):
+        return results.objection(runs, steps.steady_window((run.steps for run in runs.values()), 5), Settings())
+
+    assert objection(usual_runs()) is None
+    assert objection(usual_runs() | {role: other}).startswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("extra", "speedups", "step"),
+    [(10.5, (1.9, 2, 2.1), 11), (-3, (1.9, 2, 2.1), 5), (10, (1, 1.2, 1.3), math.inf), (-3, (0.8, 0.9, 1), math.inf)],
+)
+def test_a_compile_pays_off_only_with_a_resolved_gain(extra, speedups, step):
+    assert steps.break_even(extra, 2, speedups, 5) == step
+
+
+def test_the_settled_plan_is_the_last_and_chunks_if_steady_steps_do():
+    chunking, plain = made_up(1, shortcut_from=1), made_up(1)
+    assert steps.first_settled(made_up(1, {1: 9}, shortcut_from=3), chunking) == 3
+    assert steps.first_settled(made_up(1, {1: 9, 4: 9}, shortcut_from=1), chunking) == 4
+    assert steps.first_settled(made_up(1, {1: 9}), chunking) is None
+    assert steps.first_settled(made_up(1, {1: 9}), plain) == 1
+
+
+def test_a_distance_is_a_share_of_eagers_update():
+    first, eager = [torch.ones(1), torch.ones(1)], [torch.tensor([4.0]), torch.tensor([5.0])]
+    assert weights.relative_distance([eager[0] + 1, eager[1]], eager, first) == pytest.approx(1 / 5)
+    assert weights.relative_distance(eager[:1], eager, first) is None
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_peak_has_gradients_and_held_outputs_but_no_weights_or_state(set_to_none):
+    weight, size = torch.nn.Parameter(torch.ones(1000)), 4000
+    optimiser, held = torch.optim.SGD([weight], momentum=0.9), []
+
+    def step():
+        optimiser.zero_grad(set_to_none)
+        if weight.grad is None:
+            weight.grad = torch.zeros(1000)
+        held[:] = [torch.empty(10_000)]
+        optimiser.step()
+
+    step()
+    # After an earlier profile in this process, the allocator may report the release of a block that this one never saw.
+    held.clear()
+    optimiser.zero_grad(set_to_none)
+    peak = memory.CpuPeak(optimiser)
+    step()
+    step()
+    assert peak.stop() == pytest.approx(21 * size, abs=100)
+
+
+def test_frozen_weights_and_optimiser_state_are_resident():
+    weight = torch.nn.Parameter(torch.ones(1000))
+    weight.grad, optimiser = torch.ones(1000), torch.optim.SGD([weight], momentum=0.9)
+    gc.collect()
+    before = memory.resident_bytes(optimiser)
+    frozen = torch.nn.Parameter(torch.ones(500), requires_grad=False)
+    optimiser.step()
+    assert memory.resident_bytes(optimiser) - before == weight.nbytes + frozen.nbytes
+
+
+def test_a_turn_ends_only_when_the_threads_are_idle(monkeypatch):
+    used = [0, 1, 1, 2, 2, 2, 9]
+    monkeypatch.setattr("time.process_time", lambda: used.pop(0))
+    probe.wait_until_idle()
+    assert used == [9]
+
+
+def test_only_the_tested_command_has_the_launcher_with_the_options():
+    options = {"chunk_loss": False, "stages": True, "keep_inputs": True, "max_variants": 3}
+    settings = Settings(options=options, amp=True)
+    eager, stock, tested = (commands.command(JOB, role, settings, 9, Path("out")) for role in commands.roles(JOB))
+    given, program = launcher.parse(tested[tested.index("lazybwd") + 1 :])
+    assert given["enable"] == {"backend": "lazybwd", **options}
+    assert program == stock[stock.index("-m") :]
+    assert {"--lora", "--bf16", "--compile"} <= set(stock)
+    assert eager == [word for word in stock if word != "--compile"]
+    assert not any(commands.compile_overrides(role, settings) for role in commands.roles(JOB))
+    assert commands.compile_overrides("stock", Settings(backend="lazybwd_eager")) == {"backend": "aot_eager"}
+
+
+def test_jobs_run_only_when_asked_for():
+    def chosen(*arguments):
+        parser = command.make_parser()
+        flags = parser.parse_args(arguments)
+        return command.without_refused_jobs(command.select(flags), flags, parser)
+
+    assert not set(chosen()) & set(catalog.JOBS)
+    assert chosen("--suite", "trainers") == list(catalog.JOBS)
+    assert set(chosen("-k", "lora")) - set(chosen("-k", "lora", "--accuracy")) == {"trainer_lora"}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--accuracy", "--bfloat16", "--batch-size=2", "--option=max_autotune=True", "--option=max_variants=0"]
+)
+def test_a_flag_that_a_job_cannot_take_is_refused_by_name(flags, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--only", "trainer_lora", flags])
+    assert flags.removeprefix("--option=").split("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_jobs_get_their_own_table_beside_an_older_csv(tmp_path, capsys):
+    rows = usual_rows()
+    rows["stock"].break_even_eager = math.inf
+    write_csv(rows.values(), tmp_path / "jobs.csv")
+    (tmp_path / "old.csv").write_text("dev,name,contender,backend\ncpu,older,tested,lazybwd\n")
+    files = [str(tmp_path / name) for name in ("jobs.csv", "old.csv")]
+    assert report.main([*files, "--output", str(tmp_path / "all.csv")]) == 0
+    jobs, _, others, _ = capsys.readouterr().out.split("\n\n")
+    assert "- / never" in jobs and "30 / 30" in jobs and "100 tokens/s" in jobs
+    assert "older" in others and "older" not in jobs and "job" not in others
+    assert read_csv(tmp_path / "all.csv")[1].break_even_eager == math.inf
+    assert (tmp_path / "all.png").exists()
