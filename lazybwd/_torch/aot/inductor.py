@@ -4,6 +4,7 @@ Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
 - `GraphLowering._compile_to_module_lines`, `AsyncCompile.wait`, `PyCodeCache`: when a graph waits for its kernels.
+- `config.reorder_for_peak_memory`: whether Inductor may change the order of a graph's kernels.
 - `benchmarker`, `InductorError.inner_exception`.
 """
 
@@ -64,6 +65,9 @@ def compile_backward(
     shapes.assume(traced.uncompiled.size_facts, bindings)
     examples = [shapes.example(spec(node), bindings) if spec(node) else node.meta["opaque"] for node in graph.inputs]
     context = TracingContext.get()
+    # Inductor takes an addition into `.grad` for an allocation. It would put that off, hold the gradient meanwhile,
+    # and group the kernels anew, so that none of the C++ that was compiled for the plain variant would serve.
+    order = {"reorder_for_peak_memory": False} if any("grad_of" in node.meta for node in graph.inputs) else {}
     with torch.no_grad(), thread_state.autocast_off():
         module = retrace.with_examples(graph.module(), examples, shapes, bindings)
         output = module.graph.output_node()
@@ -76,7 +80,7 @@ def compile_backward(
         with (
             # Inductor's cache key leaves donation out, and a kernel that overwrites its input must not be run twice.
             cached_apart(f"donating {donated}"),
-            config.patch(get_cpp_wrapper_config() if config.cpp_wrapper else {}),
+            config.patch(order | (get_cpp_wrapper_config() if config.cpp_wrapper else {})),
             V.set_fake_mode(shapes.fake_mode),
         ):
             run = calls.unwrapped(compile_fx_inner(module, examples, **arguments))
