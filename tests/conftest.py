@@ -30,7 +30,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    # A test must not begin with what it settled on when it last ran.
+    monkeypatch.setattr("lazybwd._torch.dynamo.disk.folder", lambda _: None)
     torch.compiler.reset()
     torch.manual_seed(0)
     yield

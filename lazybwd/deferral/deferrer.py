@@ -16,10 +16,11 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import bits
 from lazybwd.deferral import consumers, splitting
 from lazybwd.deferral.forms import Form, Forms, output_names
-from lazybwd.deferral.history import History, Moment
+from lazybwd.deferral.history import Habit, History, Moment
 from lazybwd.deferral.pending import deferred_outputs
 from lazybwd.deferral.watched import watched
 from lazybwd.loss_head.matching import Head
+from lazybwd.planning.notes import Note
 
 
 class Deferrer:
@@ -31,9 +32,15 @@ class Deferrer:
         settings: Settings,
         options: Options,
         record: RegionRecord,
+        note: Note,
     ) -> None:
-        self._forms, self._record = Forms(whole, graph, heads, settings, options, record), record
-        self._history = History(splitting.tensor_outputs(graph.module))
+        self._forms, self._record = Forms(whole, graph, heads, settings, options, record, note), record
+        self._note, outputs = note.on("outputs"), splitting.tensor_outputs(graph.module)
+        noted = self._note.read(len(Habit._fields))
+        expected = Habit(*noted) if noted and Habit(*noted).fits(outputs) else None
+        self._history = History(outputs, expected)
+        self._forms.on_tangents(expected.with_tangents if expected else 0)
+        self._unread = self._history.unread
         self._count, self._in_a_pool = len(frame.outputs_of(graph.module)), settings.cudagraphs
         self._backwards, self._latest = ANNOUNCER.backwards, self._forms.whole
         self._observers = {self._latest.observer} if self._latest.observer else set()
@@ -46,6 +53,9 @@ class Deferrer:
             return self._inside_a_backward(checkpoint, inputs)
         had_tangents, backwards, self._backwards = self._take_tangents(), self._backwards, ANNOUNCER.backwards
         is_training = history.on_forward(had_tangents or backwards != self._backwards)
+        if history.unread != self._unread:
+            self._unread = history.unread
+            self._note.write(history.habit)
         costly = self._forms.costly_among(history.without_tangent)
         if costly or not (is_training and history.gets_tangents):  # Otherwise its own backward tells of each step.
             ANNOUNCER.listen()

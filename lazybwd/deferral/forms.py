@@ -19,6 +19,7 @@ from lazybwd.deferral.splitting import Split
 from lazybwd.deferral.tail import Tail
 from lazybwd.loss_head.matching import Head
 from lazybwd.planning.compile_budget import CompileBudget, Role
+from lazybwd.planning.notes import Note
 from lazybwd.planning.policy import REMEMBERED_SCOPES
 from lazybwd.runtime.observer import Observer
 from lazybwd.runtime.region import Region, compile_region
@@ -58,11 +59,12 @@ class Forms:
         settings: Settings,
         options: Options,
         record: RegionRecord,
+        note: Note,
     ) -> None:
         """`heads` are those of `graph` whose logits are returned."""
         self._heads, self._with_tangents = heads, 0
         self.whole, self._graph, self._settings = Form(whole), graph, settings
-        self._options, self._record = options, record
+        self._options, self._record, self._note = options, record, note
         self._count = len(frame.outputs_of(graph.module))
         self._budget = CompileBudget(record, Scope((1 << self._count) - 1, 0))
         self._why_never = self._find_why_never()
@@ -199,10 +201,10 @@ class Forms:
         if module is None:
             return Form(lambda *_: [None] * self._count, tail)
         record = RegionRecord(f"the trunk of {mine.name}", mine.source, inputs=mine.inputs, origin=mine.origin)
-        shapes, _, examples = self._graph.examples(inputs)
+        (shapes, _, examples), note = self._graph.examples(inputs), self._note.on(f"without-{tail.outputs:x}")
         with self._settings.compiling(shapes, "trunk"), self._settings.as_in_the_forward():
             run, plan = compile_region(
-                module, examples, self._settings, self._options, record, Role.TRUNK, True, whole.info if whole else None
+                module, examples, self._settings, self._options, record, Role.TRUNK, True, whole and whole.info, note
             )
         if plan and whole and not whole.info.first.traced.forward.same_rng_ops(plan.traced.forward):
             records.unregister(record)

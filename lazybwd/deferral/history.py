@@ -5,7 +5,7 @@ A step is a forward that follows a backward, whichever model that was for.
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from lazybwd.core.signature import bits, mask_of
 
@@ -21,6 +21,18 @@ MOST_FORWARDS = 16
 """More forwards than this between two backwards are taken for inference."""
 
 
+class Habit(NamedTuple):
+    """How a loop has used a region's outputs since its first step."""
+
+    unread: int
+    with_tangents: int
+    forwards: int
+    """In one step."""
+
+    def fits(self, outputs: int) -> bool:
+        return not self.unread & ~outputs and not self.unread & self.with_tangents
+
+
 @dataclass
 class _Output:
     quiet_from: int = 0
@@ -32,7 +44,7 @@ class _Output:
 
     def on_tangent(self, step: int) -> None:
         """It came in the step before `step`."""
-        self.wait = max(self.wait, 4 * (step - 1 - self.quiet_from))
+        self.wait = max(self.wait, QUIET_STEPS, 4 * (step - 1 - self.quiet_from))
         self.quiet_from, self.watched_for = max(self.quiet_from, step), 0
 
     def on_watched(self) -> None:
@@ -49,7 +61,8 @@ class NativelyRead(Protocol):
 
 
 class History:
-    def __init__(self, outputs: int) -> None:
+    def __init__(self, outputs: int, expected: Habit | None = None) -> None:
+        """The outputs that are `expected` to go unread count as unread from the first forward on."""
         self._outputs = {index: _Output() for index in bits(outputs, outputs.bit_length())}
         self._with_tangents = self._watched = 0
         self._forwards = self._usual_forwards = self._last_forwards = 0
@@ -61,9 +74,27 @@ class History:
         """A bit for each output that got none in the last step, and that is not known to be read."""
         self.quiet = self.unread = 0
         """Those that may be watched, and those of them that have been for long enough."""
+        self._used_early = self._ever_with_tangents = 0
+        if expected:
+            for index in bits(expected.unread, outputs.bit_length()):
+                self._outputs[index] = _Output(wait=0, watched_for=WATCHED_STEPS)
+            self._usual_forwards = min(expected.forwards, MOST_FORWARDS)
+            self._sort()
+
+    @property
+    def habit(self) -> Habit | None:
+        """None unless the outputs that are unread now could have been deferred from the first step."""
+        is_steady = self.unread and not self.unread & self._used_early
+        return Habit(self.unread, self._ever_with_tangents & ~self.unread, self._usual_forwards) if is_steady else None
+
+    def _note_use(self, outputs: int, step: int) -> None:
+        if step < QUIET_STEPS + WATCHED_STEPS:
+            self._used_early |= outputs
 
     def on_tangents(self, outputs: int) -> None:
         self._with_tangents |= outputs
+        self._ever_with_tangents |= outputs
+        self._note_use(outputs, self.step)
 
     def on_watched(self, outputs: int) -> None:
         self._watched |= outputs
@@ -98,6 +129,8 @@ class History:
         self.unread = self.quiet & mask_of(index for index, each in outputs if each.watched_for >= WATCHED_STEPS)
 
     def on_read(self, outputs: int, step: int) -> None:
+        if step >= QUIET_STEPS:  # A cold start cannot see an earlier read, and a warm one should note the same.
+            self._note_use(outputs, step)
         for index in bits(outputs, outputs.bit_length()):
             self._outputs[index].on_read(step)
             if len(self._outputs[index].reads) >= READS:
@@ -106,7 +139,7 @@ class History:
     def on_always_read(self, outputs: int) -> None:
         for index in bits(outputs, outputs.bit_length()):
             if (output := self._outputs[index]).quiet_from <= self.step:
-                self._outputs[index] = _Output(self.step + output.rest, output.wait, 4 * output.rest)
+                self._outputs[index] = _Output(self.step + output.rest, max(output.wait, QUIET_STEPS), 4 * output.rest)
         self._sort()
 
     def look_later(self, value: NativelyRead) -> None:
@@ -122,6 +155,11 @@ class Moment:
     @property
     def is_past(self) -> bool:
         return self._history.step > self._step
+
+    @property
+    def is_early(self) -> bool:
+        """Whether only a warm start defers in this step."""
+        return self._step < QUIET_STEPS + WATCHED_STEPS
 
     def on_read(self, outputs: int) -> None:
         if self._counts:

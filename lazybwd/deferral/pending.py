@@ -98,6 +98,14 @@ class Pending:
                 if self._frontier is not None:
                     frontier.copy_weights(memo)
 
+    def let_go_of_the_weights(self) -> None:
+        """From now on no change to a weight can fail a read."""
+        with self._lock, self._as_in_the_forward():
+            if self._frontier and self._frontier.is_exposed and not self._tail.prefers_copies:
+                self._compute_unless_it_raises()
+            if self._frontier:
+                self._frontier.copy_weights({})
+
     def _compute_unless_it_raises(self) -> None:
         """An error of the tail's own, such as an index out of range, is left for whoever reads its outputs."""
         try:
@@ -183,6 +191,8 @@ def deferred_outputs(
             watchers[first + number] = Watchers(output, passed)
         known.append(output)
         outputs[segment.output] = output
+    if moment.is_early:  # The last run had values here, so it may have changed a weight and then read them.
+        pending.let_go_of_the_weights()
     record.count_deferred(forwards=1)
     if tail.heads:
         record.count_chunked(tail.heads)

@@ -22,13 +22,14 @@ from lazybwd.frontend.heads import Heads, look_past_a_warning
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.loss_head.matching import find_heads
 from lazybwd.planning.compile_budget import Role
+from lazybwd.planning.notes import Note
 from lazybwd.runtime.region import compile_region
 
 
 def compile_graph(
     module: GraphModule, examples: list[Any], settings: Settings, options: Options, name: str | None, check: SelfCheck
 ) -> Callable[..., Any]:
-    start, record = time.perf_counter(), origins.describe_region(module, name)
+    start, record, note = time.perf_counter(), origins.describe_region(module, name), Note.of(module, settings)
 
     def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Callable[..., Any]:
         run = capture.compile_stock(module, examples, settings)
@@ -44,11 +45,11 @@ def compile_graph(
             return heads.counted(compile_module(heads.module, False), record)
         graph = RegionGraph(heads.module, examples, record.inputs)
         waiting = find_heads(graph.module, record, settings.cudagraphs) if heads.any_waits else []
-        deferrer = Deferrer(compile_module(heads.module, True), graph, waiting, settings, options, record)
+        deferrer = Deferrer(compile_module(heads.module, True), graph, waiting, settings, options, record, note)
         return heads.counted(deferrer, record)
 
     def region(module: GraphModule, observed: bool) -> Callable[..., Any]:
-        return compile_region(module, examples, settings, options, record, Role.REGION, observed)[0]
+        return compile_region(module, examples, settings, options, record, Role.REGION, observed, note=note)[0]
 
     def region_or_stock() -> Callable[..., Any]:
         tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]

@@ -15,6 +15,7 @@ from lazybwd.core.signature import ALL, Scope
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import CompileBudget, Role
+from lazybwd.planning.notes import Note
 from lazybwd.planning.policy import REMEMBERED_SCOPES, Policy
 
 _MAX_OPTIONAL_PLANS = 5
@@ -22,13 +23,23 @@ _MAX_OPTIONAL_PLANS = 5
 
 
 class Planner:
-    def __init__(self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int) -> None:
+    def __init__(
+        self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int, note: Note
+    ) -> None:
         self._graph, self._full_scope, self._record, self._max_variants = graph, full, record, max_variants
-        self.policy, self.budget = Policy(), CompileBudget(record, full)
+        tangents, gradients, self._noted_bytes = note.read(3) or (0, 0, 0)
+        scope = Scope(tangents, gradients)
+        self._note, self._noted = note, scope if tangents and full.covers(scope) and first.has_backward else None
+        self.policy, self.budget = Policy(self._noted), CompileBudget(record, full)
         self.first = self._active = self._dispatcher(first)
         self._all = [self.first]
         self._chosen: dict[Scope, Dispatcher] = {}
         self._without_gain = 0
+
+    @property
+    def stock_saves(self) -> int:
+        """The bytes that the first plan saves. After a warm start it may never have run."""
+        return self.first.record.saved_bytes or self._noted_bytes
 
     def for_forward(self, inputs: Sequence[Any]) -> Dispatcher:
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
@@ -56,12 +67,23 @@ class Planner:
             self._active = self._chosen[scope]
         elif not self._active.plan.scope.covers(scope):
             self._active = self._narrowest(self._all, scope) or self._active
+        if settled or (self._noted and not self._noted.covers(scope)):
+            self._note_for_the_next_run()
+
+    def _note_for_the_next_run(self) -> None:
+        """Only a bet that saves for an ordinary backward too, so that losing it needs no replay."""
+        plan = self._active.plan
+        is_safe = plan.is_bet and plan.scope.traces_like(self._full_scope)
+        scope = plan.scope if is_safe and self.policy.held_from_the_start(plan.scope) else None
+        if scope != self._noted:
+            self._noted = scope
+            self._note.write(scope and (scope.defined_tangents, scope.needed_grads, self.stock_saves))
 
     def _choose(self, scope: Scope, inputs: Sequence[Any]) -> Dispatcher:
         serving = self._narrowest(self._all, scope)
         if scope.tangent_types or len(self._all) + self._without_gain >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
-        if serving and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope):
+        if serving and scope != self._noted and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope):
             return serving
 
         def find() -> Dispatcher | None:
@@ -84,6 +106,7 @@ class Planner:
         """A lost bet has to recompute from the tensors named in `changed`, which the user has overwritten."""
         self._all = [each for each in self._all if not each.plan.is_bet]
         self._active, self._chosen, self._without_gain = self.first, {}, _MAX_OPTIONAL_PLANS
+        self._note_for_the_next_run()
         warnings.warn(
             f"lazybwd, in {self._record.name} ({self._record.source}): {', '.join(changed)} has changed since the "
             "forward, perhaps through .data, NumPy or a fused optimiser. This backward recomputes from it, so its "

@@ -63,7 +63,7 @@ class ForwardState:
         if (plan.is_bet or self.region.retention.saw_replay) and not (hooked or graphed) and plan.recomputes_from:
             self._samples = Samples(saved, plan.recomputes_from)
         if self.dispatcher.record.count_forward() == 1:
-            stock_saves = self.region.planner.first.record.saved_bytes
+            stock_saves = self.region.planner.stock_saves
             self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)
 
     def next_functions(self, ctx: Any) -> Sequence[Any]:

@@ -16,6 +16,7 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.dispatch import Dispatcher
 from lazybwd.higher_order.selector import HigherOrderSelector
 from lazybwd.planning.compile_budget import Role
+from lazybwd.planning.notes import Note
 from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime import feeding_outputs, node
@@ -40,6 +41,7 @@ def compile_region(
     role: Role,
     observed: bool = False,
     whole: RegionInfo | None = None,
+    note: Note | None = None,
 ) -> tuple[Callable[..., Any], Plan | None]:
     """What runs the region, and its first plan. One that needs no backward has none, and runs exactly as in stock.
 
@@ -51,19 +53,25 @@ def compile_region(
     if not isinstance(first, Plan):
         return first, None
     info = RegionInfo(graph, first, role in (Role.REGION, Role.TRUNK), whole)
-    return Region(info, options, record, role, Observer(first.traced) if observed else None), first
+    return Region(info, options, record, role, Observer(first.traced) if observed else None, note or Note()), first
 
 
 class Region:
     def __init__(
-        self, info: RegionInfo, options: Options, record: RegionRecord, role: Role, observer: Observer | None
+        self,
+        info: RegionInfo,
+        options: Options,
+        record: RegionRecord,
+        role: Role,
+        observer: Observer | None,
+        note: Note,
     ) -> None:
         graph, first, traced = info.graph, info.first, info.first.traced
         can_retrace = options.repartition and info.can_replay and graph.traceable
         self._can_repartition = can_retrace and not (info.has_effects or info.cudagraphs)
         has_residual_form = self._can_repartition and first.has_backward and traced.flat and traced.is_functional
         has_residual_form = has_residual_form and not info.output_levels  # Its outputs could not be watched.
-        planner = Planner(graph, first, info.full_scope, record, options.max_variants)
+        planner = Planner(graph, first, info.full_scope, record, options.max_variants, note)
         streak_needed = _STREAK_NEEDED.get(role) if has_residual_form else None
         selector = HigherOrderSelector(graph, planner, record, self._compile_related, streak_needed)
         retention, stager = Retention(info, options.keep_inputs), Stager(info, record, options.stages)

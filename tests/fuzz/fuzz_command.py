@@ -15,6 +15,8 @@ from fuzz_reading import with_reads
 from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
 
 PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
+WARM_PERIOD = 5
+"""One program in so many starts warm."""
 
 
 def parse(arguments):
@@ -24,7 +26,11 @@ def parse(arguments):
     add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
     add("--first-seed", type=int, default=0, help="each program has the next seed (%(default)s)")
     add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
-    add("--no-habits", action="store_true", help="draw no accumulation, hooks, watchers, late reads or heads")
+    add(
+        "--no-habits",
+        action="store_true",
+        help="draw no accumulation, hooks, watchers, late reads, heads or warm starts",
+    )
     add("--jobs", type=int, default=1, help="processes to split the programs over")
     return parser.parse_args(arguments)
 
@@ -32,7 +38,8 @@ def parse(arguments):
 def run_seed(backend, habits, seed):
     torch.set_num_threads(1)
     try:
-        return check(with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed), backend)
+        program = with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed)
+        return check(program.started_warm() if habits and seed % WARM_PERIOD == WARM_PERIOD - 1 else program, backend)
     except Exception as error:
         raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
 
@@ -63,6 +70,7 @@ def summary(results):
         (sum(each.deferred for each in coverages), "", "deferred an output"),
         (sum(each.computed_late for each in coverages), "", "computed a deferred output"),
         (sum(each.chunked for each in coverages), "", "computed a head by chunks"),
+        (sum(bool(each.began_with_a_bet) for each in coverages), "", "began with the last run's bet"),
     ]
     return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)
 

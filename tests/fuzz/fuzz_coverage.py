@@ -15,11 +15,15 @@ class Coverage:
         self.ran_in_stages = False
         self.watched_an_output = False
         self.deferred = self.computed_late = self.chunked = False
+        self.began_with_a_bet = None
         self._regions = []
 
     def observe(self):
         """Call this after each step."""
         regions = lazybwd.explain().regions
+        if self.began_with_a_bet is None:
+            later = [plan for region in regions for plan in region["plans"][1:] if plan["forwards"]]
+            self.began_with_a_bet = bool(later or lazybwd.stats()["deferred_forwards"])
         for region, before in zip(regions, self._regions):
             replayed = region["replays"] > before["replays"]
             forwards = [plan["forwards"] for plan in before["plans"]]

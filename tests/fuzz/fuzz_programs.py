@@ -121,6 +121,14 @@ class Program:
 
     The weights behind deferred outputs are copied in the forward if they come to no more than this.
     """
+    last_run: tuple[Phase, ...] = ()
+    """The phases of an earlier run, whose notes lazybwd finds."""
+
+    def started_warm(self):
+        """The steady phase becomes the last run's, so the changes come in the first steps."""
+        steady, *others = self.phases
+        rest = (replace(steady, steps=self.seed % 3), *others) if others else self.phases
+        return replace(self, last_run=(steady,), phases=tuple(phase for phase in rest if phase.steps))
 
     def without_hooks(self):
         phases = (replace(phase, hooks=(), hooks_change_late=False, watches=()) for phase in self.phases)

@@ -26,6 +26,7 @@ from fuzz_models import Model
 from fuzz_programs import STEPPED, TANGENT
 from fuzz_readers import Readers
 from fuzz_writes import WRITES
+from support.runs import as_in_a_new_process, keeping_notes
 
 import lazybwd
 
@@ -69,14 +70,24 @@ class Step:
         return self.forward_error or self.backward_error
 
 
-def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda: None):
+def train(program, backend=None, **keywords):
+    runs = [(program, keywords)]
+    if program.last_run and backend in ("lazybwd", "lazybwd_eager"):
+        runs.insert(0, (replace(program, phases=program.last_run), {}))
+    with keeping_notes():
+        for each, its_keywords in runs:
+            if backend:
+                as_in_a_new_process()
+            steps = run(each, backend, **its_keywords)
+    return steps
+
+
+def run(program, backend, *, eager=None, postponed=(), after_step=lambda: None):
     """Without a backend, this is eager. A write to a `postponed` tensor waits until its step's backward is over.
 
     `eager` has the steps of the run to follow.
     """
     steps = []
-    if backend:
-        torch.compiler.reset()
     with (
         warnings.catch_warnings(),
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),

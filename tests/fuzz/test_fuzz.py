@@ -60,3 +60,8 @@ def test_the_fuzzer_finds_a_deferred_output_that_reads_a_changed_tensor(monkeypa
 def test_programs_with_a_head_give_eagers_gradients():
     coverages = passing_coverages(with_reads(with_habits(draw(seed, heads=True))) for seed in (256, 651))
     assert all(each.chunked and each.computed_late for each in coverages)
+
+
+def test_programs_that_change_at_a_warm_start_give_eagers_gradients():
+    coverages = passing_coverages(with_reads(with_habits(draw(seed))).started_warm() for seed in (0, 4, 27))
+    assert any(each.began_with_a_bet for each in coverages)
