@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 from tqdm import trange
 
 from models import compiler
@@ -14,8 +13,6 @@ from models.contenders import Contender, backend_of
 @dataclass(frozen=True)
 class Training:
     losses: list[float]
-    first_gradients: dict[str, Tensor | None]
-    """Taken while every contender still has the same weights."""
     counts: dict[str, int]
 
 
@@ -26,18 +23,16 @@ def title(runner: Contender) -> str:
 
 def train(runner: Contender, steps: int, make_optimiser: Callable[..., torch.optim.Optimizer]) -> Training:
     optimiser = make_optimiser(runner.task.model.parameters())
-    before, losses, first = compiler.counts(), [], {}
+    before, losses = compiler.counts(), []
     with compiler.own_dynamo_state(), trange(steps, desc=f"{title(runner):>16}", unit="step") as progress:
-        for step in progress:
+        for _ in progress:
             shares = []
             for micro_batch in runner.micro_batches:
                 loss = runner.forward(micro_batch)
                 runner.backward(loss)
                 shares.append(loss.item())
-            if step == 0:
-                first = {name: None if g is None else g.clone() for name, g in runner.gradients().items()}
             optimiser.step()
             runner.finish()
             losses.append(sum(shares))
             progress.set_postfix(loss=f"{losses[-1]:.4f}")
-    return Training(losses, first, compiler.counts_since(before))
+    return Training(losses, compiler.counts_since(before))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from runner_workloads import accumulating, stepping_in_hooks, two_heads
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from models import accuracy, compiler, meters, performance, suites
 from models.contenders import EAGER, TESTED, Contender
@@ -31,10 +32,12 @@ def verdict(task):
 def test_a_step_adds_up_the_gradients_of_its_micro_batches_and_then_drops_them():
     task = accumulating(DEBUG)
     runner = Contender(EAGER, task, DEBUG)
-    run = train(runner, 1, partial(torch.optim.SGD, lr=0))
+    stepped_with = {}
+    with register_optimizer_step_pre_hook(lambda *_: stepped_with.update(runner.gradients())):
+        run = train(runner, 1, partial(torch.optim.SGD, lr=0))
     loss = sum(plain_loss(task, task.model, batch) for batch in task.batches) / 4
     loss.backward()
-    torch.testing.assert_close(run.first_gradients, {name: p.grad for name, p in task.model.named_parameters()})
+    torch.testing.assert_close(stepped_with, {name: p.grad for name, p in task.model.named_parameters()})
     assert run.losses == [pytest.approx(loss.item())]
     assert all(gradient is None for gradient in runner.gradients().values())
 
