@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lazybwd._torch.eager import subclasses
+from lazybwd._torch.eager.lazy_tensor import LazyTensor
 from lazybwd.core.signature import bits
 from lazybwd.deferral.history import Moment
 
@@ -21,6 +22,10 @@ def note_outputs(outputs: Sequence[Any], candidates: int, moment: Moment) -> Non
     for index in bits(candidates, len(outputs)):
         if subclasses.is_plain(outputs[index]):
             _recent[outputs[index].untyped_storage()] = moment, index
+
+
+def may_go_unread(value: Any) -> bool:
+    return type(value) is LazyTensor or (subclasses.is_plain(value) and value.untyped_storage() in _recent)
 
 
 def note_inputs(inputs: Sequence[Any]) -> None:

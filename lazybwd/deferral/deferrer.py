@@ -7,7 +7,7 @@ from typing import Any
 
 from lazybwd._torch.dynamo import frame, logs
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import cudagraphs, engine
+from lazybwd._torch.eager import compiling, cudagraphs, engine
 from lazybwd._torch.eager.announcements import ANNOUNCER
 from lazybwd._torch.eager.lazy_tensor import LazyTensor
 from lazybwd.compiler.region_graph import RegionGraph
@@ -49,6 +49,8 @@ class Deferrer:
 
     def __call__(self, *inputs: Any) -> Any:
         checkpoint, history, whole = engine.checkpoint_in_progress(), self._history, self._forms.whole
+        if compiling.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
+            return whole.run(*inputs)
         if engine.current_backward() != -1:
             return self._inside_a_backward(checkpoint, inputs)
         had_tangents, backwards, self._backwards = self._take_tangents(), self._backwards, ANNOUNCER.backwards

@@ -27,11 +27,12 @@ from lazybwd.runtime import feeding_outputs
 
 
 class _Value:
-    """The memory of a deferred output, or of a clone of one. Detached tensors share it."""
+    """The memory of a deferred output, or of a clone or a cast of one. Detached tensors share it."""
 
-    def __init__(self, pending: "Pending", segment: int) -> None:
+    def __init__(self, pending: "Pending", segment: int, dtypes: tuple[torch.dtype, ...]) -> None:
+        """The output is cast to each of `dtypes` in turn."""
         self._pending: Pending | None = pending
-        self.segment = segment
+        self.segment, self._dtypes = segment, dtypes
         self.values: torch.Tensor | None = None
 
     def read(self) -> torch.Tensor:
@@ -40,11 +41,14 @@ class _Value:
         assert self.values is not None
         return self.values
 
-    def unread_copy(self) -> "_Value | None":
-        return self._pending.new_value(self.segment) if self._pending else None
+    def unread_copy(self, dtype: torch.dtype) -> "_Value | None":
+        return self._pending.new_value(self.segment, (*self._dtypes, dtype)) if self._pending else None
 
-    def fill(self, values: torch.Tensor) -> None:
-        self.values = values
+    def fill(self, output: torch.Tensor, is_taken: bool) -> bool:
+        """Returns whether it has taken the output's own memory."""
+        cast = functools.reduce(torch.Tensor.to, self._dtypes, output)
+        self.values = duplicate(output) if cast is output and is_taken else cast
+        return self.values is output
 
 
 class Pending:
@@ -60,11 +64,11 @@ class Pending:
         device = sized[0][0].device
         self._stream = None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
 
-    def new_value(self, segment: int) -> _Value | None:
+    def new_value(self, segment: int, dtypes: tuple[torch.dtype, ...] = ()) -> _Value | None:
         with self._lock:
             if self._frontier is None:
                 return None
-            self._values.add(value := _Value(self, segment))
+            self._values.add(value := _Value(self, segment, dtypes))
             return value
 
     def new_graph(self, segment: int, anchors: dict[int, torch.Tensor]) -> TailGraph:
@@ -140,8 +144,8 @@ class Pending:
         for value in values:
             # The user may change it in place, while a graph has saved it.
             is_taken = value.segment in handed_out or storages.is_shared(results[value.segment])
-            value.fill(duplicate(results[value.segment]) if is_taken else results[value.segment])
-            handed_out.add(value.segment)
+            if value.fill(results[value.segment], is_taken):
+                handed_out.add(value.segment)
         self._frontier = None
         self._record.count_deferred(computed=1)
 

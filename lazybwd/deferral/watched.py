@@ -27,8 +27,8 @@ class _Watched:
         self._moment.on_read(1 << self._output)
         return self.values
 
-    def unread_copy(self) -> "_Watched | None":
-        return None if self._is_read else _Watched(self.values, self._output, self._moment)
+    def unread_copy(self, dtype: torch.dtype) -> "_Watched | None":
+        return None if self._is_read else _Watched(self.values.to(dtype), self._output, self._moment)
 
     def before_a_change(self, memo: dict[Any, Any]) -> None:
         """It has its values, and listens only so that PyTorch goes on handling its wrappers."""

@@ -15,7 +15,7 @@ from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.restride import restrided
-from lazybwd.deferral import consumers
+from lazybwd.deferral import casts, consumers
 from lazybwd.deferral.deferrer import Deferrer
 from lazybwd.deferral.splitting import has_costly_outputs
 from lazybwd.frontend.heads import Heads, look_past_a_warning
@@ -29,6 +29,8 @@ from lazybwd.runtime.region import compile_region
 def compile_graph(
     module: GraphModule, examples: list[Any], settings: Settings, options: Options, name: str | None, check: SelfCheck
 ) -> Callable[..., Any]:
+    if options.defer_outputs and (uncompiled := casts.in_eager(module, examples)):
+        return uncompiled
     start, record, note = time.perf_counter(), origins.describe_region(module, name), Note.of(module, settings)
 
     def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Callable[..., Any]:

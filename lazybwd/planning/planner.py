@@ -7,7 +7,7 @@ from typing import Any
 from lazybwd import partition
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import cudagraphs, engine
+from lazybwd._torch.eager import compiling, cudagraphs, engine
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
@@ -42,6 +42,8 @@ class Planner:
         return self.first.record.saved_bytes or self._noted_bytes
 
     def for_forward(self, inputs: Sequence[Any]) -> Dispatcher:
+        if self._noted and compiling.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
+            return self.first
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if self.policy.step() and not engine.is_recomputing() and not cudagraphs.is_capturing():
             self._reconsider(inputs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import cudagraphs, engine, streams
+from lazybwd._torch.eager import compiling, cudagraphs, engine, streams
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
 from lazybwd.compiler.staged import now
@@ -62,7 +62,10 @@ class ForwardState:
         self._strides = [None if t.is_nested else t.stride() for t in ctx.to_save] if hooked else None
         if (plan.is_bet or self.region.retention.saw_replay) and not (hooked or graphed) and plan.recomputes_from:
             self._samples = Samples(saved, plan.recomputes_from)
-        if self.dispatcher.record.count_forward() == 1:
+        # DDP's splitter runs each part once on fake tensors, which hold nothing.
+        if (record := self.dispatcher.record).forwards or not compiling.is_on_fake_tensors():
+            record.count_forward()
+        if record.forwards == 1:
             stock_saves = self.region.planner.stock_saves
             self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)
 

@@ -7,10 +7,11 @@ wrapped for as long, and do for any other tensor what they did.
 Private APIs:
 - `torch.autograd._engine_run_backward`: what `backward` and `autograd.grad` both call.
 - `MetaTensorDescriber.describe_tensor`: the first step in making a fake tensor of a real one.
-- `_get_dispatch_mode`, `eval_frame.skip_code`: leave out the backwards that a compiler traces, and stay out of Dynamo.
+- `eval_frame.skip_code`: stay out of Dynamo.
 """
 
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lazybwd._torch.eager import cudagraphs, lazy_tensor
+from lazybwd._torch.eager import compiling, cudagraphs, lazy_tensor
 
 
 class Listener(Protocol):
@@ -70,8 +71,7 @@ class _Announcer:
             listener.before_a_change(memo)
 
     def on_backward(self) -> None:
-        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        if not (is_traced or cudagraphs.is_capturing()):
+        if not (compiling.is_on_fake_tensors() or cudagraphs.is_capturing()):
             self.backwards += 1
             with self._lock:
                 self.announce()
@@ -119,7 +119,8 @@ def _describing(describe: Callable[..., Any]) -> Callable[..., Any]:
     def describe_as_plain(describer: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if lazy_tensor.LazyTensor not in (type(tensor), type(tensor._base)):
             return describe(describer, tensor, *args, **kwargs)
-        with mock.patch.object(tensor, "_is_view", lambda: False):
+        storage = functools.partial(torch.Tensor.untyped_storage, tensor)  # Its own method would read it.
+        with mock.patch.multiple(tensor, _is_view=lambda: False, untyped_storage=storage):
             described = describe(describer, tensor, *args, **kwargs)
         return dataclasses.replace(described, is_traceable_wrapper_subclass=False, attrs=None, type=None)
 

@@ -2,7 +2,7 @@
 
 Private APIs:
 - `__torch_dispatch__`, `_make_wrapper_subclass`: a tensor without memory, whose operators come to us.
-- `__tensor_flatten__`, `__tensor_unflatten__`: what Dynamo asks of a subclass.
+- `__tensor_flatten__`, `__tensor_unflatten__`, `sys._getframe`: what Dynamo asks of a subclass.
 - `_higher_order_ops`, `py_impl`: a rule for this class in each operator with subgraphs.
 - `_set_throw_on_mutable_data_ptr`: native code that bypasses the dispatcher gets an error, not a null pointer.
 - `_functionalize_unsafe_set`, `_ExcludeDispatchKeyGuard`: give it its memory without autograd noticing.
@@ -10,7 +10,9 @@ Private APIs:
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,7 +22,7 @@ import torch._dynamo
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_map, tree_map_only
 
-from lazybwd._torch.eager import thread_state
+from lazybwd._torch.eager import compiling, thread_state
 from lazybwd._torch.fx.shapes import TensorSpec
 
 aten = torch.ops.aten
@@ -32,6 +34,7 @@ _ABOVE_THE_KERNEL = functools.reduce(
 )
 _TAKE_ONLY_METADATA = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _TAKE_ONLY_METADATA |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
+_COPIES = (aten.clone.default, aten._to_copy.default)
 _OWN_ATTRIBUTES = ("_source", "_plain")
 _LOCK = threading.Lock()
 
@@ -44,8 +47,8 @@ class Source(Protocol):
     def read(self) -> torch.Tensor:
         """The same tensor at every call, without a history."""
 
-    def unread_copy(self) -> "Source | None":
-        """The source of a clone, unless it has been read."""
+    def unread_copy(self, dtype: torch.dtype) -> "Source | None":
+        """The source of a clone or of a cast, unless it has been read."""
 
 
 class LazyTensor(torch.Tensor):
@@ -53,6 +56,7 @@ class LazyTensor(torch.Tensor):
     _source: Source
     """It lives for as long as this does, or a view of this."""
     _plain: torch.Tensor | None
+    _nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @staticmethod
     def of(source: Source, spec: TensorSpec) -> "LazyTensor":
@@ -70,7 +74,10 @@ class LazyTensor(torch.Tensor):
         """Dynamo takes no subclass without this, and its guards call it before every run of a compiled function.
 
         So it reads the tensor, which then has its own memory, and is compiled for as a plain one: see `announcements`.
+        Only a graph of lazybwd's needs no such read, because it reads its own inputs when it runs.
         """
+        if compiling.is_dynamo_for_us(sys._getframe(1)):
+            return ["_nothing"], None
         _values(self)
         return ["_plain"], None
 
@@ -84,8 +91,8 @@ class LazyTensor(torch.Tensor):
         kwargs = kwargs or {}
         if operator is aten.detach.default:
             return _detached(args[0])
-        if operator is aten.clone.default and (clone := _unread_clone(args[0], **kwargs)) is not None:
-            return clone
+        if operator in _COPIES and (copied := _unread_copy(args[0], **kwargs)) is not None:
+            return copied
         if operator.overloadpacket in _TAKE_ONLY_METADATA and type(like := args[0]) is LazyTensor:
             hollow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
             return operator(hollow, *args[1:], **kwargs | {"device": kwargs.get("device") or like.device})
@@ -218,10 +225,13 @@ def _detached(lazy: LazyTensor) -> LazyTensor:
         return detached
 
 
-def _unread_clone(lazy: LazyTensor, memory_format: Any = None) -> LazyTensor | None:
-    """DDP clones every output if it looks for unused parameters."""
-    if lazy._plain is not None or memory_format not in (None, torch.preserve_format):
+def _unread_copy(lazy: LazyTensor, dtype: torch.dtype | None = None, **others: Any) -> LazyTensor | None:
+    """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
+    same = {"memory_format": torch.preserve_format, "device": lazy.device, "layout": lazy.layout}
+    if lazy._plain is not None or any(value not in (None, False, same.get(name)) for name, value in others.items()):
         return None
-    spec = _spec(lazy)
-    copied = lazy._source.unread_copy() if spec.dense_order() is not None and not spec.offset else None
+    spec = dataclasses.replace(_spec(lazy), dtype=dtype or lazy.dtype)
+    if spec.dtype != lazy.dtype and not (spec.dtype.is_floating_point and lazy.dtype.is_floating_point):
+        return None
+    copied = lazy._source.unread_copy(spec.dtype) if spec.dense_order() is not None and not spec.offset else None
     return None if copied is None else LazyTensor.of(copied, spec)
