@@ -1,8 +1,8 @@
-"""The entry points that `torch.compile` finds by name. They use no private API until the self-check has passed."""
+"""The entry points that `torch.compile` finds by name. They need no private API until the self-check has passed."""
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule
 
@@ -10,6 +10,9 @@ from lazybwd._torch.dynamo import stock
 from lazybwd.core import records
 from lazybwd.core.options import split_options
 from lazybwd.frontend.selfcheck import SelfCheck
+
+if TYPE_CHECKING:
+    from lazybwd._torch.dynamo.attempts import Attempts
 
 self_check = SelfCheck()
 
@@ -44,10 +47,25 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this. Plans and variants go with Dynamo's own cache."""
         records.clear()
+        if attempts:
+            attempts.clear()
         stock.reset_cudagraphs()
         if announcements := sys.modules.get("lazybwd._torch.eager.announcements"):
             announcements.ANNOUNCER.stop_if_idle()
 
 
+def _watch_dynamo() -> tuple["Attempts | None", str]:
+    """This cannot wait for the first graph, which may never come. If it fails, the report says why."""
+    try:
+        from lazybwd._torch.dynamo.attempts import Attempts
+
+        watched = Attempts(lambda backend: isinstance(backend, Backend))
+        watched.start()
+    except Exception as error:
+        return None, records.summary(error)
+    return watched, ""
+
+
+attempts, why_no_attempts = _watch_dynamo()
 inductor_backend = Backend("lazybwd", inductor=True)
 eager_backend = Backend("lazybwd_eager", inductor=False)

@@ -15,7 +15,7 @@ from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import cudagraphs, subclasses
 from lazybwd.cache import TwinCache, VariantCache
-from lazybwd.compiler import autotune, input_layouts
+from lazybwd.compiler import autotune, backward_costs, input_layouts
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.general import GeneralBackward, Restride
 from lazybwd.compiler.input_layouts import InputLayout
@@ -60,6 +60,8 @@ class Dispatcher:
         self, plan: Plan, region: RegionRecord, record: PlanRecord, max_variants: int, may_compile: bool = True
     ) -> None:
         self.plan, self._region, self.record, self._max_variants = plan, region, record, max_variants
+        if record.cost is None:  # One that watches shares its plan's record.
+            record.note_cost(backward_costs.of_plan(plan))
         self.first_symbols: Sequence[int] = ()
         self._cache = VariantCache(plan, region, record, max_variants, may_compile)
         self._twins = TwinCache(plan, region, record, max_variants)
@@ -140,7 +142,9 @@ class Dispatcher:
         tangents.clear()
         for arg, stride, copy in call.restrides:
             values[arg] = (copied if copy else restrided)(now(values[arg]), stride)
-        self._region.count_call(call.variant.record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
+        region, record = self._region, call.variant.record
+        region.count_call(record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
+        region.activity.on_backward(record.cost, self.record.cost, metadata.symbols, call.bytes_not_copied)
         return [*call.symbols, *map(values.__getitem__, call.reads), *grads]
 
     def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:

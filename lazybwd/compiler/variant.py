@@ -10,6 +10,7 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph
 from lazybwd._torch.fx.shapes import Expr, FreshShapes, Guard, TensorSpec
+from lazybwd.compiler import backward_costs
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.staged import StagedBackward
 from lazybwd.core.layout import Layout
@@ -109,6 +110,7 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
         added_in_place=[names[index] for index in bits(signature.added, len(names))],
         stages=len(signature.staging.gradients) if signature.staging else 1,
         watched_outputs=[slots[slot].name(names) for slot in bits(watched, len(slots))] + views,
+        cost=backward_costs.of_variant(plan, signature, call.pruned),
     )
 
 

@@ -6,6 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lazybwd.core.activity import Activity, Kind
+from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost, TailCost
+
+INTERNAL = {"internal": True}
+"""Marks the fields that `Report.regions` leaves out."""
+
 
 class FallbackWarning(UserWarning):
     """lazybwd could not take its usual path, and took a slower one."""
@@ -25,7 +31,15 @@ class VariantRecord:
     stages: int
     watched_outputs: list[str]
     """The outputs that feed other outputs, and whose whole gradient it computes or takes."""
+    cost: BackwardCost = field(metadata=INTERNAL)
     calls: int = 0
+    zero_gradient: list[str] = field(default_factory=list)
+    """The inputs that it has no gradient for, and that were given zeros."""
+
+    def note_zeros(self, name: str) -> None:
+        if name not in self.zero_gradient and name in self.no_gradient:
+            self.zero_gradient = [*self.zero_gradient, name]
+            self.no_gradient = [each for each in self.no_gradient if each != name]
 
 
 @dataclass(kw_only=True)
@@ -38,6 +52,10 @@ class PlanRecord:
     compile_seconds: float
     forwards: int = 0
     variants: list[VariantRecord] = field(default_factory=list)
+    cost: PlanCost | None = field(default=None, metadata=INTERNAL)
+
+    def note_cost(self, cost: PlanCost) -> None:
+        self.cost = cost
 
     def count_forward(self) -> int:
         self.forwards += 1
@@ -55,8 +73,12 @@ class RegionRecord:
     """Why Dynamo ended the graph here, unless the function simply returned."""
     left_to_stock: str | None = None
     """Why stock compiled the whole region, if it did."""
-    inputs: list[str] = field(default_factory=list)
-    origin: Any = None
+    inputs: list[str] = field(default_factory=list, metadata=INTERNAL)
+    outputs: list[str] = field(default_factory=list, metadata=INTERNAL)
+    """The user's names for them. All the other fields call one by its number, as in "output 3"."""
+    whole: "RegionRecord | None" = field(default=None, metadata=INTERNAL)
+    """For a trunk, the region that it is a part of."""
+    origin: Any = field(default=None, metadata=INTERNAL)
     """Tells which compiled objects run the region."""
     plans: list[PlanRecord] = field(default_factory=list)
     """Empty for a region that needs no backward."""
@@ -89,6 +111,21 @@ class RegionRecord:
     not_chunked: dict[str, list[str]] = field(default_factory=dict)
     """For each reason, the weights of the wide layers under a loss that no forward has computed by chunks."""
     fallbacks: dict[str, int] = field(default_factory=dict)
+    cost: ForwardCost | None = field(default=None, metadata=INTERNAL)
+    """Only a graph from Dynamo has one."""
+    heads: tuple[HeadCost, ...] = field(default=(), metadata=INTERNAL)
+    """Those that go by chunks in every forward."""
+    activity: Activity = field(init=False, metadata=INTERNAL)
+    _latest: VariantRecord | None = field(default=None, init=False, metadata=INTERNAL)
+
+    def __post_init__(self) -> None:
+        self.activity = self.whole.activity if self.whole else Activity()
+
+    def note_cost(self, cost: ForwardCost) -> None:
+        self.cost = cost
+
+    def note_heads(self, heads: Iterable[HeadCost]) -> None:
+        self.heads = tuple(heads)
 
     def add_plan(self, serves: str, compile_seconds: float) -> PlanRecord:
         self.plans.append(PlanRecord(serves=serves, compile_seconds=compile_seconds))
@@ -99,6 +136,7 @@ class RegionRecord:
         self.misses += 1
 
     def count_call(self, variant: VariantRecord, hit: bool, copies: int, not_copied: int, zero_bytes: int) -> None:
+        self._latest = variant
         variant.calls += 1
         self.hits += hit
         self.copies += copies
@@ -110,6 +148,13 @@ class RegionRecord:
         self.replays += replays
         self.beyond_stock += beyond_stock
         self.compile_seconds += compile_seconds
+
+    def note_zeros(self, names: Iterable[str], size: int) -> None:
+        """The variant that has just run had no gradient for these inputs."""
+        self.activity.note(Kind.ZEROS, size)
+        for name in names:
+            if self._latest:
+                self._latest.note_zeros(name)
 
     def count_added(self, size: int) -> None:
         self.bytes_added_in_place += size
@@ -127,7 +172,8 @@ class RegionRecord:
     def note_deferred(self, names: Iterable[str]) -> None:
         self.deferred_outputs = list(dict.fromkeys([*self.deferred_outputs, *names]))
 
-    def count_deferred(self, *, forwards: int = 0, computed: int = 0) -> None:
+    def count_deferred(self, cost: TailCost, *, forwards: int = 0, computed: int = 0) -> None:
+        self.activity.note(Kind.DEFERRED if forwards else Kind.COMPUTED, cost)
         self.deferred_forwards += forwards
         self.deferred_computed += computed
 

@@ -135,7 +135,7 @@ class Pending:
             value.fill(duplicate(results[value.segment]) if is_taken else results[value.segment])
             handed_out.add(value.segment)
         self._frontier = None
-        self._record.count_deferred(computed=1)
+        self._record.count_deferred(self._tail.cost, computed=1)
 
     def _needed(self, alive: set[int], first: int) -> set[int]:
         for number, segment in reversed(list(enumerate(self._tail.segments))):
@@ -183,7 +183,7 @@ def deferred_outputs(
             watchers[first + number] = Watchers(output, passed)
         known.append(output)
         outputs[segment.output] = output
-    record.count_deferred(forwards=1)
+    record.count_deferred(tail.cost, forwards=1)
     if tail.heads:
         record.count_chunked(tail.heads)
     ANNOUNCER.listen(pending, for_steps=True)

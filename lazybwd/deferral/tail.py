@@ -9,8 +9,10 @@ import torch
 from lazybwd._torch.dynamo.frame import outputs_of
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import storages
+from lazybwd._torch.fx.flops import bytes_of, work_of
 from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.region_graph import RegionGraph
+from lazybwd.core.costs import Amount, TailCost
 from lazybwd.core.signature import mask_of
 from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.deferral.dependencies import Dependencies
@@ -65,6 +67,14 @@ class Tail:
             for node, size, is_one in zip(split.frontier, sizes, is_weight)
         ]  # fmt: skip
         held = {kind: sum(size for size, its in zip(sizes, self.keeping) if its is kind) for kind in Keeping}
+        outputs = [node for index, node in split.deferred.items() if self.outputs >> index & 1]
+        kept = [node for node, keeping in zip(split.frontier, self.keeping) if keeping is not Keeping.WEIGHT]
+        self.cost = TailCost(
+            work=work_of(split.tail, graph.module, outputs),
+            outputs=Amount.of(bytes_of(outputs)),
+            kept=Amount.of(bytes_of(kept)),
+            heads=tuple(head.cost for head in split.heads),
+        )
 
         on_cpu = all(each.spec.device.type == "cpu" for each in self.segments)
         per_byte = worth.FLOPS_PER_BYTE * (1 if on_cpu else worth.DEVICE_BYTE_FACTOR)

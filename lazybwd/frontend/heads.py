@@ -9,6 +9,7 @@ from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import logs, retracing
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.core import records
+from lazybwd.core.costs import HeadCost
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
 from lazybwd.loss_head import layers, matching, rewriting
@@ -21,6 +22,7 @@ class Heads(NamedTuple):
     """The heads that it computes by chunks."""
     any_waits: bool = False
     """Whether another could, once its logits are deferred."""
+    costs: tuple[HeadCost, ...] = ()
 
     @staticmethod
     def of(module: GraphModule, settings: Settings, options: Options, record: RegionRecord) -> "Heads":
@@ -40,10 +42,11 @@ class Heads(NamedTuple):
         for head in found:
             if head.logit_outputs:
                 record.note_not_chunked(f"its logits are returned, and {why}", head.name)
-        return Heads(chunked, [head.name for head in now], now != found)
+        return Heads(chunked, [head.name for head in now], now != found, tuple(head.cost for head in now))
 
     def counted(self, run: Callable[..., Any], record: RegionRecord) -> Callable[..., Any]:
         names = self.chunked
+        record.note_heads(self.costs)
 
         def count_and_run(*inputs: Any) -> Any:
             record.count_chunked(names)

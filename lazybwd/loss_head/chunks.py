@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lazybwd._torch.eager import cudagraphs, thread_state
 from lazybwd._torch.fx import operators
+from lazybwd.core import activity
 from lazybwd.loss_head import kept_logits
 from lazybwd.loss_head.kernel import KERNELS, row_stride
 
@@ -71,10 +72,12 @@ def _head(
     for each in (losses, for_hidden, for_bias, *([] if chunks else [for_weight])):
         each.zero_()
     if not chunks:
+        activity.note_chunks(0, 0, 0)
         return losses, for_hidden, for_weight, for_bias
     order = torch.arange(used, device=labels.device) if order is None else order[:used]
     kept = {} if key is None else kept_logits.take(key) if wanted else kept_logits.new(key)
     to_keep = 0 if key is None or wanted else kept_logits.chunks_to_keep(chunks, used, len(hidden))
+    _note_cost(weight, used, chunks, wanted, len(kept), to_keep)
     more = [each.contiguous() for each in (bias, factors) if each is not None]
     logits: Any = None
     with thread_state.autocast_off():
@@ -103,6 +106,15 @@ def _head(
                 for_bias += gradient.sum(0, dtype=precision)
     del logits, gradient
     return losses, for_hidden, for_weight.to(weight_dtype), for_bias
+
+
+def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int, to_keep: int) -> None:
+    """For the report. `reused` and `to_keep` count chunks of logits."""
+    (classes, width), computed = weight.shape, rows - rows * reused // chunks
+    products = computed + rows * (bool(wanted & HIDDEN) + bool(wanted & WEIGHT))
+    row = classes * weight.element_size()
+    held = rows * min(chunks, 1 + to_keep) // chunks
+    activity.note_chunks(2 * products * classes * width, row * (computed + rows * bool(wanted)), row * held)
 
 
 def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool) -> Tensor:

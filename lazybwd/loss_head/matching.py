@@ -10,6 +10,8 @@ from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.fx.flops import bytes_of, work_of
+from lazybwd.core.costs import Amount, HeadCost
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import mask_of
 from lazybwd.cut.joint_graph import ancestors
@@ -55,6 +57,12 @@ class Head:
     @property
     def is_differentiable(self) -> bool:
         return example(self.loss).grad_fn is not None
+
+    @property
+    def cost(self) -> HeadCost:
+        linear = self.linear
+        gradients = sum(example(each).requires_grad for each in (linear.hidden, linear.weight)) * self.is_differentiable
+        return HeadCost(work_of([linear.node], {}, ()).flops, Amount.of(bytes_of([linear.node])), gradients)
 
 
 def find_heads(module: GraphModule, record: RegionRecord, cudagraphs: bool) -> list[Head]:

@@ -29,3 +29,7 @@ ROWS_PER_FEATURE = 0.5
 """With fewer rows for each of its inputs, a trained head's gradient would be more than twice the size of its logits."""
 DYNAMIC_ROWS = 1024
 """A dynamic number of rows is taken to reach this."""
+MEASURABLE_SHARE = 0.01
+"""The report calls it no gain if a step is spared less than this of its work, and of its memory."""
+MEASURABLE_FLOPS, MEASURABLE_BYTES = 1_000_000, 64 * 1024
+"""Or less than these, which a call's own overhead hides however small the step is. A CPU takes 10 us for the FLOPs."""

@@ -1,16 +1,18 @@
 """The usual way to run a backward: from the tensors that its forward saved."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazybwd._torch.eager import engine, streams
 from lazybwd.compiler.staged import Progress, StagedBackward, now
+from lazybwd.core.activity import Kind
 from lazybwd.core.signature import ALL, Scope, bits, mask_of
 from lazybwd.dispatch import Dispatcher, PreparedCall
 from lazybwd.runtime.accumulation import Additions
 from lazybwd.runtime.forward_state import ForwardState
 from lazybwd.runtime.gradients import Partial
+from lazybwd.runtime.stage_chain import Chain
 
 
 def from_saved(
@@ -78,16 +80,29 @@ def _first_stage(
     assert chain and isinstance(call.run, StagedBackward)
     grads = additions.grads(bits(signature.added, count)) if additions else ()
     progress = Progress(call.run, dispatcher.begin(call, forward.metadata, saved, tangents, grads))
-    stages, in_use = iter(chain.staging.gradients), forward.streams
+    stages, in_use = enumerate(chain.staging.gradients, 1), forward.streams
+    last, note_stages = len(chain.staging.gradients), _stages_note(forward, chain, signature.needed_grads)
 
     def run_next() -> dict[int, Any]:
         streams.restore(in_use)
         with additions.lock if additions else contextlib.nullcontext():
             gradients = progress.run_next()
-        added = [index for index in next(stages) if signature.added >> index & 1]
+        number, stage = next(stages)
+        if number == last:
+            note_stages()
+        added = [index for index in stage if signature.added >> index & 1]
         return gradients | additions.finish(added) if additions and added else gradients
 
     forward.region.record.count_staged()
     first = run_next()
     chain.continue_with(run_next)
     return Partial([None] * count, first, signature.needed_grads)
+
+
+def _stages_note(forward: ForwardState, chain: Chain, needed: int) -> Callable[[], None]:
+    """Call the result in the last stage. Stages save no gradient's memory unless a hook has freed it by then."""
+    stages, leaves, unpacks = chain.staging.gradients, forward.dispatcher.plan.leaves, chain.unpacks
+    early = next((index for stage in stages[:-1] for index in stage if needed >> index & 1 and index in leaves), None)
+    leaf = forward.inputs.alive(early) if early is not None and engine.all_grads_are_needed() else None
+    note = forward.region.record.activity.note
+    return lambda: note(Kind.STAGED, len(stages), leaf is not None and leaf.is_leaf and leaf.grad is None, unpacks)

@@ -11,6 +11,7 @@ from lazybwd._torch.eager import cudagraphs, engine, streams
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
 from lazybwd.compiler.staged import now
+from lazybwd.core.activity import Kind
 from lazybwd.core.restride import restrided
 from lazybwd.core.signature import ALL, SavedIndex, Scope, bits, mask_of
 from lazybwd.dispatch import Dispatcher
@@ -62,6 +63,7 @@ class ForwardState:
         self._strides = [None if t.is_nested else t.stride() for t in ctx.to_save] if hooked else None
         if (plan.is_bet or self.region.retention.saw_replay) and not (hooked or graphed) and plan.recomputes_from:
             self._samples = Samples(saved, plan.recomputes_from)
+        self.region.record.activity.note(Kind.PLAN, self.dispatcher.record.cost, self.metadata.symbols)
         if self.dispatcher.record.count_forward() == 1:
             stock_saves = self.region.planner.first.record.saved_bytes
             self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)

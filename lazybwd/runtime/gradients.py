@@ -31,7 +31,7 @@ def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients
         return gradients
     gradients, edges = list(gradients), forward.next_functions(ctx)
     always = region.options.unused_gradients == "zeros"
-    verdicts = engine.backward_memo()
+    verdicts, zeros = engine.backward_memo(), list[int]()
     for edge, index in missing:
         node, output = edges[edge]
         if node is None:
@@ -44,6 +44,13 @@ def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients
         )
         if always or hooked or _leads_to_a_hook(node, type(ctx), verdicts):
             gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
+            zeros.append(index)
+    if zeros:
+        plan = forward.dispatcher.plan
+        size = sum(
+            gradients[index].nbytes for index in zeros if index in plan.leaves and not gradients[index].is_sparse
+        )
+        region.record.note_zeros([plan.input_names[index] for index in zeros], size)
     return gradients
 
 

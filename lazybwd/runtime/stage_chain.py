@@ -61,7 +61,7 @@ class Stager:
         if isinstance(found, str):
             self._record.note_not_staged(found)
             return None
-        return Chain(found, self._info.edges)
+        return Chain(found, self._info.edges, bool(on_saved))
 
     def _staging(self, plan: Plan, hooked: int) -> Staging | str:
         key = plan, Hooked(hooked)
@@ -81,8 +81,9 @@ def _hides_a_weight(plan: Plan, arguments: Sequence[Any]) -> bool:
 class Chain:
     """The stages of one forward."""
 
-    def __init__(self, chosen: Staging, edges: Sequence[tuple[int, int]]) -> None:
-        self.staging, self._edges = chosen, edges
+    def __init__(self, chosen: Staging, edges: Sequence[tuple[int, int]], unpacks: bool) -> None:
+        """`unpacks` says that saved-tensor hooks hold what the forward saves."""
+        self.staging, self._edges, self.unpacks = chosen, edges, unpacks
         self._nodes: dict[int, Any] = {}
         """For each input that goes through the chain, the node just before its own."""
 

@@ -34,16 +34,17 @@ def test_the_report_names_the_region_and_what_was_avoided(debug):
     model, x = Decorated(), torch.randn(256, 32)
     fn = debug(model)
     settle(lambda: fn(x))
+    assert lazybwd.explain(fn).helped
+    assert str(lazybwd.explain(fn)).startswith("lazybwd helped: a step takes about")
     fn(x)[1].backward(transposed(256, 32))
     report = lazybwd.explain(fn)
     (region,) = json.loads(json.dumps(report.regions))
     line = inspect.getsourcelines(Decorated.forward)[1] + 2
     assert (region["name"], region["source"]) == ("Decorated.forward", f"{__file__}:{line}")
-    assert report.helped
     assert region["bytes_not_saved"] > 0
     assert region["compile_seconds"] > 0
     for words in [
-        "helped in 1 of 1 region",
+        "Estimated from the compiled graphs, one steady step",
         "did not copy 32.0 KiB",
         "Tangents: output 1: transposed",
         "Unused: output 1",

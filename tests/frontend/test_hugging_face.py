@@ -214,3 +214,52 @@ def test_gpt2s_warning_does_not_cut_its_logits_off_from_their_loss(small_heads):
 
     check(program, lambda model: torch.compile(model, backend=DEBUG), 1e-4)
     assert counts("chunked_forwards") == [2]
+
+
+def test_the_report_names_a_llama_and_its_outputs_under_the_trainers_bf16_wrapper(tmp_path):
+    with lazybwd.enable(backend=DEBUG):
+        run_trainer(tmp_path, torch_compile=True, bf16=True)
+    (region,) = lazybwd.explain().regions
+    assert region["name"] == "LlamaForCausalLM.forward"
+    assert "modeling_llama.py" in region["source"]
+    variant = region["plans"][0]["variants"][0]
+    assert (variant["tangents"][0].partition(":")[0], variant["unused_outputs"]) == ("loss", ["logits"])
+
+
+def test_the_report_names_a_llamas_hidden_states(debug):
+    model, tokens = llama(2), torch.randint(1, 32, (2, 5))
+    model(tokens, output_hidden_states=True)  # The first call installs hooks, which Dynamo cannot trace.
+    debug(model)(tokens, output_hidden_states=True).hidden_states[1].sum().backward()
+    variant = lazybwd.explain().regions[0]["plans"][0]["variants"][0]
+    assert variant["tangents"][0].startswith("hidden_states[1]: ")
+    assert variant["unused_outputs"] == ["logits", "hidden_states[0]", "hidden_states[2]"]
+
+
+def run_sft_trainer(directory):
+    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
+    forget_accelerates_state()
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(index): index for index in range(32)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    data = datasets.Dataset.from_dict({"input_ids": torch.randint(2, 32, (4, 6)).tolist()})
+    arguments = trl.SFTConfig(
+        directory, max_steps=1, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, torch_compile=True
+    )
+    torch.compiler.reset()
+    with lazybwd.enable(backend=DEBUG):
+        trl.SFTTrainer(llama(), arguments, train_dataset=data, processing_class=tokenizer).train()
+    return lazybwd.explain()
+
+
+@pytest.mark.slow
+def test_the_report_tells_why_trls_decoder_layers_are_not_compiled_and_its_advice_works(tmp_path):
+    pytest.importorskip("kernels")  # Its wrapper around attention has the side effect.
+    report = run_sft_trainer(tmp_path)
+    cause = report.not_compiled[0]
+    assert cause["kind"] == "skipped"
+    assert "checkpoint" in cause["functions"][0]
+    assert "skip_fwd_side_effects_in_bwd_under_checkpoint" in cause["advice"]
+    assert len(str(report).splitlines()) < 40
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        advised = run_sft_trainer(tmp_path)
+    assert not any("checkpoint" in name for each in advised.not_compiled for name in each["functions"])
+    assert advised.step["flops"] > 10 * report.step["flops"]

@@ -1,7 +1,8 @@
-"""Where a region came from, in the user's words: its module, its source line, and its inputs' names.
+"""Where a region came from, in the user's words: its module, its source line, and its inputs' and outputs' names.
 
 Private APIs:
 - `OutputGraph.root_tx`, `.compiler_fn`, `eval_frame.innermost_backend`: the frame, and the compile that it belongs to.
+- `TracingContext.traced_code`: the functions that it has inlined.
 - `OptimizedModule._orig_mod`, `Module._compiled_call_impl`: the compiles behind an object.
 - a placeholder's `_dynamo_source`, `GraphModule.compile_subgraph_reason`.
 """
@@ -10,29 +11,43 @@ import contextlib
 import inspect
 import os
 import re
+import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
 from torch._dynamo import eval_frame
 from torch.fx import GraphModule
 
-from lazybwd._torch.dynamo.frame import current_output
+from lazybwd._torch.dynamo.frame import current_output, outputs_of
+from lazybwd._torch.dynamo.output_names import output_names
 from lazybwd.core.records import RegionRecord
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _STANDARD = contextlib.__file__
+_RESUMED = re.compile(r"^torch_dynamo_resume_in_(.+)_at_\d+$")
+_WRAPPING_LIBRARIES = (
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "lightning_fabric",
+    "peft",
+    "pytorch_lightning",
+    "transformers.utils",
+)
 
 
 def _input_names(module: GraphModule) -> list[str]:
     def readable(node: torch.fx.Node) -> str:
         name = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
+        name = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", name)
         name = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", name)
         return re.sub(r"^(?:self|fn|args\[0\])\.", "", re.sub(r"^[LG]\['([^']+)'\]", r"\1", name))
 
@@ -46,19 +61,38 @@ class Origin:
     backend: Callable[[], Any]
     entry: Any
 
+    @staticmethod
+    def of(backend: Any, code: CodeType, local_values: Mapping[str, Any]) -> "Origin":
+        owner = _owner(local_values)
+        return Origin(weakref.ref(backend), code if owner is None else type(owner))
+
     def belongs_to(self, compiled: Any) -> bool:
-        modules = compiled.modules() if isinstance(compiled, torch.nn.Module) else [compiled]
-        for candidate in modules:
-            if isinstance(candidate, eval_frame.OptimizedModule):
-                function, entry = candidate.forward, _entry_of(candidate._orig_mod)
-            else:
-                function, entry = getattr(candidate, "_compiled_call_impl", None) or candidate, _entry_of(candidate)
-                if isinstance(function, torch.nn.Module):
-                    function = function.forward
-            backend = _backend_of(function)
-            if backend is not None and (backend is self.backend() or entry is self.entry):
-                return True
-        return False
+        """Another backend's compile of the same code has no part in it."""
+        mine = self.backend()
+        return any(
+            backend is mine or (entry is self.entry and (mine is None or _kind(backend) is _kind(mine)))
+            for backend, entry in _compiles_behind(compiled)
+        )
+
+
+def _kind(backend: Any) -> type:
+    return type(getattr(backend, "compiler_fn", backend))
+
+
+def backends_behind(compiled: Any) -> list[Any]:
+    return [backend for backend, _ in _compiles_behind(compiled)]
+
+
+def _compiles_behind(compiled: Any) -> Iterator[tuple[Any, Any]]:
+    for candidate in compiled.modules() if isinstance(compiled, torch.nn.Module) else [compiled]:
+        if isinstance(candidate, eval_frame.OptimizedModule):
+            function, entry = candidate.forward, _entry_of(candidate._orig_mod)
+        else:
+            function, entry = getattr(candidate, "_compiled_call_impl", None) or candidate, _entry_of(candidate)
+            if isinstance(function, torch.nn.Module):
+                function = function.forward
+        if (backend := _backend_of(function)) is not None:
+            yield backend, entry
 
 
 def _entry_of(model: Any) -> Any:
@@ -74,32 +108,72 @@ def _backend_of(function: Any) -> Any:
     return None
 
 
+def _owner(local_values: Mapping[str, Any]) -> torch.nn.Module | None:
+    """The module that a frame runs, or wraps."""
+    arguments = local_values.get("args")
+    candidates = [local_values.get("self"), local_values.get("fn")]
+    if type(forward := local_values.get("model_forward")).__module__.startswith("accelerate."):
+        candidates.append(getattr(inspect.unwrap(forward), "__self__", None))  # type: ignore[arg-type]
+    candidates += arguments[:1] if type(arguments) is tuple else []
+    return next((value for value in candidates if issubclass(type(value), torch.nn.Module)), None)
+
+
+def _is_in_a_wrapping_library(file: str) -> bool:
+    paths = (path for name in _WRAPPING_LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ()))
+    return file.startswith((_TORCH, _OURS, _STANDARD, *(path + os.sep for path in paths)))
+
+
+def is_wrapper(file: str, function: str) -> bool:
+    """Whether that function only stands between a loop and the user's model."""
+    return bool(re.search("wrap|inner|decorat", function)) or _is_in_a_wrapping_library(file)
+
+
+def function_name(code: CodeType) -> str:
+    """With its class, where Python knows that. What follows a graph break has the name of its function."""
+    name = code.co_name if _RESUMED.match(code.co_name) else getattr(code, "co_qualname", code.co_name)
+    return _RESUMED.sub(r"\1", name.rpartition("<locals>.")[2])
+
+
 def _caller() -> tuple[str, str]:
     """For a model made of PyTorch's own modules, the line that called it."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    own = (frame for frame in frames if not frame.f_code.co_filename.startswith((_TORCH, _OURS, _STANDARD, "<")))
-    frame = next(own, None)
-    return (frame.f_code.co_filename, str(frame.f_lineno)) if frame else ("<unknown>", "0")
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+    own = ((file, str(line)) for file, line in frames if not (file.startswith("<") or _is_in_a_wrapping_library(file)))
+    return next(own, ("<unknown>", "0"))
+
+
+def _location(module: GraphModule) -> tuple[str, str, str]:
+    """The file, line and name of the outermost function that is no wrapper. The first nodes may be a wrapper's own."""
+    stacks = filter(
+        None, map(_FRAME.findall, dict.fromkeys(n.meta.get("stack_trace") or "" for n in module.graph.nodes))
+    )
+    outermost, wrappers = None, set()
+    for stack in stacks:
+        outermost = outermost or stack[0][2]
+        for file, line, name in stack:
+            if (file, name) not in wrappers and not is_wrapper(file, name):
+                return file, line, name
+            wrappers.add((file, name))
+    return *_caller(), outermost or "forward"
 
 
 def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord:
-    output = current_output()
-    frames = next(
-        (found for node in module.graph.nodes if (found := _FRAME.findall(node.meta.get("stack_trace") or ""))), []
-    )
-    own = [f for f in frames if not f[0].startswith(_TORCH) and not re.search("wrap|inner|decorat", f[2])]
-    file, line, name = own[0] if own else (*_caller(), frames[0][2] if frames else "forward")
-    name = re.sub(r"^torch_dynamo_resume_in_(.+)_at_\d+$", r"\1", name)
-    origin = Origin(lambda: None, None)
+    output, (file, line, function) = current_output(), _location(module)
+    name, origin, names = _RESUMED.sub(r"\1", function), Origin(lambda: None, None), dict[int, str]()
     if output is not None:
         frame = output.root_tx
-        arguments = frame.f_locals.get("args")
-        candidates = [frame.f_locals.get("self"), frame.f_locals.get("fn")]
-        candidates += arguments[:1] if type(arguments) is tuple else []
-        owner = next((value for value in candidates if isinstance(value, torch.nn.Module)), None)
-        name = name if owner is None else f"{type(owner).__name__}.{name}"
-        entry = frame.f_code if owner is None else type(owner)
-        origin = Origin(weakref.ref(eval_frame.innermost_backend(output.compiler_fn)), entry)
+        traced = [frame.f_code, *output.tracing_context.traced_code]
+        codes = [each for each in traced if (each.co_filename, each.co_name) == (file, function)]
+        code = next((each for each in codes if any(at == int(line) for *_, at in each.co_lines())), None)
+        owner = _owner(frame.f_locals)
+        if owner is not None and not (code and type(owner).__module__.partition(".")[0] in _WRAPPING_LIBRARIES):
+            name = f"{type(owner).__name__}.{name}"
+        elif code and code is not frame.f_code:
+            name = function_name(code)
+        origin = Origin.of(eval_frame.innermost_backend(output.compiler_fn), frame.f_code, frame.f_locals)
+        names = output_names(module, output, code)
     reason = getattr(module, "compile_subgraph_reason", None)
     graph_break = reason.reason.strip().splitlines()[0] if reason and reason.graph_break else None
-    return RegionRecord(given_name or name, f"{file}:{line}", graph_break, inputs=_input_names(module), origin=origin)
+    outputs = [names.get(index, f"output {index}") for index in range(len(outputs_of(module)))]
+    return RegionRecord(
+        given_name or name, f"{file}:{line}", graph_break, inputs=_input_names(module), outputs=outputs, origin=origin
+    )

@@ -1,0 +1,45 @@
+"""Reads what a plan and its variants cost from their backward graphs, for the report."""
+
+from collections.abc import Iterable
+
+from lazybwd._torch.fx.flops import bytes_of, work_of
+from lazybwd._torch.fx.graphs import SpecGraph
+from lazybwd.compiler.plan import Plan
+from lazybwd.core.costs import Amount, BackwardCost, PlanCost
+from lazybwd.core.signature import ALL, Signature, bits
+from lazybwd.passes.prune import Pruned
+
+
+def of_plan(plan: Plan) -> PlanCost:
+    traced, inputs = plan.traced, plan.traced.backward.inputs
+    long_lived = traced.parameters | traced.leaves
+    saved = {
+        traced.forward.bases[plan.args.forward_outputs[arg]]: inputs[arg]  # Views of one tensor count once.
+        for arg in plan.args.saved
+        if plan.input_aliased_by(arg) not in long_lived
+    }
+    whole = _of_backward(plan, traced.backward, ALL, 0)
+    return PlanCost(Amount.of(bytes_of(saved.values())), whole, tuple(plan.args.symbols.symbols))
+
+
+def of_variant(plan: Plan, signature: Signature, pruned: Pruned) -> BackwardCost:
+    # One that leaves nothing out must cost exactly what the whole does.
+    graph = pruned.graph if pruned.operators_removed or plan.watch else plan.traced.backward
+    return _of_backward(plan, graph, signature.defined_tangents, signature.added)
+
+
+def _of_backward(plan: Plan, backward: SpecGraph, defined_tangents: int, added: int) -> BackwardCost:
+    inputs, outputs, parts = plan.traced.backward.inputs, backward.outputs, plan.args.parts
+    leaves = plan.traced.leaves if plan.gives_inputs_gradients else set()
+
+    def gradients(indices: Iterable[int]) -> Amount:
+        positions = (position for index in indices for position in plan.gradient_outputs[index])
+        return Amount.of(bytes_of(outputs[position] for position in positions if position < len(outputs)))
+
+    ends = [*(node for node in backward.inputs if node.users), *outputs]
+    return BackwardCost(
+        work=work_of(backward.graph.nodes, backward.attributes, ends),
+        tangents=Amount.of(bytes_of(inputs[arg] for slot in bits(defined_tangents, len(parts)) for arg in parts[slot])),
+        gradients=gradients(leaves),
+        added=gradients(bits(added, plan.traced.num_inputs)),
+    )

@@ -1,0 +1,88 @@
+"""What forwards and backwards cost, as read from their graphs. It is plain data, with no graph and no tensor in it."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Amount:
+    """A sum of products of sizes, which may be symbolic. Adding them up with sympy would slow the compile down."""
+
+    terms: tuple[tuple[int, tuple[Any, ...]], ...] = ()
+    """Each is a number, and the symbolic sizes that it is multiplied by."""
+
+    @staticmethod
+    def of(products: Iterable[Iterable[Any]]) -> "Amount":
+        terms: dict[tuple[Any, ...], int] = {}
+        for product in map(tuple, products):
+            symbolic = tuple(each for each in product if not isinstance(each, int))
+            terms[symbolic] = terms.get(symbolic, 0) + math.prod(each for each in product if isinstance(each, int))
+        return Amount(tuple((number, symbolic) for symbolic, number in terms.items()))
+
+    def at(self, value_of: Callable[[Any], int]) -> int:
+        return sum(number * math.prod(map(value_of, symbolic)) for number, symbolic in self.terms)
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    flops: Amount
+    """Of matmuls, convolutions and attention."""
+    moved: Amount
+    """The bytes of its inputs and its results, and twice those of these operators' results, which are written and then
+    read. Inductor fuses most of the others."""
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardCost:
+    """Of a whole region as stock runs it, in Dynamo's symbols."""
+
+    work: Work
+    weights: Amount
+    outputs: Amount
+    symbols: tuple[Any, ...]
+    on_cpu: bool
+
+
+@dataclass(frozen=True, eq=False)
+class HeadCost:
+    """Of a loss head as stock runs it, in Dynamo's symbols."""
+
+    flops: Amount
+    """Of one matmul over all its rows."""
+    logits: Amount
+    gradients: int
+    """How many matmuls its backward has."""
+
+
+@dataclass(frozen=True, eq=False)
+class TailCost:
+    """Of what a trunk leaves out, in Dynamo's symbols."""
+
+    work: Work
+    outputs: Amount
+    kept: Amount
+    """The values that the forward holds or copies, to compute the outputs from."""
+    heads: tuple[HeadCost, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class BackwardCost:
+    """In the symbols of its plan."""
+
+    work: Work
+    tangents: Amount
+    gradients: Amount
+    """Those of the leaves."""
+    added: Amount
+    """Those of them that go straight into `.grad`."""
+
+
+@dataclass(frozen=True, eq=False)
+class PlanCost:
+    saved: Amount
+    """Parameters aside."""
+    backward: BackwardCost
+    """With nothing left out."""
+    symbols: tuple[Any, ...]
