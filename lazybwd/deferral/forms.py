@@ -200,7 +200,8 @@ class Forms:
         module, mine, whole = split.trunk_module(self._settings), self._record, self.whole.state
         if module is None:
             return Form(lambda *_: [None] * self._count, tail)
-        record = RegionRecord(f"the trunk of {mine.name}", mine.source, inputs=mine.inputs, origin=mine.origin)
+        name = f"the trunk of {mine.name}"
+        record = RegionRecord(name, mine.source, inputs=mine.inputs, whole=mine, origin=mine.origin)
         (shapes, _, examples), note = self._graph.examples(inputs), self._note.on(f"without-{tail.outputs:x}")
         with self._settings.compiling(shapes, "trunk"), self._settings.as_in_the_forward():
             run, plan = compile_region(

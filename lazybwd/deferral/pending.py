@@ -147,7 +147,7 @@ class Pending:
             if value.fill(results[value.segment], is_taken):
                 handed_out.add(value.segment)
         self._frontier = None
-        self._record.count_deferred(computed=1)
+        self._record.count_deferred(self._tail.cost, computed=1)
 
     def _needed(self, alive: set[int], first: int) -> set[int]:
         for number, segment in reversed(list(enumerate(self._tail.segments))):
@@ -195,9 +195,9 @@ def deferred_outputs(
             watchers[first + number] = Watchers(output, passed)
         known.append(output)
         outputs[segment.output] = output
+    record.count_deferred(tail.cost, forwards=1)
     if moment.is_early:  # The last run had values here, so it may have changed a weight and then read them.
         pending.let_go_of_the_weights()
-    record.count_deferred(forwards=1)
     if tail.heads:
         record.count_chunked(tail.heads)
     ANNOUNCER.listen(pending, for_steps=True)

@@ -19,6 +19,7 @@ from lazybwd.deferral import casts, consumers
 from lazybwd.deferral.deferrer import Deferrer
 from lazybwd.deferral.splitting import has_costly_outputs
 from lazybwd.frontend.heads import Heads, look_past_a_warning
+from lazybwd.frontend.metering import meter
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.loss_head.matching import find_heads
 from lazybwd.planning.compile_budget import Role
@@ -80,9 +81,10 @@ def compile_graph(
         return stock(spare, failure) if check.passes(thorough=True) else stock(spare, check.failure, warn=False)
 
     consumers.note_inputs(examples)
+    metered = meter(module, examples, record)
     relaxed = frame.relax_size_one_strides(module, examples)
     with COMPILE_LOCK:
-        run = region_or_stock()
+        run = metered(region_or_stock())
     if not record.plans:
         record.count(compile_seconds=time.perf_counter() - start)
     if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
