@@ -196,13 +196,25 @@ class Forms:
                 return split
             heads = spared
 
+    def _holding_logits(self, heads: Sequence[Head], note: Note) -> list[Head]:
+        """Under accumulation, a weight's early gradient would be a second one beside its `.grad`."""
+        variants = [variant for plan in self._record.plans for variant in plan.variants]
+        added = {name for variant in variants for name in variant.added_in_place}
+        chosen = mask_of(number for number, head in enumerate(heads) if head.has_few_rows and head.name in added)
+        if variants:
+            note.write([chosen] if chosen else None)
+        else:  # A warm start has run no backward yet.
+            (chosen,) = note.read(1) or [0]
+        return [heads[number] for number in bits(chosen, len(heads))]
+
     def _build(self, split: Split, tail: Tail, inputs: Sequence[Any]) -> Form:
-        module, mine, whole = split.trunk_module(self._settings), self._record, self.whole.state
+        note, mine, whole = self._note.on(f"without-{tail.outputs:x}"), self._record, self.whole.state
+        module = split.trunk_module(self._settings, self._holding_logits(split.heads, note.on("holding")))
         if module is None:
             return Form(lambda *_: [None] * self._count, tail)
         name = f"the trunk of {mine.name}"
         record = RegionRecord(name, mine.source, inputs=mine.inputs, whole=mine, origin=mine.origin)
-        (shapes, _, examples), note = self._graph.examples(inputs), self._note.on(f"without-{tail.outputs:x}")
+        shapes, _, examples = self._graph.examples(inputs)
         with self._settings.compiling(shapes, "trunk"), self._settings.as_in_the_forward():
             run, plan = compile_region(
                 module, examples, self._settings, self._options, record, Role.TRUNK, True, whole and whole.info, note

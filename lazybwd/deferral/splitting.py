@@ -152,14 +152,14 @@ class Split:
         is_an_input = any(graph.owner[each].op == "placeholder" for each in memory)
         return is_an_input or any(memory & graph.facts[each].results.keys() for each in self._returned)
 
-    def trunk_module(self, settings: Settings) -> GraphModule | None:
+    def trunk_module(self, settings: Settings, holding: Sequence[Head]) -> GraphModule | None:
         """None if it has nothing to do. It returns None in the place of a deferred output."""
         left_out = self.deferred.keys() - self._losses.keys()
         returned = [None if index in left_out else node for index, node in enumerate(self._outputs)]
         if all(node.op == "placeholder" for node in self.trunk) and all(node is None for node in returned):
             return None
         nodes, outputs = self.trunk | self._behind_losses, (*returned, *self.extra_outputs)
-        return rewriting.by_chunks(self._module, self.heads, settings, nodes, outputs)
+        return rewriting.by_chunks(self._module, self.heads, settings, nodes, outputs, holding)
 
     def segments(self) -> list[Segment]:
         numbers = {node: number for number, node in enumerate(self.frontier)}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazybwd._torch.dynamo import as_eager
 from lazybwd._torch.eager import thread_state
-from lazybwd.loss_head.functions import Labels, by_chunks
+from lazybwd.loss_head.functions import Labels, Way, by_chunks
 from lazybwd.loss_head.kernel import CAPS, KERNELS
 
 Factors = Sequence[tuple[Any, bool]]
@@ -57,6 +57,7 @@ def _loss(
     reduction: str,
     kernel: str,
     skips_rows: bool,
+    holds_logits: bool,
     differentiable: bool,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -69,7 +70,9 @@ def _loss(
         bias = sum(each.reshape(-1).to(one.dtype) for each in biases) if biases else None
         factors = torch.stack([functools.reduce(_scaled, each, one) for each in scales]) if formula.is_scaled else None
         states = hidden.reshape(-1, hidden.shape[-1]).to(formula.dtype)
-        result = compute(states, weight, bias, factors, known, kernel, skips_rows, reduction != "none")
+        result = compute(
+            states, weight, bias, factors, known, Way(kernel, skips_rows, reduction != "none", holds_logits)
+        )
         if reduction == "none":
             return result.to(dtype).view(target.shape)
         if shares is not None:  # An ignored row's loss is zero, which an infinite share makes NaN.
@@ -81,10 +84,8 @@ def _scaled(value: Tensor, factor: tuple[Any, bool]) -> Tensor:
     return (value / factor[0] if factor[1] else value * factor[0]).to(value.dtype)
 
 
-def _whole(
-    states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, kernel: str, _: bool, is_summed: bool
-) -> Tensor:
-    formula = KERNELS[kernel].formula
+def _whole(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, way: Way) -> Tensor:
+    formula = KERNELS[way.kernel].formula
     scores = F.linear(states[known.rows], weight.to(formula.dtype)).to(formula.precision)
     scores = scores if bias is None else scores + bias
     if factors is not None:
@@ -92,7 +93,7 @@ def _whole(
         scores = (CAPS[formula.cap][0](scores) if formula.cap else scores) * factors[1]
     losses = F.cross_entropy(scores, known.labels, reduction="none", label_smoothing=formula.smoothing)
     losses = torch.where(known.weights != 0, losses * known.weights, 0)
-    return losses.sum() if is_summed else losses
+    return losses.sum() if way.is_summed else losses
 
 
 def loss(*args: Any, **kwargs: Any) -> Tensor:

@@ -10,9 +10,10 @@ from lazybwd._torch.fx import operators
 from lazybwd.core import activity
 from lazybwd.loss_head import kept_logits
 from lazybwd.loss_head.kernel import KERNELS, row_stride
+from lazybwd.passes.partial_matmul import product
 
-HIDDEN, WEIGHT, BIAS = 1, 2, 4
-"""A bit for each gradient."""
+HIDDEN, WEIGHT, BIAS, LOGITS = 1, 2, 4, 8
+"""A bit for each gradient. That of the logits comes in the place of the weight's, with the labelled rows first."""
 
 _CPU_ROWS, _DEVICE_ROWS = (256, 512), (2048, 4096)
 """The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
@@ -67,9 +68,9 @@ def _head(
     operators.ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
     used = len(labels) if count is None else int(count)
     chunks = -(-used // rows_per_chunk(len(labels), classes, hidden.device))
-    summed_in = wide(weight_dtype) if chunks > _MOST_ROUNDED_SUMS else weight_dtype
+    summed_in = wide(weight_dtype) if chunks > _MOST_ROUNDED_SUMS and wanted & WEIGHT else weight_dtype
     losses, for_hidden, for_weight, for_bias = _results(hidden, weight, weights, wanted, summed_in)
-    for each in (losses, for_hidden, for_bias, *([] if chunks else [for_weight])):
+    for each in (losses, for_hidden, for_bias, *([] if chunks and wanted & WEIGHT else [for_weight])):
         each.zero_()
     if not chunks:
         activity.note_chunks(0, 0, 0)
@@ -80,6 +81,7 @@ def _head(
     _note_cost(weight, used, chunks, wanted, len(kept), to_keep)
     more = [each.contiguous() for each in (bias, factors) if each is not None]
     logits: Any = None
+    start = 0
     with thread_state.autocast_off():
         for number, places in enumerate(order.tensor_split(chunks)):
             # A kernel is compiled for two rows or more, so a single one goes twice.
@@ -89,7 +91,9 @@ def _head(
             if number in kept:
                 logits = kept.pop(number)
             else:
-                if number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
+                if wanted & LOGITS:
+                    logits, start = for_weight[start:, :classes], start + size
+                elif number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
                     logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
                 logits = torch.mm(states, weight.t(), out=logits[: len(read)])
             if number < to_keep:
@@ -98,10 +102,10 @@ def _head(
             losses.index_copy_(0, places, its_losses[:size])
             gradient = logits[:size]
             if wanted & HIDDEN:
-                product = _product(for_hidden.new_empty(size, width), gradient, weight, adds=False)
-                for_hidden.index_copy_(0, its_rows[:size], product)
+                by_states = product(for_hidden.new_empty(size, width), gradient, weight, adds=False)
+                for_hidden.index_copy_(0, its_rows[:size], by_states)
             if wanted & WEIGHT:
-                _product(for_weight, gradient.t(), states[:size], adds=number > 0)
+                product(for_weight, gradient.t(), states[:size], adds=number > 0)
             if wanted & BIAS:
                 for_bias += gradient.sum(0, dtype=precision)
     del logits, gradient
@@ -111,30 +115,22 @@ def _head(
 def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int, to_keep: int) -> None:
     """For the report. `reused` and `to_keep` count chunks of logits."""
     (classes, width), computed = weight.shape, rows - rows * reused // chunks
-    products = computed + rows * (bool(wanted & HIDDEN) + bool(wanted & WEIGHT))
+    products = computed + rows * (bool(wanted & HIDDEN) + bool(wanted & (WEIGHT | LOGITS)))
     row = classes * weight.element_size()
-    held = rows * min(chunks, 1 + to_keep) // chunks
+    held = 0 if wanted & LOGITS else rows * min(chunks, 1 + to_keep) // chunks
     activity.note_chunks(2 * products * classes * width, row * (computed + rows * bool(wanted)), row * held)
-
-
-def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool) -> Tensor:
-    """Adds to `total` or replaces it. It may be in float32 where the factors are in half precision."""
-    if total.dtype == left.dtype:
-        return total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
-    if total.is_cuda:
-        return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
-    # A product in float16 might overflow, since it has not been scaled to its real size yet.
-    product = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
-    return total.add_(product) if adds else total.copy_(product)
 
 
 def _results(hidden: Tensor, weight: Tensor, weights: Tensor, wanted: int, weight_dtype: torch.dtype) -> list[Tensor]:
     """A gradient that is not wanted has no elements."""
     hidden_dtype = torch.float32 if hidden.dtype is torch.float16 else hidden.dtype
+    for_weight = weight.shape if wanted & WEIGHT else (0,)
+    if wanted & LOGITS:  # With a row to spare, for a single one that goes twice.
+        for_weight = weights.shape[0] + 1, row_stride(weight.shape[0])
     return [
         weights.new_empty(weights.shape),
         hidden.new_empty(hidden.shape if wanted & HIDDEN else 0, dtype=hidden_dtype),
-        weight.new_empty(weight.shape if wanted & WEIGHT else 0, dtype=weight_dtype),
+        weight.new_empty(for_weight, dtype=weight_dtype),
         weights.new_empty(weight.shape[0] if wanted & BIAS else 0),
     ]
 

@@ -1,4 +1,4 @@
-"""The autograd Functions around a head's operators: one takes the gradients in the forward, and one afterwards."""
+"""The autograd Functions around a head's operators: they differ in when they take the weight's gradient."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lazybwd.loss_head import chunks
+from lazybwd.passes import partial_matmul
 
 _FLOAT16_GAIN = 1024
 """A float16 gradient of the logits is computed before a `GradScaler`'s scale is known, so it gets this size instead."""
@@ -20,16 +21,25 @@ class Labels(NamedTuple):
     """Zero there too."""
 
 
-def by_chunks(
-    states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, kernel: str, skips: bool, is_summed: bool
-) -> Tensor:
+class Way(NamedTuple):
+    kernel: str
+    skips_rows: bool
+    is_summed: bool
+    holds_logits: bool
+    """Whether to hold the gradient of the logits, if that can be done, in place of the weight's."""
+
+
+def by_chunks(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, way: Way) -> Tensor:
     leaves = {chunks.HIDDEN: states, chunks.WEIGHT: weight, chunks.BIAS: bias}
     wanted = sum(bit for bit, each in leaves.items() if each is not None and each.requires_grad)
     wanted *= torch.is_grad_enabled()
-    order = chunks.LABELLED_ROWS(known.weights != 0) if skips else (None, None)
+    order = chunks.LABELLED_ROWS(known.weights != 0) if way.skips_rows else (None, None)
+    can_hold = way.skips_rows and way.is_summed and wanted & chunks.WEIGHT and states.dtype is not torch.float16
+    if way.holds_logits and can_hold and weight.dtype in (states.dtype, chunks.wide(states.dtype)):
+        return _Halfway.apply(states, weight, bias, (factors, known, order, way.kernel, wanted))
     # The rows of a weight's gradient are summed as they come, so each row's tangent must be known but for a factor.
-    function = _Early if is_summed or not wanted & ~chunks.HIDDEN else _Late
-    return function.apply(states, weight, bias, (factors, known, order, kernel, wanted, is_summed))
+    function = _Early if way.is_summed or not wanted & ~chunks.HIDDEN else _Late
+    return function.apply(states, weight, bias, (factors, known, order, way.kernel, wanted, way.is_summed))
 
 
 def _run(
@@ -46,6 +56,8 @@ def _run(
     """The losses, the gradients, and the factor that brings those to their real size."""
     weights, unit = known.weights, None
     weight_dtype = weight.dtype if weight.dtype == states.dtype == torch.bfloat16 else chunks.wide(states.dtype)
+    if wanted & chunks.LOGITS:
+        weight_dtype = states.dtype
     if states.dtype is torch.float16 and wanted:
         steepest = weights.abs().amax() * (1 if factors is None else factors.prod().abs())
         unit = torch.where(steepest > 0, steepest / _FLOAT16_GAIN, 1)
@@ -83,6 +95,29 @@ class _Early(torch.autograd.Function):
         if not ctx.is_summed:
             tangent = tangent.new_zeros(gradients[0].shape[0]).index_put((rows,), tangent)[:, None]
         return _times(ctx, gradients, tangent if unit is None else tangent * unit)
+
+
+class _Halfway(torch.autograd.Function):
+    """As `_Early`, but the backward does the weight's matmul, which can then add straight into `.grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, rest: Any) -> Tensor:
+        factors, known, (order, count), kernel, wanted = rest
+        ctx.wanted, ctx.classes = wanted & ~chunks.WEIGHT, weight.shape[0]
+        losses, gradients, _ = _run(
+            states, weight, bias, factors, known, (order, count), kernel, ctx.wanted | chunks.LOGITS
+        )
+        ctx.dtypes = states.dtype, weight.dtype, losses.dtype
+        ctx.save_for_backward(chunks.PRIVATE_COPY(states[known.rows[order]]), count, *gradients)
+        return (losses * known.weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor) -> Any:  # type: ignore[override]
+        states, count, *gradients = ctx.saved_tensors
+        for_states, _, for_bias, _ = _times(ctx, gradients, tangent)
+        scaled = (states.to(tangent.dtype) * tangent).to(states.dtype)
+        for_weight = partial_matmul.MULTIPLY(gradients[1][:, : ctx.classes], scaled, count, ctx.dtypes[1])
+        return for_states, for_weight, for_bias, None
 
 
 class _Late(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Finds the heads in Dynamo's graph: each a wide linear layer whose logits go into a cross-entropy."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example, name_of
 from lazybwd._torch.fx.flops import bytes_of, work_of
+from lazybwd._torch.fx.shapes import hint
 from lazybwd.core.costs import Amount, HeadCost
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import mask_of
@@ -57,6 +59,11 @@ class Head:
     @property
     def is_differentiable(self) -> bool:
         return example(self.loss).grad_fn is not None
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether its logits were no larger than its weight, in the call that was traced."""
+        return (hint(example(self.arguments["target"]).numel()) or math.inf) <= self.linear.width
 
     @property
     def cost(self) -> HeadCost:

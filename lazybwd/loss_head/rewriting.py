@@ -20,14 +20,19 @@ def by_chunks(
     settings: Settings,
     only: Container[Node] | None = None,
     outputs: Any = None,
+    holding: Container[Head] = (),
 ) -> GraphModule:
-    """`only` and `outputs` are as in `copy_for_later`. Nothing else that is copied may read the heads' logits."""
+    """`only` and `outputs` are as in `copy_for_later`. Nothing else that is copied may read the heads' logits.
+
+    The heads in `holding` hold the gradient of their logits for the backward, and not that of their weight.
+    """
     copied = frame.copy_for_later(module, only, outputs)
     twins = frame.originals_to_copies(module, copied, only)
     waits = 0
     for head in heads:
         on_cpu = example(head.loss).is_cpu
-        _replace(head, twins, _kernel_of(head, settings), not settings.cudagraphs and (on_cpu or not waits))
+        skips_rows = not settings.cudagraphs and (on_cpu or not waits)
+        _replace(head, twins, kernel=_kernel_of(head, settings), skips_rows=skips_rows, holds_logits=head in holding)
         waits += not on_cpu
     copied.recompile()
     return copied
@@ -47,7 +52,7 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     return name
 
 
-def _replace(head: Head, twins: dict[Node, Node], kernel_name: str, skips_rows: bool) -> None:
+def _replace(head: Head, twins: dict[Node, Node], **options: Any) -> None:
     """Updates `twins`, so that a later head may use this one's result."""
     linear, graph = head.linear, twins[head.loss].graph
 
@@ -74,7 +79,7 @@ def _replace(head: Head, twins: dict[Node, Node], kernel_name: str, skips_rows: 
 
     target, result = head.arguments["target"], head.result
     operands = linear.hidden, weight, head.path.biases, head.path.scales, head.path.nodes[-1], target
-    options = {"ignore_index": head.arguments["ignore_index"], "kernel": kernel_name, "skips_rows": skips_rows}
+    options["ignore_index"] = head.arguments["ignore_index"]
     options |= {"differentiable": head.is_differentiable, "dtype": example(result).dtype}
     if head.summing:  # Its nodes stay, and find the share of each loss in the sum.
         replace(head.loss, call(head.loss, calls.zero_losses, target, example(head.loss).dtype))

@@ -13,6 +13,7 @@ from torch.fx import Node
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
 from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.passes import partial_matmul
 
 aten = torch.ops.aten
 
@@ -103,6 +104,8 @@ def _add_term(total: Node, term: _Term, split_sums: bool) -> None:
     with graph.inserting_before(after):
         if value.target in (aten.mm.default, aten.bmm.default) and not term.is_shared and order is not None:
             graph.call_function(ADD_MATMUL, (total, order, *value.args))
+        elif value.target is partial_matmul.MULTIPLY and not term.is_shared and order is not None:
+            graph.call_function(partial_matmul.ADD, (total, order, *value.args[:3]))
         elif _is_scattered(term, split_sums):
             graph.call_function(aten.index_put_.default, (total, *_indices_and_values(value), True))
         else:

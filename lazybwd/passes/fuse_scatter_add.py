@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import SpecGraph, spec
+from lazybwd.passes import partial_matmul
 
 aten = torch.ops.aten
 
@@ -37,5 +38,7 @@ def scatter_into_addends(backward: SpecGraph) -> None:
 
 
 def _is_own_temporary(node: Any) -> bool:
-    """A head that goes by chunks ends in a `where`."""
-    return (operators.is_matmul(node) or node.target is aten.where.self) and len(node.users) == 1
+    """A head that goes by chunks ends in a `where`, or in a partial matmul."""
+    return (operators.is_matmul(node) or node.target in (aten.where.self, partial_matmul.MULTIPLY)) and len(
+        node.users
+    ) == 1

@@ -1,0 +1,47 @@
+"""A weight's gradient from the first rows of two matrices. Their number is a tensor, so it is no size to compile for.
+
+The loss head puts it into a backward, and the passes treat it as they do a matmul.
+"""
+
+import torch
+from torch import Tensor
+
+from lazybwd._torch.eager import thread_state
+from lazybwd._torch.fx import operators
+
+
+def product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool) -> Tensor:
+    """Adds to `total` or replaces it. It may be in float32 where the factors are in half precision."""
+    if total.dtype == left.dtype:
+        return total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
+    if total.is_cuda:
+        return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
+    # A product in float16 might overflow, since it has not been scaled to its real size yet.
+    result = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
+    return total.add_(result) if adds else total.copy_(result)
+
+
+def _into(total: Tensor, left: Tensor, right: Tensor, count: Tensor, *, adds: bool) -> Tensor:
+    with thread_state.autocast_off():
+        return product(total, left[: int(count)].t(), right[: int(count)], adds=adds)
+
+
+def _empty(left: Tensor, right: Tensor, count: Tensor, dtype: torch.dtype) -> Tensor:
+    return left.new_empty(left.shape[1], right.shape[1], dtype=dtype)
+
+
+def _multiply(left: Tensor, right: Tensor, count: Tensor, dtype: torch.dtype) -> Tensor:
+    return _into(_empty(left, right, count, dtype), left, right, count, adds=False)
+
+
+def _add(total: Tensor, order: list[int], left: Tensor, right: Tensor, count: Tensor) -> None:
+    _into(total.permute(order).view(left.shape[1], right.shape[1]), left, right, count, adds=True)
+
+
+_OPERANDS, _ANY_STRIDES = "Tensor left, Tensor right, Tensor count", torch.Tag.flexible_layout
+MULTIPLY = operators.define(
+    "partial_matmul", f"({_OPERANDS}, ScalarType dtype) -> Tensor", _multiply, _empty, _ANY_STRIDES
+)
+ADD = operators.define(
+    "add_partial_matmul", f"(Tensor(a!) total, int[] order, {_OPERANDS}) -> ()", _add, lambda *_: None, _ANY_STRIDES
+)
