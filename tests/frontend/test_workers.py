@@ -3,6 +3,7 @@
 import importlib.util
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,6 +59,22 @@ def test_each_rank_trains_with_lazybwd_to_eagers_weights_and_reports(tmp_path, c
         assert saved["stats"]["fallbacks"] == 0
     assert result.stderr.count("lazybwd report") >= 2
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("flags", [["--bf16"], pytest.param([], marks=pytest.mark.slow)], ids=["bf16", "float32"])
+def test_the_trainers_head_goes_by_chunks_and_its_gradients_add_in_place_on_two_ranks(tmp_path, flags):
+    pytest.importorskip("transformers")
+    command = [argument.format(port=free_port()) for argument in [*TORCHRUN, *LAZYBWD]]
+    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "HF_HOME": str(tmp_path)}
+    trainer_script = Path(__file__).with_name("unedited_trainer_script.py")
+    result = python(*command, trainer_script, *flags, cwd=tmp_path, env=environment)
+    assert result.returncode == 0, result.stderr
+    for rank in range(2):
+        saved = torch.load(tmp_path / f"{rank}.pt")
+        assert (saved["compiled"] - saved["eager"]).norm() < (2e-2 if flags else 1e-4) * saved["eager"].norm()
+        assert saved["stats"]["chunked_forwards"] >= 4 and saved["stats"]["bytes_added_in_place"] > 0
+        assert (saved["stats"]["deferred_computed"], saved["stats"]["fallbacks"]) == (0, 0)
+        assert any(saved["stats"]["saved_bytes"])
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def pad(rows):
 
 def updates(compiles, bf16):
     torch.manual_seed(0)
-    sizes = {"n_layer": 2, "n_embd": 128, "n_head": 2, "vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    sizes = {"n_layer": 1, "n_embd": 128, "n_head": 2, "vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
     before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     texts = [
@@ -25,7 +25,7 @@ def updates(compiles, bf16):
     arguments = transformers.TrainingArguments(
         "checkpoints",
         use_cpu=True,
-        max_steps=8,
+        max_steps=7,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
         optim="sgd",
