@@ -107,6 +107,11 @@ def test_the_trainer_ends_with_eagers_weights(tmp_path, backend, features):
     assert_lazybwd_ran()
 
 
+def test_accelerate_rejects_the_backends_name_as_the_manual_says(tmp_path):
+    with pytest.raises(ValueError, match="LAZYBWD"):
+        run_trainer(tmp_path, torch_compile_backend="lazybwd")
+
+
 def run_accelerate(**plugin):
     forget_accelerates_state()
     accelerator = accelerate.Accelerator(cpu=True, dynamo_plugin=accelerate.utils.TorchDynamoPlugin(**plugin))

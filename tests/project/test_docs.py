@@ -37,3 +37,10 @@ def test_every_row_of_the_tables_of_limits_names_a_test():
         names = re.findall(r"`(\w+)`", row.split("|")[-2])
         assert names, row
         assert all(f"def {name}(" in tests for name in names), row
+
+
+def test_the_readmes_first_example_shows_a_gain(capsys):
+    exec(SAMPLES[0].values[0], {"__name__": "sample"})
+    verdict = capsys.readouterr().out.splitlines()[0]
+    assert verdict.startswith("lazybwd helped")
+    assert verdict in PAGES[0].read_text()

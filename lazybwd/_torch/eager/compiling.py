@@ -8,6 +8,7 @@ Private APIs:
 
 import traceback
 from types import FrameType
+from typing import Any
 
 import torch
 from torch._dynamo import eval_frame
@@ -23,7 +24,7 @@ def is_dynamo_for_us(caller: FrameType) -> bool:
         return False
     for frame, _ in traceback.walk_stack(caller):
         if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):
-            callback = eval_frame._callback_from_stance(frame.f_locals.get("callback"))
+            callback: Any = eval_frame._callback_from_stance(frame.f_locals.get("callback"))
             backend = eval_frame.innermost_backend(callback) if callback else None
             return type(getattr(backend, "compiler_fn", backend)).__module__ == "lazybwd.backend"
     return False
