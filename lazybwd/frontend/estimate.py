@@ -83,7 +83,8 @@ def _totals(passes: list[list[Bill]]) -> tuple[int, int, int]:
 
 
 def _measure(bindings: Mapping[Any, int]) -> Measure:
-    """A size that depends on data counts as 1."""
+    """A size that depends on data counts as 1. So do a ragged one, and those of DDP's trial run of each part."""
+    bindings = {symbol: value for symbol, value in bindings.items() if isinstance(value, int)}
 
     def value_of(size: Any) -> int:
         return int(evaluate(size, bindings)) if symbols_in([size]) <= bindings.keys() else 1

@@ -221,3 +221,10 @@ def test_the_rest_of_a_frame_that_dynamo_cannot_resume_is_told_with_the_real_cau
     torch.compile(model, backend=DEBUG)(leaf(3))
     (cause,) = causes()
     assert (cause["kind"], cause["source"], cause["functions"]) == ("skipped", line(branches, 2), ["the rest of model"])
+
+
+def test_the_launcher_reports_on_a_child_whose_only_frame_was_skipped(tmp_path):
+    (tmp_path / "parent.py").write_text("import subprocess, sys\nsubprocess.run([sys.executable, 'child.py'])\n")
+    (tmp_path / "child.py").write_text(f"import torch\n{inspect.getsource(loops)}torch.compile(loops)(torch.ones(3))\n")
+    done = python("-m", "lazybwd", "--explain", "--backend", DEBUG, "parent.py", cwd=tmp_path)
+    assert "Runs in eager: loops" in done.stderr

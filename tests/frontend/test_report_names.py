@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -81,6 +82,13 @@ def test_a_live_variable_names_an_output_at_a_graph_break(debug):
 
     debug(model, fullgraph=False)(leaf(3))[0].sum().backward()
     assert names() == (["kept"], ["spare"])
+
+
+def test_a_failure_to_find_names_is_told_and_stops_no_compile(debug):
+    failing = mock.patch("lazybwd._torch.dynamo.origins.output_names", side_effect=KeyError("moved"))
+    with failing, pytest.warns(lazybwd.FallbackWarning, match="have no names"):
+        debug(lambda x: {"loss": x.sum()})(leaf(3))["loss"].backward()
+    assert names() == (["output 0"], [])
 
 
 def test_a_watched_output_has_its_name(debug):

@@ -85,6 +85,7 @@ MODELS = {
     "linear": (lambda: mlp(8, 2), (3, 5, 8)),
     "products": (Products, (3, 5, 8)),
     "convolutions": (lambda: nn.Sequential(nn.Conv2d(4, 6, 3, 2), nn.ConvTranspose2d(6, 2, 2)), (2, 4, 9, 9)),
+    "recurrent": (lambda: nn.GRUCell(8, 6), (3, 8)),
     "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0), (5, 3, 8)),
 }
 

@@ -24,9 +24,10 @@ import torch
 from torch._dynamo import eval_frame
 from torch.fx import GraphModule
 
+from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.frame import current_output, outputs_of
 from lazybwd._torch.dynamo.output_names import output_names
-from lazybwd.core.records import RegionRecord
+from lazybwd.core.records import RegionRecord, summary
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _TORCH = str(Path(torch.__file__).parent) + os.sep
@@ -159,6 +160,7 @@ def _location(module: GraphModule) -> tuple[str, str, str]:
 def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord:
     output, (file, line, function) = current_output(), _location(module)
     name, origin, names = _RESUMED.sub(r"\1", function), Origin(lambda: None, None), dict[int, str]()
+    failure = None
     if output is not None:
         frame = output.root_tx
         traced = [frame.f_code, *output.tracing_context.traced_code]
@@ -170,10 +172,17 @@ def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord
         elif code and code is not frame.f_code:
             name = function_name(code)
         origin = Origin.of(eval_frame.innermost_backend(output.compiler_fn), frame.f_code, frame.f_locals)
-        names = output_names(module, output, code)
+        try:
+            names = output_names(module, output, code)
+        except Exception as error:  # A name is not worth a failed compile.
+            logs.log_failure(error)
+            failure = f"its outputs have no names in the report, because of {summary(error)}"
     reason = getattr(module, "compile_subgraph_reason", None)
     graph_break = reason.reason.strip().splitlines()[0] if reason and reason.graph_break else None
     outputs = [names.get(index, f"output {index}") for index in range(len(outputs_of(module)))]
-    return RegionRecord(
+    record = RegionRecord(
         given_name or name, f"{file}:{line}", graph_break, inputs=_input_names(module), outputs=outputs, origin=origin
     )
+    if failure:
+        record.fall_back(failure)
+    return record

@@ -73,10 +73,10 @@ def _tensors(value: Any, path: _Path, side_effects: Any) -> Iterator[tuple[Node,
 def _parts(value: Any, side_effects: Any) -> list[tuple[str | int, Any]]:
     value = value.unwrap()
     state = vars(value)
-    inner: Any = next((state[name] for name in _CONTAINERS if state.get(name) is not None), value)
+    inner = next((state[name] for name in _CONTAINERS if state.get(name) is not None), value)
     items, found = vars(inner.unwrap()).get("items"), list[tuple[str | int, Any]]()
     if isinstance(items, dict):
-        keys = [vars(getattr(key, "vt", key).unwrap()).get("value") for key in items]
+        keys = [vars(key.vt.unwrap()).get("value") if hasattr(key, "vt") else key for key in items]
         found += [(key, part) for key, part in zip(keys, items.values()) if isinstance(key, (str, int))]
     elif isinstance(items, (list, tuple)):
         kind = state.get("tuple_cls") or state.get("value_type")

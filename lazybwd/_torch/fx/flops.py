@@ -106,7 +106,7 @@ def _einsum(equation: Any, sizes: list[Size]) -> list[Product]:
 
 def _convolution(node: Node, name: str, sizes: list[Size], result: Size) -> list[Product]:
     arguments: Any = node.args
-    if name == "convolution_backward":
+    if name == "convolution_backward" and len(arguments) == 11:
         (result, source, weight), is_transposed, count = sizes[:3], arguments[7], sum(arguments[10][:2])
     elif name in ("convolution", "conv1d", "conv2d", "conv3d") or name.startswith("conv_transpose"):
         is_transposed = "transpose" in name or (name == "convolution" and len(arguments) > 6 and arguments[6])

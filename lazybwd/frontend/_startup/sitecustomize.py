@@ -72,12 +72,13 @@ def enable(keywords: dict[str, Any]) -> None:
 
 
 def explain(pid: int, is_launched_process: bool) -> None:
-    """Print the report. A child that compiled nothing stays silent, and so does a fork, whose records are copies."""
+    """Print the report. A child with nothing to tell stays silent, and so does a fork, whose records are copies."""
     if os.getpid() != pid:
         return
     lazybwd = sys.modules.get("lazybwd")
-    if lazybwd is not None and (is_launched_process or lazybwd.stats()["regions"]):
-        report = str(lazybwd.explain())
+    found = lazybwd.explain() if lazybwd is not None else None
+    if found and (is_launched_process or found.regions or any(each["functions"] for each in found.not_compiled)):
+        report = str(found)
     elif is_launched_process:
         report = "Nothing was compiled: this process never imported torch."
     else:
