@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from types import CodeType
 from typing import Any
 
 from lazybwd._torch.dynamo import origins
-from lazybwd._torch.dynamo.attempts import Attempt, Stop
+from lazybwd._torch.dynamo.attempts import Attempt, Function, Stop
 
 _KINDS = ("recompile limit", "skipped", "graph break", "recompile")
 """The gravest comes first."""
@@ -42,17 +41,17 @@ _FOR_RECOMPILES = {
 
 
 def not_compiled(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
-    by_code: dict[int, list[Attempt]] = {}
+    by_function: dict[Function, list[Attempt]] = {}
     by_cause: dict[tuple[str, str], list[tuple[Attempt, Stop]]] = {}
     for attempt in attempts:
-        by_code.setdefault(id(attempt.code), []).append(attempt)
+        by_function.setdefault(attempt.function, []).append(attempt)
     stops = [(attempt, attempt.stop) for attempt in attempts if attempt.stop and not _is_trivial(attempt)]
     exact = {_title(stop.message): _place(attempt, stop) for attempt, stop in stops if not stop.is_earlier}
     for attempt, stop in stops:
         title, place = _title(stop.message), _place(attempt, stop)
         by_cause.setdefault((exact.get(title, place) if stop.is_earlier else place, title), []).append((attempt, stop))
     found = [_stopped(place, stops) for (place, _), stops in by_cause.items()]
-    found += filter(None, map(_recompiled, by_code.values()))
+    found += filter(None, map(_recompiled, by_function.values()))
     return sorted(found, key=lambda entry: _KINDS.index(entry["kind"]))
 
 
@@ -64,17 +63,17 @@ def _entry(kind: str, source: str, reason: str, functions: list[str], count: int
 def _stopped(place: str, stops: list[tuple[Attempt, Stop]]) -> dict[str, Any]:
     """Dynamo meets one cause again in each function on the way to it."""
     reason = max((_reason(stop.message) for _, stop in stops), key=len)
-    skipped = [attempt.code for attempt, stop in stops if stop.ends_frame]
+    skipped = [attempt.function for attempt, stop in stops if stop.ends_frame]
     if call := next(filter(None, (_checkpoint_around(stop) for _, stop in stops)), None):
         advice = _SIDE_EFFECT if re.search("side effect|Mutating", reason, re.IGNORECASE) else _CHECKPOINT
-        others = _names([each for each in skipped if not _is_wrapper(each)])
+        others = _names([each for each in skipped if not each.is_wrapper])
         return _entry("skipped", place, reason, [f"all that the checkpoint at {call} runs", *others], 1, advice)
     if skipped:
         advice = _advice(_FOR_BREAKS, reason) + (f" {_SKIPPED}" if "skip_frame" not in reason else "")
-        partly = _names([attempt.code for attempt, stop in stops if stop.is_earlier])
+        partly = _names([attempt.function for attempt, stop in stops if stop.is_earlier])
         functions = [f"the rest of {name}" if name in partly else name for name in _names(skipped)]
         return _entry("skipped", place, reason, functions, 1, advice)
-    functions = _names([attempt.code for attempt, _ in stops])
+    functions = _names([attempt.function for attempt, _ in stops])
     return _entry("graph break", place, reason, functions, 1, _advice(_FOR_BREAKS, reason))
 
 
@@ -90,37 +89,35 @@ def _checkpoint_around(stop: Stop) -> str | None:
 
 def _recompiled(attempts: list[Attempt]) -> dict[str, Any] | None:
     """For one function. A compile that made no graph took no time to speak of."""
-    code, again = attempts[0].code, [each for each in attempts if each.operators][1:]
+    function, again = attempts[0].function, [each for each in attempts if each.operators][1:]
     limited = [each for each in attempts if each.reached_limit]
     if not (again or limited):
         return None
-    source = f"{code.co_filename}:{code.co_firstlineno}"
+    source = f"{function.file}:{function.line}"
     guards = [_guard(each.recompile_reason) for each in limited[-1:] or again]
     reason = "; ".join(list(dict.fromkeys(guards))[-2:])
     if limited:
-        return _entry("recompile limit", source, reason, _names([code]), len(again), _LIMIT)
+        return _entry("recompile limit", source, reason, _names([function]), len(again), _LIMIT)
     advice = _advice(_FOR_RECOMPILES, guards[-1]) if len(again) <= 2 else _LIMIT
-    return _entry("recompile", source, reason, _names([code]), len(again), advice)
+    return _entry("recompile", source, reason, _names([function]), len(again), advice)
 
 
 def _is_trivial(attempt: Attempt) -> bool:
-    """A comprehension in the bookkeeping of a library's wrapper."""
-    return attempt.code.co_name.startswith("<") and _is_wrapper(attempt.code)
+    """A comprehension in the bookkeeping of a library's wrapper, or a break that PyTorch's own wrappers always have."""
+    stack = attempt.stop.stack if attempt.stop else []
+    is_plumbing = bool(stack) and origins.is_plumbing(stack[-1].filename)
+    return attempt.function.is_wrapper and (attempt.function.name.endswith(">") or is_plumbing)
 
 
-def _is_wrapper(code: CodeType) -> bool:
-    return origins.is_wrapper(code.co_filename, code.co_name)
-
-
-def _names(codes: list[CodeType]) -> list[str]:
+def _names(functions: list[Function]) -> list[str]:
     """Wrappers are named only if there is nothing else."""
-    return [origins.function_name(code) for code in [each for each in codes if not _is_wrapper(each)] or codes]
+    return [each.name for each in functions if not each.is_wrapper] or [each.name for each in functions]
 
 
 def _place(attempt: Attempt, stop: Stop) -> str:
     if stop.stack:
         return f"{stop.stack[-1].filename}:{stop.stack[-1].lineno}"
-    return f"{attempt.code.co_filename}:{attempt.code.co_firstlineno}"
+    return f"{attempt.function.file}:{attempt.function.line}"
 
 
 def _title(message: str) -> str:

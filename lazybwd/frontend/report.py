@@ -81,7 +81,11 @@ def _why_nothing(compiled: Any, every: Any, attempts: list[Any]) -> tuple[str, s
     if reason := why_dynamo_is_off():
         return f"Dynamo is switched off: {reason}", "Undo that, and run again."
     if attempts:
-        return "Dynamo found no tensor operation to compile", "Compile the function or module that does the work."
+        return (
+            "Dynamo found no tensor operation in the frames that it traced",
+            "Compile the function or module that does the work. If that has only PyTorch's own modules and is "
+            "wrapped, as by DDP, compile it before wrapping it.",
+        )
     if compiled is not None and not any(map(every.is_our_backend, origins.backends_behind(compiled))):
         others = f"explain() without an argument covers {count(len(all_records()), 'region')}, such as a trainer's."
         return "This object was not compiled with lazybwd", others if all_records() else _HOW_TO_COMPILE

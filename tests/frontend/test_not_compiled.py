@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from unittest import mock
 
 import pytest
@@ -228,3 +229,53 @@ def test_the_launcher_reports_on_a_child_whose_only_frame_was_skipped(tmp_path):
     (tmp_path / "child.py").write_text(f"import torch\n{inspect.getsource(loops)}torch.compile(loops)(torch.ones(3))\n")
     done = python("-m", "lazybwd", "--explain", "--backend", DEBUG, "parent.py", cwd=tmp_path)
     assert "Runs in eager: loops" in done.stderr
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_under_ddp_the_models_breaks_are_told_and_ddps_own_are_not(one_rank):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return loops(super().forward(x))
+
+    fn = torch.compile(torch.nn.parallel.DistributedDataParallel(Model(3, 3)), backend=DEBUG)
+    fn(leaf(3)).sum().backward()
+    assert [(each["kind"], each["source"]) for each in causes(fn)] == [("skipped", line(loops, 3))]
+    assert len(lazybwd.explain(fn).regions) == 1
+
+
+def test_ddps_cuts_are_no_graph_breaks_and_its_parts_make_one_step(one_rank):
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)
+
+    model = Model(*(torch.nn.Linear(512, 512) for _ in range(3)))
+    fn = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend=DEBUG, dynamic=True)
+    for rows in (4, 5):
+        fn(leaf(rows, 512)).sum().backward()
+    report = lazybwd.explain(fn)
+    assert len(report.regions) > 1
+    assert (report.not_compiled, report.step["flops"]) == ([], 3 * 3 * 2 * 5 * 512 * 512)
+
+
+def test_watching_dynamo_leaves_the_exit_quiet(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch, lazybwd
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        torch._dynamo.graph_break()
+        return x.sin()
+model = torch.compile(Model(2, 2), backend="lazybwd_eager")
+output = model(torch.ones(2))
+output.sum().backward()
+""")
+    done = python("train.py", cwd=tmp_path)
+    assert done.returncode == 0
+    assert "Exception ignored" not in done.stderr

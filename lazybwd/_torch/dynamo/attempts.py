@@ -11,6 +11,7 @@ Private APIs:
 - `eval_frame.cached_backends`, `._stance`, `config.disable`: why it may never have looked at one.
 """
 
+import atexit
 import functools
 import os
 import sys
@@ -40,8 +41,23 @@ class Stop(NamedTuple):
     """Whether `stack` is only the last place that Dynamo could resume from. It compiled the frame as far as that."""
 
 
+class Function(NamedTuple):
+    """Holding the code itself would keep what Dynamo has compiled for it alive."""
+
+    identity: int
+    name: str
+    file: str
+    line: int
+    is_wrapper: bool
+
+    @staticmethod
+    def of(code: CodeType) -> "Function":
+        is_wrapper = origins.is_wrapper(code.co_filename, code.co_name)
+        return Function(id(code), origins.function_name(code), code.co_filename, code.co_firstlineno, is_wrapper)
+
+
 class Attempt(NamedTuple):
-    code: CodeType
+    function: Function
     origin: origins.Origin
     recompile_reason: str | None
     operators: int = 0
@@ -75,6 +91,8 @@ class Attempts:
 
     def start(self) -> None:
         utils.register_hook_for_recompile_user_context(self._on_compile)
+        # An open attempt holds parts of Dynamo, whose own cleanup would then run too late, and print errors.
+        atexit.register(self.all)
 
     def clear(self) -> None:
         with self._lock:
@@ -115,10 +133,10 @@ class Attempts:
         while caller.f_code.co_name != "_compile":
             caller = caller.f_back
         known = caller.f_locals
-        backend = eval_frame.innermost_backend(known["compiler_fn"])
+        backend = origins.backend_in(known["compiler_fn"])
         if self.is_our_backend(backend):
             origin = origins.Origin.of(backend, known["code"], known["locals"])
-            attempt = Attempt(known["code"], origin, known["recompile_reason"])
+            attempt = Attempt(Function.of(known["code"]), origin, known["recompile_reason"])
             self._open = _Open(
                 attempt, context._metrics, len(utils.graph_break_reasons), _unsupported(), context, [], []
             )
@@ -140,10 +158,11 @@ class Attempts:
         if self._open is None:
             return
         (attempt, metrics, first_break, _, _, stack, met), self._open = self._open, None
-        stop = None
+        # DDP's splitter calls its cuts graph breaks, though nothing runs in eager between them.
+        stop, breaks = None, [e for e in utils.graph_break_reasons[first_break:] if "DDPOptimizer" not in e.reason]
         if metrics.get("fail_reason") is not None:
             stop = Stop(metrics["fail_reason"], stack, ends_frame=True)
-        elif breaks := utils.graph_break_reasons[first_break:]:
+        elif breaks:
             reason = breaks[-1]  # Each restart adds its own.
             is_earlier = reason.reason == "step_unsupported"
             stop = Stop(

@@ -2,6 +2,7 @@
 
 Private APIs:
 - `OutputGraph.root_tx`, `.compiler_fn`, `eval_frame.innermost_backend`: the frame, and the compile that it belongs to.
+- `DDPOptimizer.backend_compile_fn`: the backend behind the splitter.
 - `TracingContext.traced_code`: the functions that it has inlined.
 - `OptimizedModule._orig_mod`, `Module._compiled_call_impl`: the compiles behind an object.
 - a placeholder's `_dynamo_source`, `GraphModule.compile_subgraph_reason`.
@@ -60,20 +61,29 @@ class Origin:
     """Which compiled object a region came from. Dynamo shares a region between objects that run the same code."""
 
     backend: Callable[[], Any]
-    entry: Any
+    entry: Callable[[], Any]
+    """The module's class, or else the frame's code. Both fields are weak references."""
 
     @staticmethod
     def of(backend: Any, code: CodeType, local_values: Mapping[str, Any]) -> "Origin":
         owner = _owner(local_values)
-        return Origin(weakref.ref(backend), code if owner is None else type(owner))
+        return Origin(weakref.ref(backend), weakref.ref(code if owner is None else type(owner)))
 
     def belongs_to(self, compiled: Any) -> bool:
         """Another backend's compile of the same code has no part in it."""
         mine = self.backend()
         return any(
-            backend is mine or (entry is self.entry and (mine is None or _kind(backend) is _kind(mine)))
+            backend is mine
+            or (entry is not None and entry is self.entry() and (mine is None or _kind(backend) is _kind(mine)))
             for backend, entry in _compiles_behind(compiled)
         )
+
+
+def backend_in(compiler: Any) -> Any:
+    """What `torch.compile` was given. Inside DDP's forward, Dynamo puts its graph splitter in front of that."""
+    found = eval_frame.innermost_backend(compiler)
+    behind = getattr(getattr(found, "__self__", None), "backend_compile_fn", None)
+    return found if behind is None else backend_in(behind)
 
 
 def _kind(backend: Any) -> type:
@@ -129,6 +139,11 @@ def is_wrapper(file: str, function: str) -> bool:
     return bool(re.search("wrap|inner|decorat", function)) or _is_in_a_wrapping_library(file)
 
 
+def is_plumbing(file: str) -> bool:
+    """Whether Dynamo breaks there by design, as in DDP's own forward, so that the user can do nothing about it."""
+    return file.startswith((_STANDARD, os.path.join(_TORCH, "nn", "parallel"), os.path.join(_TORCH, "distributed")))
+
+
 def function_name(code: CodeType) -> str:
     """With its class, where Python knows that. What follows a graph break has the name of its function."""
     name = code.co_name if _RESUMED.match(code.co_name) else getattr(code, "co_qualname", code.co_name)
@@ -159,7 +174,7 @@ def _location(module: GraphModule) -> tuple[str, str, str]:
 
 def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord:
     output, (file, line, function) = current_output(), _location(module)
-    name, origin, names = _RESUMED.sub(r"\1", function), Origin(lambda: None, None), dict[int, str]()
+    name, origin, names = _RESUMED.sub(r"\1", function), Origin(lambda: None, lambda: None), dict[int, str]()
     failure = None
     if output is not None:
         frame = output.root_tx
@@ -171,7 +186,7 @@ def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord
             name = f"{type(owner).__name__}.{name}"
         elif code and code is not frame.f_code:
             name = function_name(code)
-        origin = Origin.of(eval_frame.innermost_backend(output.compiler_fn), frame.f_code, frame.f_locals)
+        origin = Origin.of(backend_in(output.compiler_fn), frame.f_code, frame.f_locals)
         try:
             names = output_names(module, output, code)
         except Exception as error:  # A name is not worth a failed compile.
