@@ -21,9 +21,8 @@ def demonstrate(job: catalog.Job, settings: Settings, logs: Path) -> bool:
     print(f"\n{jobs_table(rows, starts=False)}")
     if any(row.status != "ok" for row in rows):
         return False
-    verdict, *details = (logs / EXPLANATION).read_text().splitlines()
-    gains = [line for line in details if line.startswith("  In all it ")]
-    print("", STEADY_LEGEND, "", verdict, *gains, f"The whole report is in {logs / EXPLANATION}.", sep="\n")
+    verdict = (logs / EXPLANATION).read_text().partition("\n\n")[0]
+    print("", STEADY_LEGEND, "", verdict, f"The whole report is in {logs / EXPLANATION}.", sep="\n")
     return True
 
 

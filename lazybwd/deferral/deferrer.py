@@ -36,7 +36,7 @@ class Deferrer:
     ) -> None:
         self._forms, self._record = Forms(whole, graph, heads, settings, options, record, note), record
         self._note, outputs = note.on("outputs"), splitting.tensor_outputs(graph.module)
-        noted = self._note.read(len(Habit._fields))
+        noted = self._note.read(count=3)
         expected = Habit(*noted) if noted and Habit(*noted).fits(outputs) else None
         self._history = History(outputs, expected)
         self._forms.on_tangents(expected.with_tangents if expected else 0)

@@ -214,10 +214,10 @@ class Forms:
             return Form(lambda *_: [None] * self._count, tail)
         name = f"the trunk of {mine.name}"
         record = RegionRecord(name, mine.source, inputs=mine.inputs, whole=mine, origin=mine.origin)
-        shapes, _, examples = self._graph.examples(inputs)
+        (shapes, _, examples), info = self._graph.examples(inputs), whole.info if whole else None
         with self._settings.compiling(shapes, "trunk"), self._settings.as_in_the_forward():
             run, plan = compile_region(
-                module, examples, self._settings, self._options, record, Role.TRUNK, True, whole and whole.info, note
+                module, examples, self._settings, self._options, record, Role.TRUNK, True, info, note
             )
         if plan and whole and not whole.info.first.traced.forward.same_rng_ops(plan.traced.forward):
             records.unregister(record)

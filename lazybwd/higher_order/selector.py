@@ -44,7 +44,7 @@ class HigherOrderSelector:
     def residual_form_for(self, inputs: Sequence[Any]) -> ResidualForm | None:
         if self._streak_needed is None or self.streak.length < self._streak_needed or engine.saved_tensor_hooks():
             return None
-        scope, saved_bytes = self._last_scope, self._planner.first.record.saved_bytes
+        scope, saved_bytes = self._last_scope, self._planner.stock_saves
         worth_it = not (scope.tangent_types or scope.autocast) and saved_bytes >= worth.LEAST_SAVED
         if self._residual_form is None and worth_it and logs.optional_compiles_allowed():
             self._compile_residual_form(scope, inputs)

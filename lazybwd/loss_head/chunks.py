@@ -124,7 +124,7 @@ def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int,
 def _results(hidden: Tensor, weight: Tensor, weights: Tensor, wanted: int, weight_dtype: torch.dtype) -> list[Tensor]:
     """A gradient that is not wanted has no elements."""
     hidden_dtype = torch.float32 if hidden.dtype is torch.float16 else hidden.dtype
-    for_weight = weight.shape if wanted & WEIGHT else (0,)
+    for_weight: tuple[int, ...] = weight.shape if wanted & WEIGHT else (0,)
     if wanted & LOGITS:  # With a row to spare, for a single one that goes twice.
         for_weight = weights.shape[0] + 1, row_stride(weight.shape[0])
     return [

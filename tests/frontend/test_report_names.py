@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import runpy
 from typing import Any
 from unittest import mock
 
@@ -183,8 +184,11 @@ def test_a_model_is_found_behind_pefts_wrapper():
     assert_is_the_tagger("base_model.model.head.lora_A.default.weight")
 
 
-def test_a_model_is_found_behind_lightnings_wrapper():
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
+def test_a_model_is_found_behind_lightnings_wrapper(monkeypatch):
+    monkeypatch.setattr(torch, "compile", torch.compile)  # Importing Lightning wraps it.
     fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu", precision="bf16-mixed")
+    runpy.run_module("lightning.fabric.wrappers")  # Another test may have imported it, and undone that.
     model = fabric.setup(torch.compile(Tagger(), backend=DEBUG))
     fabric.backward(model(torch.randn(2, 4))[0].sum())
     assert_is_the_tagger("head.weight")

@@ -24,6 +24,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import lazybwd
 from lazybwd.compiler.plan import Plan
+from lazybwd.core.activity import PASSES_KEPT
+from lazybwd.core.records import all_records
 
 
 def held(forward, head=0):
@@ -180,6 +182,9 @@ def test_over_2000_mixed_steps_compiles_stop_and_nothing_accumulates(debug):
             tangent = rng.choice([torch.randn, transposed, expanded])(*y.shape)
             y.backward(tangent, inputs=rng.choice([None, [x]]), retain_graph=rng.random() < 0.2)
         del x, y, tangent
+        (record,) = all_records()  # The report's window on the latest passes moves on, and does not grow.
+        assert len(record.activity.passes()) == PASSES_KEPT
+        record.activity._passes.clear()
         gc.collect()
         return lazybwd.stats()["variants"], gc.get_objects()
 

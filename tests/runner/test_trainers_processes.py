@@ -72,7 +72,7 @@ def test_a_job_runs_four_ways_and_leaves_only_its_results(folder, capsys, monkey
     monkeypatch.setattr(demo, "measure", lambda *_, **__: rows)
     assert demo.main([*DEBUG, "--only", "stand_in.py", "--output", str(folder / "out")]) == 0
     shown = capsys.readouterr().out
-    assert "samples/s" in shown and "lazybwd helped in 2 of 3 regions" in shown and "Cold start" not in shown
+    assert "samples/s" in shown and "lazybwd helped: a step takes" in shown and "Cold start" not in shown
 
 
 @pytest.mark.parametrize(

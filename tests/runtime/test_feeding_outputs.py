@@ -261,7 +261,7 @@ def test_a_hook_on_an_unused_output_that_feeds_no_other_is_called_with_none(debu
 def test_through_inductor_with_a_later_plan(inductor):
     check(functools.partial(watched_by, changed_by_hooks, steps_before=SETTLING_STEPS), inductor, 1e-3)
     assert counts("replays") == [0]
-    assert "Watched: output 1; output 2" in str(lazybwd.explain())
+    assert "Watched: late; early" in str(lazybwd.explain())
 
 
 def test_under_a_checkpoint(debug):

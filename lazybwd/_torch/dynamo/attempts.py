@@ -143,7 +143,8 @@ class Attempts:
             callback_handler.register_end_callback(self._on_end)
 
     def _on_end(self, _: Any) -> None:
-        """It cannot remove itself, since Dynamo would then pass over the next callback."""
+        """It leaves by a new list. Dynamo is going through the old one, and would pass over the next callback."""
+        callback_handler.end_callbacks = [each for each in callback_handler.end_callbacks if each != self._on_end]
         self._guarded(functools.partial(self._note_end, sys.exc_info()[1]))
 
     def _note_end(self, error: BaseException | None) -> None:

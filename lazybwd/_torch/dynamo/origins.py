@@ -194,6 +194,8 @@ def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord
             failure = f"its outputs have no names in the report, because of {summary(error)}"
     reason = getattr(module, "compile_subgraph_reason", None)
     graph_break = reason.reason.strip().splitlines()[0] if reason and reason.graph_break else None
+    if graph_break == "step_unsupported":
+        graph_break = "Dynamo could not trace what follows, nor resume after it"
     outputs = [names.get(index, f"output {index}") for index in range(len(outputs_of(module)))]
     record = RegionRecord(
         given_name or name, f"{file}:{line}", graph_break, inputs=_input_names(module), outputs=outputs, origin=origin
