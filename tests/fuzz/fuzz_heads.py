@@ -3,6 +3,7 @@
 It has a generator of its own, so the seeds that get no head draw the same programs with and without it.
 """
 
+import contextlib
 import random
 import re
 from dataclasses import replace
@@ -25,6 +26,10 @@ def with_a_head(seed, architecture, towers):
     return replace(architecture, nodes=(*architecture.nodes, node), outputs=tuple(outputs))
 
 
-def any_head_by_chunks():
+@contextlib.contextmanager
+def any_head_by_chunks(seed):
+    """Few programs accumulate over few rows, so with an odd seed every trunk holds the gradient of its logits."""
     free = dict.fromkeys(["LEAST_CLASSES", "CLASSES_PER_FEATURE", "LEAST_LOGITS", "ROWS_PER_FEATURE"], 0)
-    return mock.patch.multiple("lazybwd.planning.worth", **free)
+    holding = mock.patch("lazybwd.deferral.forms.Forms._holding_logits", lambda _, heads, __: heads)
+    with mock.patch.multiple("lazybwd.planning.worth", **free), holding if seed % 2 else contextlib.nullcontext():
+        yield

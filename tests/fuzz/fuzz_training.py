@@ -94,7 +94,7 @@ def run(program, backend, *, eager=None, postponed=(), after_step=lambda: None):
         torch._inductor.config.patch(fallback_random=True, emulate_precision_casts=program.autocast),
         thresholds(program.threshold),
         deferring(program.copied_weights),
-        any_head_by_chunks(),
+        any_head_by_chunks(program.seed),
     ):
         warnings.simplefilter("ignore", lazybwd.FallbackWarning)
         warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph|The \.grad attribute of a Tensor")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gpu_support import DEVICE, MARKS, cuda_only, randn, take_gradients
 from support import check, counts, eager
+from support.runs import as_in_a_new_process, keeping_notes
 from torch import nn
 
 pytestmark = MARKS
@@ -68,3 +69,24 @@ def test_a_reader_on_another_stream_waits_for_the_deferred_work(inductor):
         return read
 
     check(program, inductor, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=cuda_only)])
+def test_a_warm_start_defers_from_its_first_step(inductor, mode):
+    model, x = nn.ModuleList([nn.Linear(64, 64), nn.Linear(64, 4096)]).to(DEVICE), randn(512, 64)
+
+    def forward(x):
+        hidden = model[0](x).tanh()
+        return hidden * 2, model[1](hidden + x)
+
+    found = []
+    with keeping_notes():
+        for compile in (eager, inductor, inductor):
+            as_in_a_new_process()
+            compiled = forward if compile is eager else compile(forward, mode=mode)
+            for _ in range(9):
+                compiled(x)[0].square().mean().backward()
+                gradients = take_gradients(model.parameters())
+            found.append(gradients)
+    assert counts("deferred_forwards") == [9]
+    torch.testing.assert_close(found[2][:2], found[0][:2], rtol=1e-4, atol=1e-4)
