@@ -7,13 +7,14 @@ import warnings
 import pytest
 import torch
 from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, take_gradients
-from support import assert_same, check, counts, eager, operators_run
+from support import assert_same, check, counts
 from support.language_models import (
     LOSSES,
     STEPS,
     LanguageModel,
     assert_errors_are_of_eagers_size,
     errors_against_float64,
+    errors_when_added_in_place,
     settled,
 )
 
@@ -49,17 +50,8 @@ def test_the_error_in_half_precision_is_of_eagers_size(inductor, dtype, autocast
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_few_rows_add_straight_into_grad(inductor, at_any_size, autocast):
-    def program(compile):
-        model = LanguageModel(tied=True, width=64, classes=5003).to(DEVICE)
-        forward = torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast)(compile(model))
-        for _ in range(STEPS + 1):
-            forward(*model.batch())[0].backward()
-        model.zero_grad(set_to_none=False)
-        operators = operators_run(lambda: forward(*model.batch())[0].backward())
-        assert compile is eager or "lazybwd::add_partial_matmul" in operators
-        return take_gradients(model.parameters())
-
-    check(program, inductor, 2e-3 if autocast else 1e-4)
+    model = LanguageModel(width=64, classes=5003).to(DEVICE)
+    assert_errors_are_of_eagers_size(errors_when_added_in_place(inductor, model, autocast))
 
 
 @contextlib.contextmanager

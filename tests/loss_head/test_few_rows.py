@@ -3,7 +3,14 @@
 import pytest
 import torch
 from support import check, counts, eager, grads, memory, operators_run
-from support.language_models import BATCH, LOSSES, STEPS, LanguageModel, assert_errors_are_of_eagers_size
+from support.language_models import (
+    BATCH,
+    LOSSES,
+    STEPS,
+    LanguageModel,
+    assert_errors_are_of_eagers_size,
+    errors_when_added_in_place,
+)
 from support.runs import as_in_a_new_process, keeping_notes
 
 WIDTH = 64
@@ -91,22 +98,7 @@ def test_any_later_backward_gives_eagers_gradients(debug, how):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_its_errors_in_bfloat16_are_of_eagers_size(debug, autocast):
-    model = LanguageModel(**SIZES).to(torch.float32 if autocast else torch.bfloat16)
-    batch = model.batch()
-
-    def cast(forward):
-        return torch.autocast("cpu", enabled=autocast)(forward)
-
-    def results(forward):
-        model.zero_grad(set_to_none=False)
-        (loss := forward(*batch)[0]).backward()
-        return [loss.detach().double(), *(each.grad.double() for each in model.parameters())]
-
-    forward = accumulating(lambda model: cast(debug(model)), model)
-    assert IN_PLACE in operators_run(lambda: results(forward))
-    ours, eagers, exact = results(forward), results(cast(model)), results(model.double())
-    errors = [((a - x).norm().item(), (b - x).norm().item(), x.norm().item()) for a, b, x in zip(ours, eagers, exact)]
-    assert_errors_are_of_eagers_size(errors)
+    assert_errors_are_of_eagers_size(errors_when_added_in_place(debug, LanguageModel(**SIZES), autocast))
 
 
 def test_no_second_gradient_of_the_weight_exists(unpadded):

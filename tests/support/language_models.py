@@ -6,6 +6,7 @@ from torch import nn
 
 from lazybwd.deferral.history import QUIET_STEPS, WATCHED_STEPS
 from support.comparison import eager
+from support.profiling import operators_run
 from support.reports import counts
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 14, 8, 50
@@ -105,7 +106,27 @@ def errors_against_float64(compile, model, dtype, *, autocast, length=LENGTH, sc
     model.to(torch.float32 if autocast else dtype)
     ours, eagers = results(settled(compile, model)), results(model)
     loss, model.loss = model.loss, lambda z, y: loss(z.as_subclass(_StaysWide), y)
-    exact = results(model.double())
+    return _errors(ours, eagers, results(model.double()))
+
+
+def errors_when_added_in_place(compile, model, autocast):
+    """As `errors_against_float64`, in bfloat16, for a head with few rows in a loop that keeps its `.grad`."""
+    model.to(torch.float32 if autocast else torch.bfloat16)
+    batch, cast = model.batch(), torch.autocast(model.body.weight.device.type, torch.bfloat16, enabled=autocast)
+
+    def results(forward):
+        model.zero_grad(set_to_none=False)
+        (loss := forward(*batch)[0]).backward()
+        return [loss.detach().double(), *(each.grad.double() for each in model.parameters())]
+
+    forward = cast(compile(model))
+    for _ in range(STEPS + 1):
+        results(forward)
+    assert "lazybwd::add_partial_matmul" in operators_run(lambda: results(forward))
+    return _errors(results(forward), results(cast(model)), results(model.double()))
+
+
+def _errors(ours, eagers, exact):
     return [((a - x).norm().item(), (b - x).norm().item(), x.norm().item()) for a, b, x in zip(ours, eagers, exact)]
 
 
