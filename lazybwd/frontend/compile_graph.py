@@ -18,7 +18,7 @@ from lazybwd.core.restride import restrided
 from lazybwd.deferral import casts, consumers
 from lazybwd.deferral.deferrer import Deferrer
 from lazybwd.deferral.splitting import has_costly_outputs
-from lazybwd.frontend.heads import Heads, look_past_a_warning
+from lazybwd.frontend.heads import Heads
 from lazybwd.frontend.metering import meter
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.loss_head.matching import find_heads
@@ -63,7 +63,6 @@ def compile_graph(
             return stock(module)
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
-        look_past_a_warning(module, options)
         functions.trace_again_if_unrecorded(module)
         frame.leave_earlier_sizes_to_their_graphs()
         frame.keep_lstms_differentiable(module)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import inductor
-from lazybwd._torch.dynamo import logs, retracing
+from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.core import records
 from lazybwd.core.costs import HeadCost
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
-from lazybwd.loss_head import layers, matching, rewriting
+from lazybwd.loss_head import matching, rewriting
 
 
 class Heads(NamedTuple):
@@ -53,9 +53,3 @@ class Heads(NamedTuple):
             return run(*inputs)
 
         return count_and_run if names else run
-
-
-def look_past_a_warning(module: GraphModule, options: Options) -> None:
-    """Has Dynamo trace the frame again, if a logger may have cut these logits off from their loss."""
-    if options.chunk_loss and retracing.may_end_at_a_logger(module) and layers.returned_logits(module):
-        retracing.trace_again_past_single_warnings()

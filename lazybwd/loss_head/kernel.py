@@ -1,6 +1,7 @@
 """The cross-entropy of one chunk of logits, which it replaces with their gradient. Inductor generates its code."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from lazybwd._torch.aot import capture
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.fx.graphs import module_calling
 from lazybwd._torch.fx.shapes import FreshShapes, Guard, TensorSpec
 
 CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
@@ -75,15 +75,15 @@ class Formula:
 class Kernel:
     """The operator that runs a head takes no Python object, so it finds this by its `name`."""
 
-    def __init__(self, formula: Formula, settings: Settings) -> None:
-        self.formula, self._settings = formula, settings.for_a_kernel()
+    def __init__(self, name: str, formula: Formula, settings: Settings) -> None:
+        self.name, self.formula, self._settings = name, formula, settings.for_a_kernel()
         self._compiled: dict[tuple[int, bool], list[tuple[Guard, Callable[..., Any]]]] = {}
 
     def __call__(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
         """As `Formula.losses`, for two rows or more."""
         count, classes, losses = self._blocks(len(logits)), logits.shape[1], []
         for block in zip(*(each.tensor_split(count) for each in (logits, labels, weights))):
-            losses += self._function(len(block[0]), classes, with_gradient)(*block, *more)
+            losses += self._function(len(block[0]), classes, with_gradient)(len(block[0]), *block, *more)
         return torch.cat(losses)
 
     def prepare(self, rows: int, classes: int, with_gradient: bool) -> None:
@@ -94,17 +94,19 @@ class Kernel:
 
     def _function(self, rows: int, classes: int, with_gradient: bool) -> Callable[..., Any]:
         """One compile serves every number of rows from two up, unless Inductor has assumed something of it."""
-        losses = functools.partial(self.formula.losses, with_gradient)
         if not self._settings.inductor:
-            return losses
+            return functools.partial(losses_of, self.name, with_gradient)
         known = self._compiled.setdefault((classes, with_gradient), [])
         for accepts, function in known:
             if accepts([rows]):
                 return function
         shapes = FreshShapes([rows])
-        examples = [shapes.example(each, {}) for each in self._specs(shapes.symints[0], classes)]
-        module = module_calling(lambda *inputs: losses(*inputs), len(examples), 1)
-        function = capture.compile_apart(module, examples, shapes, self._settings, "loss head")
+        examples = [*shapes.symints, *(shapes.example(each, {}) for each in self._specs(shapes.symints[0], classes))]
+        graph = torch.fx.Graph()
+        inputs = [graph.placeholder(f"input_{number}") for number in range(len(examples))]
+        losses = graph.call_function(losses_of, (self.name, with_gradient, *inputs))
+        graph.output((graph.call_function(operator.getitem, (losses, 0)),))
+        function = capture.compile_apart(torch.fx.GraphModule({}, graph), examples, shapes, self._settings, "loss head")
         known.append((shapes.guard(), function))
         return function
 
@@ -119,8 +121,13 @@ class Kernel:
 KERNELS: dict[str, Kernel] = {}
 
 
+def losses_of(name: str, with_gradient: bool, rows: int, *tensors: Tensor) -> Any:
+    """A graph that calls this can be cached. The caches keep guards only on sizes that are inputs, as `rows` is."""
+    return KERNELS[name].formula.losses(with_gradient, *tensors)
+
+
 def register(formula: Formula, settings: Settings) -> str:
     """The name is the same in every process, since it goes into cached graphs."""
     name = f"{formula}{'' if settings.inductor else ', uncompiled'}"
-    KERNELS.setdefault(name, Kernel(formula, settings))
+    KERNELS.setdefault(name, Kernel(name, formula, settings))
     return name

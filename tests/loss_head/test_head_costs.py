@@ -12,6 +12,8 @@ from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
 
+from lazybwd.loss_head.kernel import KERNELS
+
 WIDTH, CLASSES, LENGTH = 16, 4096, 512
 
 
@@ -165,6 +167,8 @@ def test_a_warm_start_traces_nothing(inductor, small_heads):
     model = LanguageModel(LOSSES["masked"], returned=False)
     for _ in range(2):
         torch.compiler.reset()
-        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        KERNELS.clear()
+        before = counters["aot_autograd"].copy()
         settled(inductor, model)()[0].backward()
-    assert counters["aot_autograd"]["autograd_cache_hit"] > hits
+    found = counters["aot_autograd"] - before
+    assert [found[f"autograd_cache_{outcome}"] for outcome in ("hit", "miss", "bypass")] == [2, 0, 0]

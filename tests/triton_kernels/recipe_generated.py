@@ -9,7 +9,7 @@ from triton_cases import HEADS, TANGENTS, accumulating, against_eager, normalise
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd.loss_head.kernel import Kernel, row_stride
+from lazybwd.loss_head.kernel import row_stride
 
 ROWS = 24
 
@@ -44,7 +44,7 @@ def head(formula, classes):
     chunk = logits.new_empty(5, row_stride(classes))[:, :classes].copy_(logits)
     more = [bias] * formula.has_bias + [factors] * formula.is_scaled
     with triton_stubs.launches() as launches:
-        losses = Kernel(formula, Settings(True, None, {}))(True, chunk, labels, weights, *more)
+        losses = KERNELS[register(formula, Settings(True, None, {}))](True, chunk, labels, weights, *more)
     torch.testing.assert_close((losses, chunk), (expected.detach(), exact.grad.to(formula.dtype)))
     return {"kernels": [launch.kernel for launch in launches]}
 

@@ -11,7 +11,6 @@ from triton_cases import HEADS, TANGENTS, accumulating, against_eager, flexible,
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd.loss_head.kernel import Kernel
 
 ROWS = 4096
 """Enough for Inductor to give each thread four elements."""
@@ -57,7 +56,7 @@ def head(formula):
     """The kernel of a head by chunks, for GPT-2's odd vocabulary."""
     settings = Settings(True, None, {"joint_graph_constant_folding": False})  # That would run a kernel.
     with triton_stubs.lowerings() as graphs:
-        Kernel(replace(formula, device=torch.device("cuda", 0)), settings).prepare(2048, 50_257, True)
+        KERNELS[register(replace(formula, device=torch.device("cuda", 0)), settings)].prepare(2048, 50_257, True)
     (graph,) = graphs
     return {"code": graph.code, "ptx": [kernel.ptx for kernel in graph.kernels]}
 

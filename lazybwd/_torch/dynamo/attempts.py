@@ -1,17 +1,18 @@
 """Each time that Dynamo set out to compile a frame for lazybwd, and what came of it.
 
 A backend never hears of a frame that Dynamo gives up on. Dynamo's metrics do, but they name no backend, keep only the
-last 64 and outlive a reset. So a hook, which Dynamo offers for labelling those metrics, notes which are ours. Nothing
-is patched, and another backend's compile gets only an empty label.
+last 64 and outlive a reset. So a hook, which Dynamo offers for labelling those metrics, notes which are ours. Another
+backend's compile gets only an empty label. Ours run with `single_warnings`, since no backend is asked before a trace.
 
 Private APIs:
 - `register_hook_for_recompile_user_context`, and the locals of `convert_frame._compile`, which calls that hook.
 - `MetricsContext._metrics`, `graph_break_reasons`, `counters`: what Dynamo records while it compiles a frame.
-- `callback_handler`, `real_stack`: the end of one of our compiles, and where the error that ended it came from.
+- `callback_handler`, `real_stack`: the start and end of one of our compiles, and the source of its error.
 - `eval_frame.cached_backends`, `._stance`, `config.disable`: why it may never have looked at one.
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -25,7 +26,7 @@ import torch
 from torch._dynamo import eval_frame, utils
 from torch._dynamo.callback import callback_handler
 
-from lazybwd._torch.dynamo import logs, origins
+from lazybwd._torch.dynamo import logs, origins, single_warnings
 from lazybwd.core.records import summary
 
 
@@ -86,6 +87,7 @@ class Attempts:
         self._is_ours, self._lock = is_ours, threading.RLock()
         self._closed: list[Attempt] = []
         self._open: _Open | None = None
+        self._patches = contextlib.ExitStack()
         self.failure: str | None = None
         """Why some attempts may be missing."""
 
@@ -117,7 +119,7 @@ class Attempts:
             self._guarded(lambda: self._begin(caller))
         return ""
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], Any]) -> None:
         """A fault here must not stop a compile, least of all another backend's. The report tells of it."""
         try:
             action()
@@ -141,10 +143,19 @@ class Attempts:
                 attempt, context._metrics, len(utils.graph_break_reasons), _unsupported(), context, [], []
             )
             callback_handler.register_end_callback(self._on_end)
+            if (getattr(backend, "kwargs", {}).get("options") or {}).get("chunk_loss", True):
+                callback_handler.register_start_callback(self._on_start)
+
+    def _on_start(self, _: Any) -> None:
+        """A compile that starts will also end, while one that the recompile limit forbids does neither."""
+        callback_handler.start_callbacks = [each for each in callback_handler.start_callbacks if each != self._on_start]
+        if self._open and self._open.is_in_progress():
+            self._guarded(lambda: self._patches.enter_context(single_warnings.logged_while_tracing()))
 
     def _on_end(self, _: Any) -> None:
         """It leaves by a new list. Dynamo is going through the old one, and would pass over the next callback."""
         callback_handler.end_callbacks = [each for each in callback_handler.end_callbacks if each != self._on_end]
+        self._patches.close()
         self._guarded(functools.partial(self._note_end, sys.exc_info()[1]))
 
     def _note_end(self, error: BaseException | None) -> None:
@@ -154,6 +165,9 @@ class Attempts:
             current.met[:] = [message for message, count in _unsupported().items() if count > before.get(message, 0)]
 
     def _close(self) -> None:
+        self._patches.close()
+        if self._on_start in callback_handler.start_callbacks:
+            callback_handler.remove_start_callback(self._on_start)
         if self._on_end in callback_handler.end_callbacks:
             callback_handler.remove_end_callback(self._on_end)
         if self._open is None:

@@ -54,7 +54,7 @@ def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
 def cacheable(module: torch.fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
     """AOTAutograd caches no graph that calls an unknown function. Those that stand for a head depend on no state."""
     targets = (node.target for node in module.graph.nodes if callable(node.target))
-    ours = [each for each in targets if getattr(each, "__module__", None) == "lazybwd.loss_head.calls"]
+    ours = [each for each in targets if str(getattr(each, "__module__", "")).startswith("lazybwd.loss_head.")]
     if not ours:
         return contextlib.nullcontext()
     known = {f"{each.__module__}.{each.__name__}": code_version() for each in ours}
