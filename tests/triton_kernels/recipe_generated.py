@@ -9,7 +9,7 @@ from triton_cases import HEADS, TANGENTS, accumulating, against_eager, normalise
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd.loss_head.kernel import row_stride
+from lazybwd.loss_head.kernel import KERNELS, register, row_stride
 
 ROWS = 24
 

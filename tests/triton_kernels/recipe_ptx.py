@@ -11,6 +11,7 @@ from triton_cases import HEADS, TANGENTS, accumulating, against_eager, flexible,
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
+from lazybwd.loss_head.kernel import KERNELS, register
 
 ROWS = 4096
 """Enough for Inductor to give each thread four elements."""
