@@ -34,13 +34,19 @@ def first_plan(
 
 
 def later_plan(
-    graph: RegionGraph, first: Plan, scope: Scope, inputs: Sequence[Any], tangents: Any, settings: Settings
+    graph: RegionGraph,
+    first: Plan,
+    scope: Scope,
+    inputs: Sequence[Any],
+    tangents: Any,
+    settings: Settings,
+    sizes: Sequence[int] = (),
 ) -> Plan:
     """`tangents` are only read where `scope.tangent_types` names a subclass. May raise NoGain."""
     is_whole = first.has_backward and not scope.tangent_types
     serves = Scope(ALL, ALL, scope.autocast) if is_whole else scope
     chooser = _chooser(graph, _bet(first, scope) if serves != scope else None, settings)
-    shapes, _, examples = graph.examples(inputs)
+    shapes, _, examples = graph.examples(inputs, sizes)
     wrapped = [slot for slot, type_ in scope.tangent_types if not isinstance(type_, subclasses.Batched)]
     with settings.compiling(shapes, "plan"), settings.as_in_the_forward():
         fakes = {slot: shapes.example_like(tangents[slot]) for slot in wrapped}

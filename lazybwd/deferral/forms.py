@@ -214,7 +214,9 @@ class Forms:
             return Form(lambda *_: [None] * self._count, tail)
         name = f"the trunk of {mine.name}"
         record = RegionRecord(name, mine.source, inputs=mine.inputs, whole=mine, origin=mine.origin)
-        (shapes, _, examples), info = self._graph.examples(inputs), whole.info if whole else None
+        is_warm = not any(plan.variants for plan in mine.plans)
+        sizes = note.on("sizes").sizes_to_trace_with(self._graph.symbols.read(inputs), is_warm)
+        (shapes, _, examples), info = self._graph.examples(inputs, sizes), whole.info if whole else None
         with self._settings.compiling(shapes, "trunk"), self._settings.as_in_the_forward():
             run, plan = compile_region(
                 module, examples, self._settings, self._options, record, Role.TRUNK, True, info, note

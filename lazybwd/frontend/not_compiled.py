@@ -1,5 +1,6 @@
 """What Dynamo did not compile for lazybwd, or compiled again: one entry for each cause, with what to do about it."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -93,6 +94,10 @@ def _recompiled(attempts: list[Attempt]) -> dict[str, Any] | None:
     limited = [each for each in attempts if each.reached_limit]
     if not (again or limited):
         return None
+    forward = getattr(attempts[0].origin.entry, "forward", None)
+    code = getattr(forward and inspect.unwrap(forward), "__code__", None)
+    if function.is_wrapper and code and not Function.of(code).is_wrapper:
+        function = Function.of(code)
     source = f"{function.file}:{function.line}"
     guards = [_guard(each.recompile_reason) for each in limited[-1:] or again]
     reason = "; ".join(list(dict.fromkeys(guards))[-2:])

@@ -40,6 +40,15 @@ class Note:
             return None
         return numbers if len(numbers) == count and min(numbers) >= 0 else None
 
+    def sizes_to_trace_with(self, sizes: Sequence[int], is_warm: bool) -> Sequence[int]:
+        """AOTAutograd's cache key has the values of dynamic sizes, and a warm start compiles at another batch."""
+        if not sizes:
+            return sizes
+        if is_warm and (noted := self.read(len(sizes))):
+            return noted
+        self.write(sizes)
+        return sizes
+
     def write(self, numbers: Sequence[int] | None) -> None:
         """None erases it."""
         if self._path is not None:

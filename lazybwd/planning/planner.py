@@ -92,8 +92,9 @@ class Planner:
             return next((each for each in self._all if each.plan.scope == scope), None)
 
         def build() -> Dispatcher:
+            sizes = self._note.on("sizes").sizes_to_trace_with(self._graph.symbols.read(inputs), scope == self._noted)
             try:
-                return self._build(scope, inputs, (), self.first.plan.settings)
+                return self._build(scope, inputs, (), self.first.plan.settings, sizes)
             except partition.NoGain:
                 self._without_gain += 1
                 return serving or self.first
@@ -141,9 +142,16 @@ class Planner:
 
         return min((each for each in candidates if each.plan.scope.covers(scope)), key=width, default=None)
 
-    def _build(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any], settings: Settings) -> Dispatcher:
+    def _build(
+        self,
+        scope: Scope,
+        inputs: Sequence[Any],
+        tangents: Sequence[Any],
+        settings: Settings,
+        sizes: Sequence[int] = (),
+    ) -> Dispatcher:
         first = self.first.plan
-        plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings)
+        plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings, sizes)
         if not first.traced.forward.same_rng_ops(plan.traced.forward):
             raise CannotTrace("another plan would draw other random numbers than its first")
         if plan.traced.slots != first.traced.slots:

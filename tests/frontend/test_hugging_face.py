@@ -231,6 +231,14 @@ def test_the_report_names_a_llama_and_its_outputs_under_the_trainers_bf16_wrappe
     assert (variant["tangents"][0].partition(":")[0], variant["unused_outputs"]) == ("loss", ["logits"])
 
 
+def test_the_report_locates_a_recompile_in_the_model_and_not_in_its_decorator(debug):
+    forward = debug(llama())
+    for length in (4, 6):
+        forward(**pad(sentences([length] * 2)))
+    (cause,) = lazybwd.explain().not_compiled
+    assert cause["kind"] == "recompile" and "modeling_llama.py" in cause["source"]
+
+
 def test_the_report_names_a_llamas_hidden_states(debug):
     model, tokens = llama(2), torch.randint(1, 32, (2, 5))
     model(tokens, output_hidden_states=True)  # The first call installs hooks, which Dynamo cannot trace.

@@ -10,6 +10,7 @@ from support import SETTLING_STEPS, Heads, assert_same, counts, eager, forwards_
 from support.language_models import LanguageModel
 from support.runs import as_in_a_new_process, keeping_notes
 from torch import nn
+from torch._dynamo.utils import counters
 
 import lazybwd
 from lazybwd._torch.dynamo import disk
@@ -217,3 +218,15 @@ def test_the_notes_reach_a_new_process_through_inductors_cache(tmp_path, monkeyp
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     printed = [subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) for _ in range(2)]
     assert printed == ["2\n", "9\n"]
+
+
+def test_a_dynamic_trunk_is_found_in_the_cache_although_it_is_first_needed_at_another_size(inductor, small_heads):
+    for _ in range(2):
+        as_in_a_new_process()
+        before, model = counters["aot_autograd"].copy(), LanguageModel()
+        forward = inductor(model, dynamic=True)
+        for step in range(SETTLING_STEPS):
+            model.zero_grad()
+            forward(*model.batch(length=20 + step))[0].backward()
+    assert counts("chunked_forwards") == [SETTLING_STEPS]
+    assert (counters["aot_autograd"] - before)["autograd_cache_hit"] == 2  # The whole region and its trunk.
