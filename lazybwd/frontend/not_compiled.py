@@ -94,7 +94,7 @@ def _recompiled(attempts: list[Attempt]) -> dict[str, Any] | None:
     limited = [each for each in attempts if each.reached_limit]
     if not (again or limited):
         return None
-    forward = getattr(attempts[0].origin.entry, "forward", None)
+    forward = getattr(attempts[0].origin.entry(), "forward", None)
     code = getattr(forward and inspect.unwrap(forward), "__code__", None)
     if function.is_wrapper and code and not Function.of(code).is_wrapper:
         function = Function.of(code)
