@@ -57,9 +57,8 @@ class PlanRecord:
     def note_cost(self, cost: PlanCost) -> None:
         self.cost = cost
 
-    def count_forward(self) -> int:
+    def count_forward(self) -> None:
         self.forwards += 1
-        return self.forwards
 
     def note_saved_bytes(self, saved: int, stock_saves: int) -> None:
         self.saved_bytes, self.bytes_not_saved = saved, max(0, stock_saves - saved)

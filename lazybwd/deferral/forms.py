@@ -196,15 +196,19 @@ class Forms:
                 return split
             heads = spared
 
+    @property
+    def _is_warm_start(self) -> bool:
+        """Whether the whole region has run no backward yet. One that needs none always counts as warm."""
+        return not any(plan.variants for plan in self._record.plans)
+
     def _holding_logits(self, heads: Sequence[Head], note: Note) -> list[Head]:
         """Under accumulation, a weight's early gradient would be a second one beside its `.grad`."""
-        variants = [variant for plan in self._record.plans for variant in plan.variants]
-        added = {name for variant in variants for name in variant.added_in_place}
-        chosen = mask_of(number for number, head in enumerate(heads) if head.has_few_rows and head.name in added)
-        if variants:
-            note.write([chosen] if chosen else None)
-        else:  # A warm start has run no backward yet.
+        if self._is_warm_start:
             (chosen,) = note.read(1) or [0]
+        else:
+            added = {name for plan in self._record.plans for each in plan.variants for name in each.added_in_place}
+            chosen = mask_of(number for number, head in enumerate(heads) if head.has_few_rows and head.name in added)
+            note.write([chosen] if chosen else None)
         return [heads[number] for number in bits(chosen, len(heads))]
 
     def _build(self, split: Split, tail: Tail, inputs: Sequence[Any]) -> Form:
@@ -214,8 +218,7 @@ class Forms:
             return Form(lambda *_: [None] * self._count, tail)
         name = f"the trunk of {mine.name}"
         record = RegionRecord(name, mine.source, inputs=mine.inputs, whole=mine, origin=mine.origin)
-        is_warm = not any(plan.variants for plan in mine.plans)
-        sizes = note.on("sizes").sizes_to_trace_with(self._graph.symbols.read(inputs), is_warm)
+        sizes = note.on("sizes").sizes_to_trace_with(self._graph.symbols.read(inputs), self._is_warm_start)
         (shapes, _, examples), info = self._graph.examples(inputs, sizes), whole.info if whole else None
         with self._settings.compiling(shapes, "trunk"), self._settings.as_in_the_forward():
             run, plan = compile_region(

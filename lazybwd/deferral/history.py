@@ -13,6 +13,8 @@ QUIET_STEPS = 2
 """An output is watched after this many steps without a tangent. If one comes after N steps, the next wait is 4N."""
 WATCHED_STEPS = 5
 """With `QUIET_STEPS`, no longer than a later plan waits, so that the trunk is compiled in that plan's place."""
+_EARLY_STEPS = QUIET_STEPS + WATCHED_STEPS
+"""In so many, only a warm start defers."""
 READS, READ_WINDOW = 3, 6
 """An output that is read in this many steps out of so many is a plain tensor again."""
 REST_STEPS = 500
@@ -88,7 +90,7 @@ class History:
         return Habit(self.unread, self._ever_with_tangents & ~self.unread, self._usual_forwards) if is_steady else None
 
     def _note_use(self, outputs: int, step: int) -> None:
-        if step < QUIET_STEPS + WATCHED_STEPS:
+        if step < _EARLY_STEPS:
             self._used_early |= outputs
 
     def on_tangents(self, outputs: int) -> None:
@@ -158,8 +160,7 @@ class Moment:
 
     @property
     def is_early(self) -> bool:
-        """Whether only a warm start defers in this step."""
-        return self._step < QUIET_STEPS + WATCHED_STEPS
+        return self._step < _EARLY_STEPS
 
     def on_read(self, outputs: int) -> None:
         if self._counts:

@@ -1,7 +1,6 @@
 """The cross-entropy of one chunk of logits, which it replaces with their gradient. Inductor generates its code."""
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from lazybwd._torch.aot import capture
 from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.fx.graphs import module_calling
 from lazybwd._torch.fx.shapes import FreshShapes, Guard, TensorSpec
 
 CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
@@ -102,11 +102,8 @@ class Kernel:
                 return function
         shapes = FreshShapes([rows])
         examples = [*shapes.symints, *(shapes.example(each, {}) for each in self._specs(shapes.symints[0], classes))]
-        graph = torch.fx.Graph()
-        inputs = [graph.placeholder(f"input_{number}") for number in range(len(examples))]
-        losses = graph.call_function(losses_of, (self.name, with_gradient, *inputs))
-        graph.output((graph.call_function(operator.getitem, (losses, 0)),))
-        function = capture.compile_apart(torch.fx.GraphModule({}, graph), examples, shapes, self._settings, "loss head")
+        module = module_calling(losses_of, len(examples), 1, self.name, with_gradient)
+        function = capture.compile_apart(module, examples, shapes, self._settings, "loss head")
         known.append((shapes.guard(), function))
         return function
 

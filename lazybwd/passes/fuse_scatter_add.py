@@ -39,6 +39,5 @@ def scatter_into_addends(backward: SpecGraph) -> None:
 
 def _is_own_temporary(node: Any) -> bool:
     """A head that goes by chunks ends in a `where`, or in a partial matmul."""
-    return (operators.is_matmul(node) or node.target in (aten.where.self, partial_matmul.MULTIPLY)) and len(
-        node.users
-    ) == 1
+    is_fresh = operators.is_matmul(node) or node.target in (aten.where.self, partial_matmul.MULTIPLY)
+    return is_fresh and len(node.users) == 1

@@ -16,10 +16,8 @@ from torch._inductor.codecache import write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx import GraphModule
 
-from lazybwd._torch.dynamo import probe
+from lazybwd._torch.dynamo import origins, probe
 from lazybwd._torch.dynamo.settings import Settings, code_version
-
-_LIBRARIES = tuple(str(folder) for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 
 
 def folder(settings: Settings) -> Path | None:
@@ -38,7 +36,7 @@ def name_for(module: GraphModule, settings: Settings) -> str:
     callers = [
         (line, linecache.getlines(frame.f_code.co_filename))
         for frame, line in traceback.walk_stack(inspect.currentframe())
-        if not any(Path(frame.f_code.co_filename).is_relative_to(each) for each in _LIBRARIES)
+        if not origins.is_torchs_or_ours(frame.f_code.co_filename)
     ]
     versions = code_version(), torch.__version__, torch.compiler.config.cache_key_tag
     facts = versions, module.code, inputs, sizes, settings.grad_enabled, settings.autocast, callers

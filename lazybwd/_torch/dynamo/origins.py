@@ -129,9 +129,13 @@ def _owner(local_values: Mapping[str, Any]) -> torch.nn.Module | None:
     return next((value for value in candidates if issubclass(type(value), torch.nn.Module)), None)
 
 
+def is_torchs_or_ours(file: str) -> bool:
+    return file.startswith((_TORCH, _OURS))
+
+
 def _is_in_a_wrapping_library(file: str) -> bool:
     paths = (path for name in _WRAPPING_LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ()))
-    return file.startswith((_TORCH, _OURS, _STANDARD, *(path + os.sep for path in paths)))
+    return is_torchs_or_ours(file) or file.startswith((_STANDARD, *(path + os.sep for path in paths)))
 
 
 def is_wrapper(file: str, function: str) -> bool:

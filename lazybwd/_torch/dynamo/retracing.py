@@ -12,21 +12,19 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 
 from lazybwd._torch.dynamo import frame
 
-_in_force: dict[str, contextlib.ExitStack] = {}
+_in_force: list[contextlib.ExitStack] = []
 
 
 def trace_again(reason: str, patch: contextlib.AbstractContextManager[Any]) -> None:
-    """It returns only if the frame has been traced with this patch already, or if it is not Dynamo that calls."""
-    if reason in _in_force or frame.current_output() is None:
+    """It returns only if the frame has been traced with its patch already, or if it is not Dynamo that calls."""
+    if _in_force or frame.current_output() is None:
         return
 
     def stop(_: Any) -> None:
         callback_handler.remove_end_callback(stop)
-        while _in_force:
-            _in_force.popitem()[1].close()
+        _in_force.pop().close()
 
-    if not _in_force:
-        callback_handler.register_end_callback(stop)
-    _in_force[reason] = contextlib.ExitStack()
-    _in_force[reason].enter_context(patch)
+    callback_handler.register_end_callback(stop)
+    _in_force.append(stack := contextlib.ExitStack())
+    stack.enter_context(patch)
     raise TensorifyScalarRestartAnalysis(restart_reason=reason)

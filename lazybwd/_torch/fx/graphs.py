@@ -106,10 +106,11 @@ class SpecGraph:
         return _unpickle, (buffer.getvalue(), self.attributes)
 
 
-def module_calling(function: Callable[..., Sequence[Any]], inputs: int, outputs: int) -> GraphModule:
-    """A graph that AOTAutograd traces by running `function`."""
+def module_calling(function: Callable[..., Sequence[Any]], inputs: int, outputs: int, *constants: Any) -> GraphModule:
+    """A graph that AOTAutograd traces by running `function`, on `constants` and then on its inputs."""
     graph = Graph()
-    results = graph.call_function(function, tuple(graph.placeholder(f"input_{index}") for index in range(inputs)))
+    placeholders = [graph.placeholder(f"input_{index}") for index in range(inputs)]
+    results = graph.call_function(function, (*constants, *placeholders))
     graph.output(tuple(graph.call_function(operator.getitem, (results, index)) for index in range(outputs)))
     return GraphModule({}, graph)
 
