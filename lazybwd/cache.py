@@ -138,11 +138,12 @@ class VariantCache:
             f"lazybwd compiles another backward for {self._record.name} ({self._record.source}).",
             f"It differs from the closest earlier one in {', '.join(dict.fromkeys(differences))}.",
         ]
-        slots = {arg: slot for slot, parts in zip(plan.traced.slots, plan.args.parts) for arg in parts}
+        names = (self._record.in_users_words(slot.name(plan.input_names)) for slot in plan.traced.slots)
+        tangents = {arg: f"the tangent of {name}" for name, parts in zip(names, plan.args.parts) for arg in parts}
         for arg in sorted({*closest.shapes, *call.shapes}):
             expected, actual = closest.shapes.get(arg), call.shapes.get(arg)
             if expected != actual:
-                name = f"the tangent of {slots[arg].name(plan.input_names)}" if arg in slots else f"saved tensor {arg}"
+                name = tangents.get(arg, f"saved tensor {arg}")
                 lines.append(f"  {name}: expected {_shape(expected)}, actual {_shape(actual)}")
         return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """What each region did, as plain data that outlives it. `stats()` sums it, and `explain()` tells it."""
 
+import re
 import threading
 import warnings
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost, Ta
 
 INTERNAL = {"internal": True}
 """Marks the fields that `Report.regions` leaves out."""
+_OUTPUT = re.compile(r"^(the base of )?output (\d+)")
 
 
 class FallbackWarning(UserWarning):
@@ -119,6 +121,18 @@ class RegionRecord:
 
     def __post_init__(self) -> None:
         self.activity = self.whole.activity if self.whole else Activity()
+
+    def in_users_words(self, text: str) -> str:
+        """Names the output that `text` begins with. A trunk returns its whole's outputs, and then its frontier."""
+        outputs = (self.whole or self).outputs
+
+        def name(found: re.Match[str]) -> str:
+            index = int(found[2])
+            if self.whole and index >= len(outputs):
+                return f"{found[1] or ''}value {index - len(outputs)} behind the deferred outputs"
+            return f"{found[1] or ''}{outputs[index]}" if index < len(outputs) else found[0]
+
+        return _OUTPUT.sub(name, text)
 
     def note_cost(self, cost: ForwardCost) -> None:
         self.cost = cost

@@ -26,6 +26,10 @@ _SKIPPED = (
     "Dynamo cannot resume after a break in a loop, a try or most with blocks. "
     "If the line must stay, compile the parts around it one by one, as with block.compile()."
 )
+_LIBRARY = (
+    "That line is {}'s own. If the break matters, compile the model inside that library's wrapper, "
+    "or call the library outside the compiled code."
+)
 _FOR_BREAKS = {
     r"(graph_break|skip_frame)\(\)|(compiler|dynamo)\.disable": "It was asked for. Remove it if it is not needed.",
     r"\.item\(\)|tolist": "Keep the value a tensor, or set torch._dynamo.config.capture_scalar_outputs = True.",
@@ -69,13 +73,15 @@ def _stopped(place: str, stops: list[tuple[Attempt, Stop]]) -> dict[str, Any]:
         advice = _SIDE_EFFECT if re.search("side effect|Mutating", reason, re.IGNORECASE) else _CHECKPOINT
         others = _names([each for each in skipped if not each.is_wrapper])
         return _entry("skipped", place, reason, [f"all that the checkpoint at {call} runs", *others], 1, advice)
+    library = origins.wrapping_library_of(place)
+    advice = _LIBRARY.format(library) if library else _advice(_FOR_BREAKS, reason)
     if skipped:
-        advice = _advice(_FOR_BREAKS, reason) + (f" {_SKIPPED}" if "skip_frame" not in reason else "")
+        advice += f" {_SKIPPED}" if "skip_frame" not in reason else ""
         partly = _names([attempt.function for attempt, stop in stops if stop.is_earlier])
         functions = [f"the rest of {name}" if name in partly else name for name in _names(skipped)]
         return _entry("skipped", place, reason, functions, 1, advice)
     functions = _names([attempt.function for attempt, _ in stops])
-    return _entry("graph break", place, reason, functions, 1, _advice(_FOR_BREAKS, reason))
+    return _entry("graph break", place, reason, functions, 1, advice)
 
 
 def _checkpoint_around(stop: Stop) -> str | None:

@@ -2,18 +2,17 @@
 
 import copy
 import dataclasses
-import re
-from collections.abc import Callable
 from typing import Any
 
 from lazybwd.core.records import INTERNAL, RegionRecord
 from lazybwd.frontend.wording import count, size
 
-_OUTPUT = re.compile(r"^(the base of )?output (\d+)")
-
 
 def region_data(record: RegionRecord, step: dict[str, Any] | None) -> dict[str, Any]:
-    region, named = _plain(record), _namer(record)
+    def named(texts: list[str]) -> list[str]:
+        return list(map(record.in_users_words, texts))
+
+    region = _plain(record)
     plans = region["plans"]
     variants = [variant for plan in plans for variant in plan["variants"]]
     for variant in variants:
@@ -31,19 +30,6 @@ def _plain(value: Any) -> Any:
         fields = [each.name for each in dataclasses.fields(value) if each.metadata != INTERNAL]
         return {name: _plain(getattr(value, name)) for name in fields}
     return list(map(_plain, value)) if isinstance(value, list) else copy.deepcopy(value)
-
-
-def _namer(record: RegionRecord) -> Callable[[list[str]], list[str]]:
-    """Records number the outputs. A trunk has those of its whole, and then the values that it keeps for the rest."""
-    outputs = (record.whole or record).outputs
-
-    def name(found: re.Match[str]) -> str:
-        index = int(found[2])
-        if record.whole and index >= len(outputs):
-            return f"{found[1] or ''}value {index - len(outputs)} behind the deferred outputs"
-        return f"{found[1] or ''}{outputs[index]}" if index < len(outputs) else found[0]
-
-    return lambda texts: [_OUTPUT.sub(name, text) for text in texts]
 
 
 def _gains(region: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 from support import SETTLING_STEPS, Heads, leaf, settle
 from support.views import transposed
+from torch._inductor.codecache import FxGraphCachePickler
 
 import lazybwd
 
@@ -115,17 +117,29 @@ def test_fail_on_recompile_refuses_a_new_variant_or_derivative_and_skips_an_opti
 def test_a_miss_is_logged_with_whole_shapes_and_variants_are_traced(tmp_path):
     program = """
 import torch
-fn, x = torch.compile(lambda x: x.sin(), backend="lazybwd_eager"), torch.ones(4, 3, requires_grad=True)
-fn(x).backward(torch.ones(4, 3))
-fn(x).backward(torch.ones(3, 4).t())
+fn, x = torch.compile(lambda x: {"waves": x.sin()}, backend="lazybwd_eager"), torch.ones(4, 3, requires_grad=True)
+fn(x)["waves"].backward(torch.ones(4, 3))
+fn(x)["waves"].backward(torch.ones(3, 4).t())
 """
     environment = {**os.environ, "TORCH_LOGS": "recompiles", "TORCH_TRACE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
-    assert "expected size (4, 3) and stride (3, 1), actual size (4, 3) and stride (1, 4)" in done.stderr
+    assert "of waves: expected size (4, 3) and stride (3, 1), actual size (4, 3) and stride (1, 4)" in done.stderr
     (trace,) = tmp_path.iterdir()
     artifacts = [line for line in trace.read_text().splitlines() if '"name": "lazybwd_variant"' in line]
     assert len(artifacts) == 2
     assert all('"frame_id": 0' in line for line in artifacts)
+
+
+@pytest.mark.parametrize("level", [logging.WARNING, logging.DEBUG])
+def test_a_variants_cache_key_is_described_only_for_a_log(level, inductor, request):
+    output = inductor(lambda x: x.sin())(leaf(3))
+    log = logging.getLogger("torch._inductor.codecache")
+    request.addfinalizer(functools.partial(log.setLevel, log.level))
+    log.setLevel(level)
+    with mock.patch.object(FxGraphCachePickler, "debug_lines", return_value=[]) as describe:
+        output.backward(torch.ones(3))
+        assert FxGraphCachePickler.debug_lines is describe
+    assert describe.called == (level == logging.DEBUG)
 
 
 def test_the_report_counts_each_backward_that_stock_refuses(debug):

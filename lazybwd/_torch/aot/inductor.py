@@ -4,6 +4,7 @@ Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
 - `GraphLowering._compile_to_module_lines`, `AsyncCompile.wait`, `PyCodeCache`: when a graph waits for its kernels.
+- `FxGraphCachePickler.debug_lines`: describes a cache key for the logs.
 - `config.reorder_for_peak_memory`: whether Inductor may change the order of a graph's kernels.
 - `benchmarker`, `InductorError.inner_exception`.
 """
@@ -19,7 +20,7 @@ import torch
 from torch._guards import TracingContext
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import FxGraphCachePickler, PyCodeCache
 from torch._inductor.compile_fx import compile_fx_inner, get_cpp_wrapper_config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -29,6 +30,7 @@ from torch.fx import GraphModule, Node
 
 from lazybwd._torch.aot import calls
 from lazybwd._torch.aot.traced import Traced
+from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import cached_apart
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx import retrace
@@ -82,9 +84,17 @@ def compile_backward(
             cached_apart(f"donating {donated}"),
             config.patch(order | (get_cpp_wrapper_config() if config.cpp_wrapper else {})),
             V.set_fake_mode(shapes.fake_mode),
+            _without_describing_keys(),
         ):
             run = calls.unwrapped(compile_fx_inner(module, examples, **arguments))
     return _holding_inputs(run) if arguments["cudagraphs"] and not donates else run
+
+
+def _without_describing_keys() -> contextlib.AbstractContextManager[Any]:
+    """Inductor hashes each part of a key again for its logs, which is a quarter of the time to load a variant."""
+    if logs.shows_cache_keys():
+        return contextlib.nullcontext()
+    return mock.patch.object(FxGraphCachePickler, "debug_lines", lambda *_: [])
 
 
 @contextlib.contextmanager

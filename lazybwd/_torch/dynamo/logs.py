@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from torch._dynamo import eval_frame
 from torch._logging import getArtifactLogger, trace_structured
+from torch._logging._internal import trace_log
 
 from lazybwd._torch.eager import cudagraphs
 
@@ -32,6 +33,10 @@ def report_recompile(message: str) -> None:
 
 def log_failure(error: Exception) -> None:
     _log.info("a compile failed", exc_info=error)
+
+
+def shows_cache_keys() -> bool:
+    return bool(trace_log.handlers) or logging.getLogger("torch._inductor.codecache").isEnabledFor(logging.DEBUG)
 
 
 def log_artifact(name: str, text: Callable[[], str]) -> None:

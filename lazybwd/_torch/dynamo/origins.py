@@ -133,9 +133,16 @@ def is_torchs_or_ours(file: str) -> bool:
     return file.startswith((_TORCH, _OURS))
 
 
+def wrapping_library_of(file: str) -> str | None:
+    """The name of the trainer, or other library around a model, that the file belongs to."""
+    for name in _WRAPPING_LIBRARIES:
+        if any(file.startswith(path + os.sep) for path in getattr(sys.modules.get(name), "__path__", ())):
+            return name.partition(".")[0]
+    return None
+
+
 def _is_in_a_wrapping_library(file: str) -> bool:
-    paths = (path for name in _WRAPPING_LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ()))
-    return is_torchs_or_ours(file) or file.startswith((_STANDARD, *(path + os.sep for path in paths)))
+    return is_torchs_or_ours(file) or file.startswith(_STANDARD) or bool(wrapping_library_of(file))
 
 
 def is_wrapper(file: str, function: str) -> bool:
