@@ -37,7 +37,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="list the workloads, marking those that would run, and stop")
     add("--output", type=Path, help="the CSV (results/performance.csv or accuracy.csv); table and plot go beside it")
     add_process_flags(parser)
-    add("--compile-rounds", type=positive, default=Settings.compile_rounds, help="cold compiles to time (%(default)s)")
+    rounds = "cold compiles of a workload to time, or warm starts of a job (%(default)s)"
+    add("--compile-rounds", type=positive, default=Settings.compile_rounds, help=rounds)
     add_job_flags(parser)
     add_model_flags(parser)
     return parser

@@ -100,8 +100,10 @@ class Row:
     kernels: int | None = None
     """The binaries that a C++ compiler or Triton built."""
     warm_latency: float | None = None
-    """As `settle_latency`, for a second process on the first one's caches."""
+    """As `settle_latency`, for later processes on the first one's caches."""
     warm_ratio: float | None = None
+    warm_ratio_low: float | None = None
+    warm_ratio_high: float | None = None
     warm_kernels: int | None = None
     warm_settled_step: int | None = None
 

@@ -66,7 +66,7 @@ def share(ratio: float | None, amount: float | None, unit: str, scale: float = 1
     return f"{amount * scale:.1f} {unit}" if ratio is None else f"{ratio:.2f} ({amount * scale:.1f} {unit})"
 
 
-def _compile_time(latency: float | None, ratio: float | None, low: float | None, high: float | None) -> str:
+def compile_time(latency: float | None, ratio: float | None, low: float | None, high: float | None) -> str:
     seconds = share(None, latency, "s")
     return seconds if ratio is None else f"{ratio:.2f} ({low:.2f}-{high:.2f}), {seconds}"
 
@@ -86,8 +86,8 @@ def _performance_line(result: Result, others: list[str]) -> list[str]:
         spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
         share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
         share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
-        _compile_time(row.compilation_latency, row.compile_ratio, row.compile_ratio_low, row.compile_ratio_high),
-        _compile_time(row.settle_latency, row.settle_ratio, row.settle_ratio_low, row.settle_ratio_high),
+        compile_time(row.compilation_latency, row.compile_ratio, row.compile_ratio_low, row.compile_ratio_high),
+        compile_time(row.settle_latency, row.settle_ratio, row.settle_ratio_low, row.settle_ratio_high),
         _other(result.get("eager") if row.baseline != "eager" else None),
         _other(result.get("by hand") or result.get("limit")),
         *(_other(result.get(name)) for name in others),

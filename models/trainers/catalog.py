@@ -26,8 +26,6 @@ class Job:
     arguments: tuple[str, ...] = ()
     settling_steps: int = EVALUATES_AFTER + 1
     """The steps in which it is expected to compile."""
-    hand_tuned: Path | None = None
-    """A script that takes the same arguments, and trains the same model after an edit by hand. It runs with stock."""
 
     suite: ClassVar[str] = SUITE
     group: ClassVar[str] = "job"

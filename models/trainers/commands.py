@@ -13,12 +13,8 @@ from models.contenders import EAGER, STOCK, TESTED, backend_of
 from models.settings import Settings
 from models.trainers.catalog import Job
 
-HAND_TUNED = "hand-tuned"
+ROLES = (EAGER, STOCK, TESTED)
 _MODEL_SETTINGS = ("batch_size", "bfloat16", "channels_last", "pretrained")
-
-
-def roles(job: Job) -> list[str]:
-    return [EAGER, STOCK, TESTED, *([HAND_TUNED] if job.hand_tuned else [])]
 
 
 def refusal(settings: Settings) -> str | None:
@@ -51,7 +47,7 @@ def _launcher(settings: Settings) -> list[str]:
 
 def command(job: Job, role: str, settings: Settings, steps: int, checkpoints: Path) -> list[str]:
     words = [sys.executable, "-u", "-X", "faulthandler", *(_launcher(settings) if _is_launched(role, settings) else [])]
-    words += ["-m", "models.trainers.probe", str(job.hand_tuned if role == HAND_TUNED else job.script), *job.arguments]
+    words += ["-m", "models.trainers.probe", str(job.script), *job.arguments]
     words += ["--steps", str(steps), "--output", str(checkpoints), "--device", torch.device(settings.device).type]
     return words + ["--compile"] * (role != EAGER) + ["--bf16"] * settings.amp
 

@@ -49,7 +49,7 @@ class Contest:
         return self.job.settling(self.settings) + self.settings.repeat + MEMORY_STEPS
 
     def run(self) -> dict[str, Run]:
-        with self._processes(commands.roles(self.job), "first") as processes:
+        with self._processes(commands.ROLES, "first") as processes:
             steps = self._take_turns(processes, self.steps, self.job.name)
             endings = {role: process.finish() for role, process in processes.items()}
         return {role: Run(steps[role], *endings[role], self._distance(role), self._kernels(role, {})) for role in steps}

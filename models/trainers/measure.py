@@ -38,6 +38,16 @@ def _write_steps(runs: Mapping[str, Run | WarmRun], path: Path) -> None:
     path.write_text(json.dumps({role: [asdict(step) for step in run.steps] for role, run in runs.items()}, indent=1))
 
 
+def _warm_starts(contest: Contest, steps: int) -> list[dict[str, WarmRun]]:
+    """The first round takes as many steps as the cold start needed. It shows how many the others need."""
+    rounds = []
+    for index in range(max(1, contest.settings.compile_rounds)):
+        rounds.append(warm := contest.run_again((TESTED, STOCK) if index % 2 else (STOCK, TESTED), steps))
+        _write_steps(warm, contest.logs / f"steps-warm-{index + 1}.json")
+        steps = max(last_moved(run.steps) for run in warm.values())
+    return rounds
+
+
 def measure(job: Job, settings: Settings, logs: Path, own_caches: bool = True) -> list[Row]:
     """Without `own_caches` the job uses the usual ones, so its start may be cold or warm, and it runs only once."""
     blank = Row(settings.device, job.name, suite=job.suite, group=job.group, flags=settings.flags, unit=job.unit)
@@ -57,8 +67,7 @@ def measure(job: Job, settings: Settings, logs: Path, own_caches: bool = True) -
             made = results.rows(runs, window, blank, settings)
             if own_caches:
                 needed = max(last_moved(runs[STOCK].steps), last_moved(runs[TESTED].steps))
-                warm = contest.run_again((STOCK, TESTED), max(needed, made[TESTED].settled_step or 0))
-                _write_steps(warm, logs / "steps-warm.json")
+                warm = _warm_starts(contest, max(needed, made[TESTED].settled_step or 0))
                 results.add_warm_start(made, warm, runs, window)
     except isolate.ProcessFailed as failure:
         tqdm.write(failure.tail(job.name), file=sys.stderr)

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ class Probe:
         self._optimiser: Optimizer | None = None
         self._depth = self._steps = self._peak_bytes = 0
         self._began: float | None = None
+        self._compiling_before = 0.0
         self._counts = counts()
         self._peak: CpuPeak | CudaPeak | None = None
 
@@ -59,6 +61,15 @@ class Probe:
             if counts()["unique_graphs"]:
                 raise RuntimeError("the job compiled before it built its optimiser, where nothing is timed")
             self._end_turn(None)
+
+    def timed_before_the_start(self, compile: Callable[[], Any]) -> Any:
+        """Stock imports Inductor in `torch.compile`, and lazybwd at the first forward. Step 1 pays for either."""
+        if self._began is not None:
+            return compile()
+        began = time.thread_time()  # The other processes are still loading, on the same cores.
+        compiled = compile()
+        self._compiling_before += time.thread_time() - began
+        return compiled
 
     def before_step(self, optimiser: Optimizer, *_: Any) -> None:
         if self._optimiser is None:
@@ -72,7 +83,7 @@ class Probe:
         if self._depth:  # A subclass's step has called its parent's, and each runs the hooks.
             return
         assert self._began is not None
-        seconds = meters.clock(self._device) - self._began
+        seconds = meters.clock(self._device) - self._began + (0 if self._steps else self._compiling_before)
         before, self._counts = self._counts, counts()
         self._steps += 1
         if self._steps == self._orders.steps - MEMORY_STEPS:
@@ -122,14 +133,14 @@ def _watch_optimisers(probe: Probe) -> None:
     register_optimizer_step_post_hook(probe.after_step)
 
 
-def _override_compile(overrides: dict[str, Any]) -> None:
+def _watch_compile(probe: Probe, overrides: dict[str, Any]) -> None:
     original = torch.compile
 
     @functools.wraps(original)
     def overridden(*args: Any, **keywords: Any) -> Any:
         if keywords.get("backend") in (None, "inductor"):
             keywords |= overrides
-        return original(*args, **keywords)
+        return probe.timed_before_the_start(lambda: original(*args, **keywords))
 
     torch.compile = overridden  # type: ignore[assignment]
 
@@ -158,9 +169,8 @@ def main(script: str, *arguments: str) -> None:
     try:
         if orders.probe_cpu:
             _probe_cpu()
-        if orders.compile_overrides:
-            _override_compile(orders.compile_overrides)
         probe = Probe(pipe, orders)
+        _watch_compile(probe, orders.compile_overrides)
         _watch_optimisers(probe)
         _run_script(script, list(arguments))
     except Exception as error:

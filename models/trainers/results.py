@@ -1,6 +1,7 @@
 """A job's runs as rows."""
 
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lazybwd.core.options import BACKENDS
@@ -10,6 +11,7 @@ from models.performance import GB
 from models.rows import Row
 from models.settings import Settings
 from models.trainers.contest import Run, WarmRun
+from models.trainers.messages import Step
 from models.trainers.steps import break_even, first_settled, last_moved, seconds, settle_seconds
 
 FEWEST_SAMPLES = 3
@@ -40,6 +42,13 @@ def _positive(time: float) -> float | None:
     return time if time > 0 else None
 
 
+def _start_seconds(steps: Sequence[Step], role: str, runs: dict[str, Run], window: slice) -> float:
+    """What compiling or loading adds. Before its plan settles lazybwd runs at stock's speed, which is neither."""
+    own, stocks = (statistics.median(seconds(runs[each].steps[window])) for each in (role, STOCK))
+    unsettled = (first_settled(steps, runs[role].steps[window]) or 1) - 1
+    return settle_seconds(steps, own, runs[EAGER].steps, window) - min(unsettled, last_moved(steps)) * (stocks - own)
+
+
 def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) -> dict[str, Row]:
     samples = {role: seconds(run.steps[window]) for role, run in runs.items()}
     steady = {role: statistics.median(times) for role, times in samples.items()}
@@ -62,7 +71,7 @@ def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) ->
         row.weight_distance, row.kernels = run.weight_distance, run.kernels
         row.compilation_latency = run.steps[0].seconds
         row.compile_ratio = run.steps[0].seconds / runs[STOCK].steps[0].seconds
-        row.settle_latency = _positive(settle[role])
+        row.settle_latency = _positive(_start_seconds(run.steps, role, runs, window))
         row.settle_ratio = _share(row.settle_latency, _positive(settle[STOCK]))
         row.last_compile_step = last = last_moved(run.steps)
         row.break_even_eager = break_even(settle[role], steady[EAGER], over_eager, last)
@@ -73,11 +82,14 @@ def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) ->
     return made
 
 
-def add_warm_start(made: dict[str, Row], warm: dict[str, WarmRun], runs: dict[str, Run], window: slice) -> None:
-    for role, run in warm.items():
-        steady = statistics.median(seconds(runs[role].steps[window]))
-        made[role].warm_latency = _positive(settle_seconds(run.steps, steady, runs[EAGER].steps, window))
-        made[role].warm_kernels = run.kernels
-    for role in warm:
-        made[role].warm_ratio = _share(made[role].warm_latency, made[STOCK].warm_latency)
-    made[TESTED].warm_settled_step = first_settled(warm[TESTED].steps, runs[TESTED].steps[window])
+def add_warm_start(
+    made: dict[str, Row], rounds: Sequence[Mapping[str, WarmRun]], runs: dict[str, Run], window: slice
+) -> None:
+    times = {role: [_start_seconds(warm[role].steps, role, runs, window) for warm in rounds] for role in rounds[0]}
+    for role, samples in times.items():
+        row = made[role]
+        row.warm_latency = _positive(statistics.median(samples))
+        row.warm_kernels = sum(warm[role].kernels or 0 for warm in rounds)
+        if min(*samples, *times[STOCK]) > 0:
+            row.warm_ratio_low, row.warm_ratio, row.warm_ratio_high = paired_ratio(samples, times[STOCK])
+    made[TESTED].warm_settled_step = first_settled(rounds[0][TESTED].steps, runs[TESTED].steps[window])

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Iterable
 
 from models.rows import Row
-from models.table import MIB_PER_GB, by_workload, label, markdown, notes, share, spread
+from models.table import MIB_PER_GB, by_workload, compile_time, label, markdown, notes, share, spread
 
 STEADY_LEGEND = (
     "Speeds are medians over steady steps, then the quartiles. Peak memory is beyond weights and optimiser state, as a "
     "share of stock's. The distance of the last weights from eager's is a share of eager's whole update."
 )
 LEGEND = (
-    f"{STEADY_LEGEND} A start is the time to the steady state, as a share of stock's. It has paid off when faster "
-    "steps have made up for its extra time."
+    f"{STEADY_LEGEND} A start is the time that compiling or loading adds, as a share of stock's. It has paid off when "
+    "faster steps have made up for its extra time."
 )
 
 
@@ -40,7 +40,8 @@ def _pays_off(row: Row) -> str:
 
 
 def _warm_start(row: Row) -> str:
-    words = [share(row.warm_ratio, row.warm_latency, "s")]
+    ratio = None if row.contender == "stock" or row.warm_ratio_low is None else row.warm_ratio
+    words = [compile_time(row.warm_latency, ratio, row.warm_ratio_low, row.warm_ratio_high)]
     words += [] if row.warm_kernels is None else [f"kernels: {row.warm_kernels}"]
     words += [f"settled at step {row.warm_settled_step}"] if row.warm_settled_step else []
     return ", ".join(filter(None, words))

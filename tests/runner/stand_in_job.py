@@ -44,7 +44,7 @@ def train(flags):
     torch.manual_seed(0)
     model = TwoHeads()
     torch.optim.SGD(model.parameters())  # PyTorch adds the hooks to a class's step when it first builds one.
-    optimiser = Wrapped(model.parameters(), lr=flags.lr)
+    optimiser = Wrapped(model.parameters(), lr=0.01)
     forward = torch.compile(model) if flags.compile else model
     for step in range(1, flags.steps + 1):
         began = time.monotonic()
@@ -63,13 +63,12 @@ def train(flags):
     print(json.dumps({"trained": flags.steps * MICRO_BATCHES * ROWS}))
 
 
-def parse(lr=0.01):
+def parse():
     parser = argparse.ArgumentParser()
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--output", type=Path)
-    parser.add_argument("--lr", type=float, default=lr)
     parser.add_argument("--device")
     parser.add_argument("--fault", choices=["abort", "raise"])
     return parser.parse_args()

@@ -1,8 +1,10 @@
 """What the harness of training jobs makes of their steps, and of its flags. No process runs here."""
 
 import gc
+import itertools
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from models.rows import Row, read_csv, write_csv
 from models.settings import Settings
 from models.trainers import catalog, commands, memory, probe, results, steps, weights
 from models.trainers.contest import Run, WarmRun
-from models.trainers.messages import Ending, Step
+from models.trainers.messages import Ending, Orders, Step
 
 JOB = catalog.JOBS["trainer_lora"]
 EVALUATION = 7
@@ -34,33 +36,43 @@ def run(made, peak=1e9, trained=1200):
     return Run(made, Ending(peak, dict.fromkeys(probe.counts(), 1), ""), trained, None, None)
 
 
+def lazybwd_steps(compiles, settled, count=12):
+    """They take stock's two seconds until the plan has settled, and then one. The evaluation needs no plan."""
+    made = made_up(1, compiles, count, shortcut_from=settled)
+    made[4].counts.update(plans=0, unique_graphs=1)
+    return [Step(step.seconds + (number < settled), step.counts) for number, step in enumerate(made, 1)]
+
+
+def warm_runs(loading):
+    return {
+        "stock": WarmRun(made_up(2, {1: 4, 5: 1}, count=5), 0),
+        "tested": WarmRun(lazybwd_steps({1: loading, 5: 1}, settled=2, count=5), 2),
+    }
+
+
 def usual_runs():
     return {
         "eager": run(made_up(4), peak=4e9),
         "stock": run(made_up(2, {1: 50, 5: 10}), peak=2e9),
-        "tested": run(made_up(1, {1: 50, 3: 30, 5: 10}, shortcut_from=3)),
+        "tested": run(lazybwd_steps({1: 50, 3: 30, 5: 10}, settled=3)),
     }
 
 
 def usual_rows():
     runs, window = usual_runs(), slice(5, -2)
     rows = results.rows(runs, window, Row("cpu", "job", suite="trainers", unit="tokens"), Settings())
-    warm = {
-        "stock": WarmRun(made_up(2, {1: 4, 5: 1}, count=5), 0),
-        "tested": WarmRun(made_up(1, {1: 5, 5: 1}, count=5, shortcut_from=1), 2),
-    }
-    warm["tested"].steps[4].counts.update(plans=0, unique_graphs=1)  # An evaluation needs no plan.
-    results.add_warm_start(rows, warm, runs, window)
+    results.add_warm_start(rows, [warm_runs(loading) for loading in (5, 9, 4)], runs, window)
     return rows
 
 
-def test_rows_leave_the_evaluation_out_of_every_time():
+def test_a_start_leaves_out_the_evaluation_and_the_slower_steps_that_the_payback_counts():
     eager, stock, tested = usual_rows().values()
     assert [row.throughput for row in (eager, stock, tested)] == [25, 50, 100]
     assert (tested.step_speedup, tested.speedup, tested.peak_ratio, tested.steady_steps) == (2, 4, 0.5, 5)
     assert (stock.settle_latency, tested.settle_latency, tested.settle_ratio) == (60, 90, 1.5)
-    assert (tested.break_even, tested.break_even_eager, stock.break_even_eager) == (30, 30, 30)
-    assert (tested.warm_latency, tested.warm_ratio, tested.warm_kernels, tested.warm_settled_step) == (6, 1.2, 2, 1)
+    assert (tested.break_even, tested.break_even_eager, stock.break_even_eager) == (32, 31, 30)
+    assert (tested.warm_latency, tested.warm_ratio, tested.warm_kernels, tested.warm_settled_step) == (6, 1.2, 6, 2)
+    assert (tested.warm_ratio_low, tested.warm_ratio_high) == pytest.approx((1.1, 1.6))
 
 
 @pytest.mark.parametrize("counter", steps.COMPILES)
@@ -150,16 +162,32 @@ def test_a_turn_ends_only_when_the_threads_are_idle(monkeypatch):
     assert used == [9]
 
 
+def test_the_first_step_pays_for_a_compile_call_before_the_optimiser(monkeypatch):
+    for clock in ("time.perf_counter", "time.process_time"):
+        monkeypatch.setattr(clock, lambda: 0)
+    monkeypatch.setattr("time.thread_time", itertools.count(step=3).__next__)
+    monkeypatch.setattr(probe, "counts", lambda: {"unique_graphs": 0})
+    pipe, optimiser = mock.Mock(), torch.optim.SGD([torch.ones(1)])
+    watcher = probe.Probe(pipe, Orders(9, "cpu", {}, False, None, None))
+    assert watcher.timed_before_the_start(lambda: "compiled") == "compiled"
+    watcher.optimiser_built()
+    for _ in range(2):
+        watcher.timed_before_the_start(lambda: None)
+        watcher.before_step(optimiser)
+        watcher.after_step(optimiser)
+    assert [call.args[0].seconds for call in pipe.send.call_args_list[1:]] == [3, 0]
+
+
 def test_only_the_tested_command_has_the_launcher_with_the_options():
     options = {"chunk_loss": False, "stages": True, "keep_inputs": True, "max_variants": 3}
     settings = Settings(options=options, amp=True)
-    eager, stock, tested = (commands.command(JOB, role, settings, 9, Path("out")) for role in commands.roles(JOB))
+    eager, stock, tested = (commands.command(JOB, role, settings, 9, Path("out")) for role in commands.ROLES)
     given, program = launcher.parse(tested[tested.index("lazybwd") + 1 :])
     assert given["enable"] == {"backend": "lazybwd", **options}
     assert program == stock[stock.index("-m") :]
     assert {"--lora", "--bf16", "--compile"} <= set(stock)
     assert eager == [word for word in stock if word != "--compile"]
-    assert not any(commands.compile_overrides(role, settings) for role in commands.roles(JOB))
+    assert not any(commands.compile_overrides(role, settings) for role in commands.ROLES)
     assert commands.compile_overrides("stock", Settings(backend="lazybwd_eager")) == {"backend": "aot_eager"}
 
 
@@ -191,7 +219,7 @@ def test_jobs_get_their_own_table_beside_an_older_csv(tmp_path, capsys):
     files = [str(tmp_path / name) for name in ("jobs.csv", "old.csv")]
     assert report.main([*files, "--output", str(tmp_path / "all.csv")]) == 0
     jobs, _, others, _ = capsys.readouterr().out.split("\n\n")
-    assert "- / never" in jobs and "30 / 30" in jobs and "100 tokens/s" in jobs
+    assert "- / never" in jobs and "32 / 31" in jobs and "1.20 (1.10-1.60), 6.0 s" in jobs and "100 tokens/s" in jobs
     assert "older" in others and "older" not in jobs and "job" not in others
     assert read_csv(tmp_path / "all.csv")[1].break_even_eager == math.inf
     assert (tmp_path / "all.png").exists()

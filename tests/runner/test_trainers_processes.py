@@ -32,40 +32,40 @@ def running():
 
 @pytest.fixture
 def folder(tmp_path):
-    """What one whole run leaves. Its hand-tuned script trains twice as far, so that its weights differ."""
+    """What one whole run leaves."""
     folder = tmp_path
-    (folder / "tuned.py").write_text("import stand_in_job as job\njob.train(job.parse(lr=0.02))\n")
     (folder / "scratch").mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(catalog.JOBS, "stand_in", replace(STAND_IN, hand_tuned=folder / "tuned.py"))
+        patch.setitem(catalog.JOBS, "stand_in", STAND_IN)
         patch.setattr(tempfile, "tempdir", str(folder / "scratch"))
         assert command.main([*DEBUG, "--only", "stand_in", "-n", "2", "--output", str(folder / "out.csv")]) == 0
     return folder
 
 
-def test_a_job_runs_four_ways_and_leaves_only_its_results(folder, capsys, monkeypatch):
-    eager, stock, tested, tuned = rows = read_csv(folder / "out.csv")
-    assert [row.backend for row in rows] == ["", "aot_eager", "lazybwd_eager", "aot_eager"]
-    assert (stock.plans, tested.plans, tuned.plans, tested.fallbacks) == (0, 2, 0, 0)
+def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monkeypatch):
+    eager, stock, tested = rows = read_csv(folder / "out.csv")
+    assert [row.backend for row in rows] == ["", "aot_eager", "lazybwd_eager"]
+    assert (stock.plans, tested.plans, tested.fallbacks) == (0, 2, 0)
     assert (tested.steady_steps, tested.last_compile_step, tested.settled_step) == (2, 5, 2)
     assert tested.warm_settled_step <= tested.settled_step
     assert tested.deferred_forwards > 0
     per_step = stand_in_job.ROWS * stand_in_job.MICRO_BATCHES
     assert eager.throughput * eager.abs_latency / 1e3 == pytest.approx(per_step, rel=1e-3)
     assert 0 < tested.dynamo_peak_mem < eager.dynamo_peak_mem / 4 < stock.dynamo_peak_mem
-    assert max(stock.weight_distance, tested.weight_distance) < 1e-5 < 0.1 < tuned.weight_distance
+    assert max(stock.weight_distance, tested.weight_distance) < 1e-5
 
     logs = {path.stem: path.read_text() for path in (folder / "out/stand_in").glob("*.log")}
     work = {name: re.findall(r"pid (\d+) worked from (\S+) to (\S+)", log) for name, log in logs.items()}
     assert {name: len(steps) for name, steps in work.items()} == {
-        **dict.fromkeys(["eager", "stock", "tested", "hand-tuned"], STEPS),
+        **dict.fromkeys(["eager", "stock", "tested"], STEPS),
         **dict.fromkeys(["stock-warm", "tested-warm"], 5),
     }
     turns = sorted((float(began), float(ended), pid) for steps in work.values() for pid, began, ended in steps)
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(turns))
-    rounds = [[pid for _, _, pid in turns[start : start + 4]] for start in range(0, 4 * STEPS, 4)]
-    assert all(len(set(pids)) == 4 for pids in rounds) and len({pids[0] for pids in rounds}) == 4
+    rounds = [[pid for _, _, pid in turns[start : start + 3]] for start in range(0, 3 * STEPS, 3)]
+    assert all(len(set(pids)) == 3 for pids in rounds) and len({pids[0] for pids in rounds}) == 3
 
+    assert len(list((folder / "out/stand_in").glob("steps-warm-*.json"))) == Settings.compile_rounds
     assert not {pid for _, _, pid in turns} & running().keys()
     assert not list((folder / "scratch").iterdir())
 
@@ -79,7 +79,7 @@ def test_a_job_runs_four_ways_and_leaves_only_its_results(folder, capsys, monkey
     ("fault", "reason"), [("abort", "eager: killed by a signal: Abort"), ("raise", "eager: ValueError: no more data")]
 )
 def test_a_crash_has_its_reason_and_its_workers_are_ended(fault, reason, tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "roles", lambda _: ["eager"])
+    monkeypatch.setattr(commands, "ROLES", ["eager"])
     with pytest.raises(isolate.ProcessFailed, match=reason) as failure:
         Contest(replace(STAND_IN, arguments=("--fault", fault)), Settings(), tmp_path, tmp_path).run()
     worker = re.search(r"pid (\d+) is a worker", failure.value.log)[1]
