@@ -43,9 +43,7 @@ class Stager:
         parameters = list(map(arguments.__getitem__, self._parameters))
         if self._forwards % _NODE_HOOK_PERIOD == 0:
             ends = [each for each in parameters[:1] + parameters[-1:] if each.is_leaf and subclasses.is_ordinary(each)]
-            self._saw_node_hooks = any(
-                hooks.has_node_hook(torch.autograd.graph.get_gradient_edge(e).node) for e in ends
-            )
+            self._saw_node_hooks = any(map(hooks.has_accumulator_hook, ends))
         self._forwards += 1
         self.is_active = self._stays_active or self._forwards < _LOOKS
         on_parameters = self._saw_node_hooks or hooks.any_has_gradient_hook(parameters)

@@ -32,6 +32,14 @@ def any_has_gradient_hook(tensors: Sequence[torch.Tensor]) -> bool:
     return any(map(_post_accumulate_hooks, tensors)) or any(map(_tensor_hooks, tensors))
 
 
+def has_accumulator_hook(leaf: torch.Tensor) -> bool:
+    """A view that was taken under `no_grad` counts as a leaf that requires a gradient, and yet has no node."""
+    with torch.enable_grad():
+        node = leaf.view_as(leaf).grad_fn
+    accumulator = node and node.next_functions[0][0]
+    return accumulator is not None and has_node_hook(accumulator)
+
+
 def has_node_hook(node: Any) -> bool:
     """A hook or a pre-hook. C++ hooks, like DDP's, don't count."""
     if type(node) is engine.Accumulator:
