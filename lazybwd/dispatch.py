@@ -101,7 +101,8 @@ class Dispatcher:
         addable: int = 0,
     ) -> PreparedCall:
         """The variant may run by `staging`, and may add the gradients with a bit in `addable`. Its signature tells."""
-        self.plan.check_determinism()
+        if self.plan.traced.nondeterministic:
+            self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
         facts = (donates, may_borrow, staging, addable, metadata.symbols, metadata.strides, *layouts)

@@ -7,7 +7,10 @@ noting one costs an append and keeps no tensor alive. Threads share the clock, w
 import enum
 import itertools
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from lazybwd.core.costs import BackwardCost, PlanCost
 
 PASSES_KEPT = 130
 """Enough to see a step of 64 micro-batches twice."""
@@ -38,6 +41,8 @@ class Kind(enum.Enum):
 
 
 Event = tuple[Any, ...]
+Run = Callable[..., Any]
+_FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
 
 
 class _Clock:
@@ -46,34 +51,48 @@ class _Clock:
         self.latest: Activity | None = None
         """That of the region which began a forward or a backward last."""
 
-    def on_forward(self, activity: "Activity", in_backward: bool) -> int:
-        if self.has_backward and not in_backward:
-            self.number, self.has_backward = self.number + 1, False
-        self.latest = activity
-        return next(self.forwards)
-
-    def on_backward(self, activity: "Activity") -> None:
-        self.has_backward, self.latest = True, activity
-
 
 _clock = _Clock()
 
 
 class Activity:
-    """There is one for each region, which its trunks share."""
+    """There is one for each region, which its trunks share.
+
+    What runs at every step repeats `note`, because each Python call adds about 0.4% to the step of a tiny region.
+    """
 
     def __init__(self) -> None:
         self._passes: deque[tuple[int, list[Event]]] = deque(maxlen=PASSES_KEPT)
         self._number, self._events = -1, list[Event]()
 
-    def on_forward(self, symbols: tuple[int, ...], weights: int, in_backward: bool) -> None:
-        self.note(Kind.FORWARD, _clock.on_forward(self, in_backward), symbols, weights, in_backward)
-        if len(self._events) > _EVENTS_KEPT:
-            del self._events[: _EVENTS_KEPT // 2]
+    def noting_forwards(
+        self, run: Run, sizes: Sequence[int], weight: int | None, current_backward: Callable[[], int]
+    ) -> Run:
+        """Wraps what runs the region. `sizes` are the positions of its symbols, and `weight` that of a parameter."""
 
-    def on_backward(self, *facts: Any) -> None:
-        _clock.on_backward(self)
-        self.note(Kind.BACKWARD, *facts)
+        def note_and_run(*inputs: Any) -> Any:
+            in_backward, _clock.latest = current_backward() != -1, self
+            if _clock.has_backward and not in_backward:
+                _clock.number, _clock.has_backward = _clock.number + 1, False
+            symbols = tuple(map(inputs.__getitem__, sizes)) if sizes else ()
+            event = (_FORWARD, next(_clock.forwards), symbols, 0 if weight is None else id(inputs[weight]), in_backward)
+            if self._number != _clock.number:
+                self._number, self._events = _clock.number, [event]
+                self._passes.append((self._number, self._events))
+            else:
+                self._events.append(event)
+                if len(self._events) > _EVENTS_KEPT:
+                    del self._events[: _EVENTS_KEPT // 2]
+            return run(*inputs)
+
+        return note_and_run
+
+    def on_backward(self, cost: BackwardCost, plan: PlanCost | None, symbols: Sequence[int], not_copied: int) -> None:
+        _clock.has_backward, _clock.latest = True, self
+        if self._number == _clock.number and len(self._events) <= _EVENTS_KEPT:
+            self._events.append((_BACKWARD, cost, plan, symbols, not_copied))
+        else:
+            self.note(_BACKWARD, cost, plan, symbols, not_copied)
 
     def note(self, *event: Any) -> None:
         if self._number != _clock.number:

@@ -10,10 +10,9 @@ from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.eager.engine import current_backward
 from lazybwd._torch.fx.flops import bytes_of, work_of
 from lazybwd._torch.fx.shapes import expression, symbols_in
+from lazybwd.core.activity import Run
 from lazybwd.core.costs import Amount, ForwardCost
 from lazybwd.core.records import RegionRecord
-
-Run = Callable[..., Any]
 
 
 def meter(module: GraphModule, examples: Sequence[Any], record: RegionRecord) -> Callable[[Run], Run]:
@@ -31,16 +30,6 @@ def meter(module: GraphModule, examples: Sequence[Any], record: RegionRecord) ->
         on_cpu=all(value.is_cpu for value in examples if isinstance(value, torch.Tensor)),
     )
     record.note_cost(cost)
-    positions, on_forward = list(symbols.values()), record.activity.on_forward
     # Blocks share a region, and their weights tell them from one block that is called again.
     weight = max(weights, key=lambda index: probe.rough_bytes(inputs[index]), default=None)
-
-    def metered(run: Run) -> Run:
-        def note_and_run(*inputs: Any) -> Any:
-            sizes = tuple([inputs[index] for index in positions]) if positions else ()
-            on_forward(sizes, 0 if weight is None else id(inputs[weight]), current_backward() != -1)
-            return run(*inputs)
-
-        return note_and_run
-
-    return metered
+    return lambda run: record.activity.noting_forwards(run, list(symbols.values()), weight, current_backward)

@@ -1,7 +1,7 @@
 """What the autograd engine says about the backward in progress, its saved tensors and its graph.
 
 Private APIs:
-- `_will_engine_execute_node`, `_is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
+- `_will_engine_execute_node`, `is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_current_autograd_node`: the node whose tangents a hook is being given.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
@@ -30,7 +30,7 @@ Tensors = Sequence[torch.Tensor]
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
-all_grads_are_needed: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+all_grads_are_needed: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
 _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
