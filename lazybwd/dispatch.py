@@ -22,6 +22,7 @@ from lazybwd.compiler.input_layouts import InputLayout
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.staged import now
 from lazybwd.compiler.variant import Call, Variant
+from lazybwd.core.activity import CLOCK
 from lazybwd.core.records import PlanRecord, RegionRecord
 from lazybwd.core.restride import copied, restrided
 from lazybwd.core.signature import ArgIndex, SavedIndex, Scope, Signature, Staging, Watch, bits
@@ -145,7 +146,7 @@ class Dispatcher:
             values[arg] = (copied if copy else restrided)(now(values[arg]), stride)
         region, record = self._region, call.variant.record
         region.count_call(record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
-        region.activity.on_backward(record.cost, self.record.cost, metadata.symbols, call.bytes_not_copied)
+        CLOCK.on_backward(region.activity, record.cost, self.record.cost, metadata.symbols, call.bytes_not_copied)
         return [*call.symbols, *map(values.__getitem__, call.reads), *grads]
 
     def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:

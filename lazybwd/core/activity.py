@@ -45,60 +45,22 @@ Run = Callable[..., Any]
 _FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
 
 
-class _Clock:
-    def __init__(self) -> None:
-        self.number, self.has_backward, self.forwards = 0, False, itertools.count()
-        self.latest: Activity | None = None
-        """That of the region which began a forward or a backward last."""
-
-
-_clock = _Clock()
-
-
 class Activity:
-    """There is one for each region, which its trunks share.
-
-    What runs at every step repeats `note`, because each Python call adds about 0.4% to the step of a tiny region.
-    """
+    """There is one for each region, which its trunks share."""
 
     def __init__(self) -> None:
         self._passes: deque[tuple[int, list[Event]]] = deque(maxlen=PASSES_KEPT)
         self._number, self._events = -1, list[Event]()
 
-    def noting_forwards(
-        self, run: Run, sizes: Sequence[int], weight: int | None, current_backward: Callable[[], int]
-    ) -> Run:
-        """Wraps what runs the region. `sizes` are the positions of its symbols, and `weight` that of a parameter."""
-
-        def note_and_run(*inputs: Any) -> Any:
-            in_backward, _clock.latest = current_backward() != -1, self
-            if _clock.has_backward and not in_backward:
-                _clock.number, _clock.has_backward = _clock.number + 1, False
-            symbols = tuple(map(inputs.__getitem__, sizes)) if sizes else ()
-            event = (_FORWARD, next(_clock.forwards), symbols, 0 if weight is None else id(inputs[weight]), in_backward)
-            if self._number != _clock.number:
-                self._number, self._events = _clock.number, [event]
-                self._passes.append((self._number, self._events))
-            else:
-                self._events.append(event)
-                if len(self._events) > _EVENTS_KEPT:
-                    del self._events[: _EVENTS_KEPT // 2]
-            return run(*inputs)
-
-        return note_and_run
-
-    def on_backward(self, cost: BackwardCost, plan: PlanCost | None, symbols: Sequence[int], not_copied: int) -> None:
-        _clock.has_backward, _clock.latest = True, self
-        if self._number == _clock.number and len(self._events) <= _EVENTS_KEPT:
-            self._events.append((_BACKWARD, cost, plan, symbols, not_copied))
-        else:
-            self.note(_BACKWARD, cost, plan, symbols, not_copied)
-
     def note(self, *event: Any) -> None:
-        if self._number != _clock.number:
-            self._number, self._events = _clock.number, []
+        if self._number != CLOCK.number:
+            self._number, self._events = CLOCK.number, [event]
             self._passes.append((self._number, self._events))
-        if len(self._events) <= 2 * _EVENTS_KEPT:  # One retained graph may take any number of backwards.
+        elif len(self._events) < _EVENTS_KEPT:
+            self._events.append(event)
+        elif event[0] is _FORWARD:
+            self._events[:] = [*self._events[_EVENTS_KEPT // 2 :], event]
+        elif len(self._events) <= 2 * _EVENTS_KEPT:  # One retained graph may take any number of backwards.
             self._events.append(event)
 
     def passes(self) -> dict[int, list[Event]]:
@@ -106,7 +68,41 @@ class Activity:
         return {number: list(events) for number, events in list(self._passes)}
 
 
+class _Clock:
+    """Every step runs its methods, and each further Python call in them adds about 0.4% to a tiny region's step."""
+
+    def __init__(self) -> None:
+        self.number, self._has_backward, self._forwards = 0, False, itertools.count()
+        self.latest: Activity | None = None
+        """That of the region which began a forward or a backward last."""
+
+    def noting_forwards(
+        self, run: Run, activity: Activity, sizes: Sequence[int], weight: int | None, backward_id: Callable[[], int]
+    ) -> Run:
+        """Wraps what runs a region. `sizes` are the positions of its symbols, and `weight` that of a parameter."""
+
+        def note_and_run(*inputs: Any) -> Any:
+            in_backward, self.latest = backward_id() != -1, activity
+            if self._has_backward and not in_backward:
+                self.number, self._has_backward = self.number + 1, False
+            symbols = tuple(map(inputs.__getitem__, sizes)) if sizes else ()
+            weights = 0 if weight is None else id(inputs[weight])
+            activity.note(_FORWARD, next(self._forwards), symbols, weights, in_backward)
+            return run(*inputs)
+
+        return note_and_run
+
+    def on_backward(
+        self, activity: Activity, cost: BackwardCost, plan: PlanCost | None, symbols: Sequence[int], not_copied: int
+    ) -> None:
+        self._has_backward, self.latest = True, activity
+        activity.note(_BACKWARD, cost, plan, symbols, not_copied)
+
+
+CLOCK = _Clock()
+
+
 def note_chunks(flops: int, written: int, held: int) -> None:
     """A head's operator does not know its region."""
-    if _clock.latest:
-        _clock.latest.note(Kind.CHUNKS, flops, written, held)
+    if CLOCK.latest:
+        CLOCK.latest.note(Kind.CHUNKS, flops, written, held)

@@ -10,7 +10,7 @@ from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.eager.engine import current_backward
 from lazybwd._torch.fx.flops import bytes_of, work_of
 from lazybwd._torch.fx.shapes import expression, symbols_in
-from lazybwd.core.activity import Run
+from lazybwd.core.activity import CLOCK, Run
 from lazybwd.core.costs import Amount, ForwardCost
 from lazybwd.core.records import RegionRecord
 
@@ -32,4 +32,4 @@ def meter(module: GraphModule, examples: Sequence[Any], record: RegionRecord) ->
     record.note_cost(cost)
     # Blocks share a region, and their weights tell them from one block that is called again.
     weight = max(weights, key=lambda index: probe.rough_bytes(inputs[index]), default=None)
-    return lambda run: record.activity.noting_forwards(run, list(symbols.values()), weight, current_backward)
+    return lambda run: CLOCK.noting_forwards(run, record.activity, list(symbols.values()), weight, current_backward)
