@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +71,7 @@ class Accumulation:
         ]
         if not present:
             return None
-        reason, found = self._why_none(ctx), []
+        reason, found = self._why_none(ctx, present), []
         read = _storages([*tangents, *map(inputs.alive, self._transient)])
         for each in present:
             if why := reason or _why_not(each, read):
@@ -87,13 +87,12 @@ class Accumulation:
             return None
         return Additions(found, self._record)
 
-    def _why_none(self, ctx: Any) -> str | None:
+    def _why_none(self, ctx: Any, found: Sequence[_Found]) -> str | None:
         if torch.is_anomaly_enabled():
             return "anomaly detection checks each gradient"
         if ctx.lazybwd_hooks and ctx.lazybwd_hooks():
             return "a hook on the region's node is given each gradient"
-        with accumulators.LOCK:
-            return _RIVAL if accumulators.has_rival_thread() else None
+        return _RIVAL if _may_have_rivals(found) and accumulators.has_rival_thread() else None
 
     def _note(self, reason: str, found: Sequence[_Found]) -> None:
         if found:
@@ -142,6 +141,11 @@ def _why_not(found: _Found, read: set[int]) -> str | None:
     return None
 
 
+def _may_have_rivals(found: Iterable[_Found]) -> bool:
+    """A device's own thread makes every addition on that device, whichever thread has started the backward."""
+    return not accumulators.is_engines_thread() or any(each.grad.is_cpu for each in found)
+
+
 def _storages(values: Sequence[Any]) -> set[int]:
     return {part.untyped_storage().data_ptr() for part in subclasses.plain_parts(values)}
 
@@ -160,17 +164,26 @@ class Additions:
         self._found, self._record = {each.leaf.input: each for each in found}, record
         self.mask = sum(1 << index for index in self._found)
         self._stand_ins: dict[int, torch.Tensor] = {}
-        on_cpu = any(each.grad.is_cpu for each in found)
-        self.lock = accumulators.LOCK if on_cpu else contextlib.nullcontext()
-        """Hold it from reading a `Late` until the addition is over."""
+        self._is_alone = True
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Enter this before reading a `Late`, and stay until the addition is over."""
+        found = self._found.values()
+        if not all(each.grad.is_cpu for each in found):
+            accumulators.follow_earlier_additions()
+        with contextlib.ExitStack() as stack:
+            if _may_have_rivals(found):
+                self._is_alone = stack.enter_context(accumulators.closed_to_other_threads(each.node for each in found))
+            yield
 
     def grads(self, indices: Iterable[int]) -> list[Late]:
         return [Late(functools.partial(self._grad, index)) for index in indices]
 
     def _grad(self, index: int) -> torch.Tensor:
-        """A hook of an earlier stage may have replaced the `.grad`. Zeros then collect the gradient for autograd."""
+        """If a hook has replaced the `.grad`, or a rival has begun, zeros collect the gradient for autograd."""
         (_, _, layout, _), node, grad = self._found[index]
-        if node.variable.grad is grad and not (grad.is_cpu and accumulators.has_rival_thread()):
+        if node.variable.grad is grad and self._is_alone and index not in self._stand_ins:
             return grad if grad.stride() == layout.stride else grad.as_strided(layout.size, layout.stride)
         zeros = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device).zero_()
         return self._stand_ins.setdefault(index, zeros)

@@ -60,7 +60,7 @@ def from_saved(
         return _first_stage(forward, dispatcher, call, saved, tangents, additions)
     if additions and (added := call.variant.signature.added):
         indices = list(bits(added, plan.traced.num_inputs))
-        with additions.lock:
+        with additions.exclusively():
             grads = list(map(now, additions.grads(indices)))
             gradients = list(dispatcher.run(call, forward.metadata, saved, tangents, grads))
         del grads
@@ -85,7 +85,7 @@ def _first_stage(
 
     def run_next() -> dict[int, Any]:
         streams.restore(in_use)
-        with additions.lock if additions else contextlib.nullcontext():
+        with additions.exclusively() if additions else contextlib.nullcontext():
             gradients = progress.run_next()
         number, stage = next(stages)
         if number == last:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import accumulators, engine, subclasses, thread_state
+from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd.core.signature import ALL, NO_BACKWARD, Scope, Watch
 from lazybwd.runtime import backward, fallbacks, replay
 from lazybwd.runtime.forward_state import ForwardState
@@ -25,8 +25,6 @@ def gradients(ctx: Any, forward: ForwardState, tangents: list[Any], watch: Watch
     tangent = None  # Only the list may hold a tangent, so that the variant can free it.
     if observer := forward.region.observer:
         observer.on_backward(defined)
-    if not accumulators.this_thread.is_noted:
-        accumulators.note_thread()
     if watch and watch.asked:
         needed = ALL
     elif engine.all_grads_are_needed():

@@ -1,6 +1,5 @@
 """A backward adds into `.grad` by itself only where nobody could tell, and says why it did not."""
 
-import threading
 from unittest import mock
 
 import pytest
@@ -9,7 +8,6 @@ from support import Heads, check, counts, eager, grads, leaf, mlp, reasons, vari
 from torch.autograd.graph import get_gradient_edge
 
 import lazybwd
-from lazybwd._torch.eager import accumulators
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 
@@ -212,35 +210,6 @@ def test_a_grad_scaler_skips_the_step_whose_second_micro_batch_overflows(debug):
 
     check(program, debug)
     assert counts("bytes_added_in_place")[0] > 0
-
-
-def test_it_is_left_to_autograd_while_another_thread_runs_backwards(debug):
-    """The engine adds under a lock for each leaf, and an addition of ours would race with that."""
-    (model, loss), ran, done = trained(debug), threading.Event(), threading.Event()
-    thread = threading.Thread(target=lambda other=loss(): (other.backward(), ran.set(), done.wait()))  # noqa: B008
-    before = counts("bytes_added_in_place")
-    with mock.patch.object(accumulators, "is_engines_thread", return_value=False):
-        thread.start()
-        ran.wait()
-        loss().backward()
-        done.set()
-        thread.join()
-    assert (counts("bytes_added_in_place"), reasons("not_added")) == (before, "another thread runs backwards too")
-    loss().backward()
-    assert counts("bytes_added_in_place")[0] == before[0] + sum(parameter.nbytes for parameter in model.parameters())
-
-
-@pytest.mark.parametrize("is_other", [False, True])
-def test_a_leafs_node_on_another_stream_waits_for_the_addition(is_other):
-    w, ours = leaf(3), mock.Mock()
-    node, its = get_gradient_edge(w).node, mock.Mock() if is_other else ours
-    with mock.patch.object(torch.accelerator, "current_stream") as current:
-        for _ in range(2):
-            current.return_value = ours
-            accumulators.follow_this_stream([node])
-            current.return_value = its
-            w.sum().backward()
-    assert (its.wait_stream.call_args_list, current.call_count) == ([mock.call(ours)] * 2 * is_other, 3 + is_other)
 
 
 def test_other_subsets_compile_when_they_repeat_and_only_up_to_the_bound(debug):

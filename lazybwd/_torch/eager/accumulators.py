@@ -4,39 +4,24 @@ Private APIs:
 - `Tensor._use_count`, `Tensor._is_view`: whether autograd holds the `.grad` for another purpose.
 """
 
+import contextlib
 import threading
-import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-LOCK = threading.RLock()
-"""Held while a backward on the CPU adds in place. The engine's own lock on each leaf cannot be taken from Python."""
+from lazybwd._torch.eager import engine, hooks
 
-_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_LOCK = threading.RLock()
+"""Held while a backward adds in place. The engine's own lock on each leaf cannot be taken from Python."""
 _OWNERS = 2
 """The leaf, and the Python object."""
-
-
-class _ThisThread(threading.local):
-    is_noted = False
-
-
-this_thread = _ThisThread()
 
 
 def is_held_elsewhere(grad: Any) -> bool:
     """As a pending tangent, a saved tensor, a view's base or another leaf's `.grad`. DDP holds its buckets' views."""
     return grad._use_count() > _OWNERS and not grad._is_view()
-
-
-def note_thread() -> None:
-    """Call this in a thread's first backward. It waits for an addition that is under way, and stops any more."""
-    with LOCK:
-        this_thread.is_noted = True
-        if not is_engines_thread():
-            _threads.add(threading.current_thread())
 
 
 def is_engines_thread() -> bool:
@@ -45,9 +30,36 @@ def is_engines_thread() -> bool:
 
 
 def has_rival_thread() -> bool:
-    """Call this with `LOCK`."""
-    this = threading.current_thread()
-    return this in _threads and any(thread is not this and thread.is_alive() for thread in _threads)
+    """Whether another thread is inside a backward, eager or compiled. The engine's thread works for one of them."""
+    others = {thread for thread, _ in engine.backward_calls()} - {threading.get_ident()}
+    return len(others) > is_engines_thread()
+
+
+@contextlib.contextmanager
+def closed_to_other_threads(accumulators: Iterable[Any]) -> Iterator[bool]:
+    """A backward that begins during the block waits before these nodes. Yields False if one is under way already."""
+    with _LOCK:
+        prehooks = list(map(hooks.prehooks_of_accumulator, accumulators))
+        try:
+            for each in prehooks:
+                each[hooks.Own.WAITS_FOR_A_THREAD] = _wait_for_the_addition
+            yield not has_rival_thread()  # In this order, no backward can slip in between.
+        finally:
+            for each in prehooks:
+                each.pop(hooks.Own.WAITS_FOR_A_THREAD, None)
+
+
+def _wait_for_the_addition(_: Any) -> None:
+    with _LOCK:
+        pass
+
+
+def follow_earlier_additions() -> None:
+    """Call this before adding on a device. Forwards that share a weight may have run on different streams."""
+    ours, streams = torch.accelerator.current_stream(), engine.backward_memo().setdefault("adding streams", set())
+    for other in streams - {ours}:
+        ours.wait_stream(other)
+    streams.add(ours)
 
 
 def follow_this_stream(accumulators: Iterable[Any]) -> None:
@@ -58,15 +70,19 @@ def follow_this_stream(accumulators: Iterable[Any]) -> None:
     """
     ours = torch.accelerator.current_stream()
     for node in accumulators:
-        if node.metadata.get("lazybwd_stream") != ours:
+        its = node.metadata.get("lazybwd_stream")
+        if its is None or its != ours:  # On torch 2.11, a stream is never unequal to None.
             _wait_once(node, ours)
 
 
 def _wait_once(node: Any, ours: torch.Stream) -> None:
+    """It replaces the wait for an earlier addition, which `ours` has followed."""
+    metadata, prehooks = node.metadata, hooks.prehooks_of_accumulator(node)
+
     def wait(_: Any) -> None:
-        handle.remove()
+        del prehooks[hooks.Own.WAITS_FOR_A_STREAM]
         its = metadata["lazybwd_stream"] = torch.accelerator.current_stream()
         if its != ours:
             its.wait_stream(ours)
 
-    metadata, handle = node.metadata, node.register_prehook(wait)
+    prehooks[hooks.Own.WAITS_FOR_A_STREAM] = wait

@@ -8,7 +8,7 @@ Private APIs:
 - the closures of `torch.utils.checkpoint`'s pack hooks: which forward a recomputation repeats.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Node._input_metadata`, `_functions.AccumulateGrad`: the zeros that a node needs, and the nodes of leaves.
-- the frames of `_engine_run_backward`: the tensors whose gradients `autograd.grad` was asked for.
+- the frames of `_engine_run_backward`: which threads run a backward, and which gradients each was asked for.
 - `_execution_engine.queue_callback`: keep an object for as long as one backward runs.
 - `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
 """
@@ -89,19 +89,23 @@ def runs_current_node() -> bool:
     return any(each is not None and will_reach(each) for each, _ in node.next_functions)
 
 
+def backward_calls() -> Iterator[tuple[int, FrameType]]:
+    """Each call of `backward` or `autograd.grad` that is under way, with its thread."""
+    for thread, top in sys._current_frames().items():
+        frame: FrameType | None = top
+        while frame:
+            if frame.f_code is _RUN_BACKWARD:
+                yield thread, frame
+            frame = frame.f_back
+
+
 def requested_edges(*, only_returned: bool = False) -> set[tuple[int, int]] | None:
     """The `edge_of` each computed tensor whose gradient is asked for. None if unknown.
 
     The engine does not tell a node whose tangent it returns from one that it merely runs, so this reads the call's
     arguments. That call may wait in another thread, and the calls of further threads only add to the answer.
     """
-    calls = []
-    for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame:
-            if frame.f_code is _RUN_BACKWARD:
-                calls.append((frame.f_locals["args"][3], frame.f_locals["kwargs"].get("accumulate_grad")))
-            frame = frame.f_back
+    calls = [(call.f_locals["args"][3], call.f_locals["kwargs"].get("accumulate_grad")) for _, call in backward_calls()]
     requested = [each for inputs, accumulates in calls if not (only_returned and accumulates) for each in inputs]
     return set(map(edge_of, requested)) if calls else None
 

@@ -5,6 +5,7 @@ Private APIs:
 - `RemovableHandle.hooks_dict_ref`, `Function._backward_cls`: a node's hooks.
 """
 
+import enum
 import functools
 import operator
 import weakref
@@ -18,10 +19,20 @@ from torch.utils.hooks import RemovableHandle
 from lazybwd._torch.eager import engine
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
-Hooks = dict[int, Callable[..., Any]]
+Hooks = dict[Any, Callable[..., Any]]
 
 _tensor_hooks = operator.attrgetter("_backward_hooks")
 _post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+class Own(enum.Enum):
+    """The keys of our own pre-hooks on a leaf's node. They never look at the gradient, so they do not count."""
+
+    WAITS_FOR_A_THREAD = enum.auto()
+    WAITS_FOR_A_STREAM = enum.auto()
+
+
+_OWN = frozenset(Own)
 
 
 def has_gradient_hook(tensor: torch.Tensor) -> bool:
@@ -43,7 +54,8 @@ def has_accumulator_hook(leaf: torch.Tensor) -> bool:
 def has_node_hook(node: Any) -> bool:
     """A hook or a pre-hook. C++ hooks, like DDP's, don't count."""
     if type(node) is engine.Accumulator:
-        return any(_hooks_of_accumulator(node))
+        before, after = _hooks_of_accumulator(node)
+        return bool(after) or not _OWN.issuperset(before)
     after = node.lazybwd_hooks if hasattr(node, "lazybwd_hooks") else _hooks_of(node.register_hook)
     return bool((after and after()) or _hooks_of(node.register_prehook)())
 
@@ -51,6 +63,10 @@ def has_node_hook(node: Any) -> bool:
 def sees_the_gradient(accumulator: Any) -> bool:
     """Whether a hook is given a leaf's gradient before it is added. A post-accumulate hook is only given the leaf."""
     return bool(accumulator.variable._backward_hooks) or has_node_hook(accumulator)
+
+
+def prehooks_of_accumulator(node: Any) -> Hooks:
+    return _hooks_of_accumulator(node)[0]
 
 
 def _hooks_of_accumulator(node: Any) -> tuple[Hooks, Hooks]:
@@ -185,7 +201,7 @@ class _Muted:
             return call
 
         for key, hook in list(hooks.items()) if hooks else ():
-            if hooks and not _counts_its_calls(hook):
+            if hooks and key not in _OWN and not _counts_its_calls(hook):
                 hooks[key] = muted(hook)
                 self._replaced.append((hooks, key, hooks[key], hook))
 
