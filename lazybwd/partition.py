@@ -11,7 +11,7 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
-from lazybwd.core.signature import ALL, NO_BACKWARD, Scope, mask_of
+from lazybwd.core.signature import ALL, NO_BACKWARD, Scope
 from lazybwd.cut.saved_values import Bet, Chooser
 
 
@@ -23,7 +23,7 @@ def first_plan(
     graph: RegionGraph, module: GraphModule, examples: Sequence[Any], settings: Settings
 ) -> Plan | Callable[..., Any]:
     """A region that needs no backward has no plan, only a compiled function."""
-    scope, chooser = Scope(), _chooser(graph, None, settings)
+    scope, chooser = Scope(), Chooser(None, settings.private)
     try:
         forward = compile_forward(module, examples, settings, scope, {}, chooser)
     except UntraceableBackward:
@@ -45,7 +45,7 @@ def later_plan(
     """`tangents` are only read where `scope.tangent_types` names a subclass. May raise NoGain."""
     is_whole = first.has_backward and not scope.tangent_types
     serves = Scope(ALL, ALL, scope.autocast) if is_whole else scope
-    chooser = _chooser(graph, _bet(first, scope) if serves != scope else None, settings)
+    chooser = Chooser(Bet(*first.in_joint_graph(scope)) if serves != scope else None, settings.private)
     shapes, _, examples = graph.examples(inputs, sizes)
     wrapped = [slot for slot, type_ in scope.tangent_types if not isinstance(type_, subclasses.Batched)]
     with settings.compiling(shapes, "plan"), settings.as_in_the_forward():
@@ -61,13 +61,3 @@ def later_plan(
 
 def _saved_names(plan: Plan) -> list[str]:
     return [plan.traced.backward.inputs[arg].name for arg in plan.args.saved]
-
-
-def _chooser(graph: RegionGraph, bet: Bet | None, settings: Settings) -> Chooser:
-    return Chooser(bet, tuple(graph.cloned), len(graph), settings.users_outputs)
-
-
-def _bet(first: Plan, scope: Scope) -> Bet:
-    defined = [arg for arg, slot in first.tangent_slots.items() if scope.defined_tangents >> slot & 1]
-    needed = [outputs for index, outputs in first.gradient_outputs.items() if scope.needed_grads >> index & 1]
-    return Bet(mask_of(map(first.args.tangents.index, defined)), mask_of(each for part in needed for each in part))

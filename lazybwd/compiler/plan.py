@@ -4,18 +4,16 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch.fx import Node
-
 from lazybwd._torch.aot.capture import CompiledForward
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses, thread_state
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import spec
-from lazybwd._torch.fx.shapes import ScalarSpec, TensorSpec
+from lazybwd._torch.fx.graphs import RECOMPUTED_FROM
+from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
 from lazybwd.compiler.saved_aliases import SavedAliases
-from lazybwd.core.signature import ALL, ArgIndex, SavedIndex, Scope, Watch
+from lazybwd.core.signature import ALL, ArgIndex, SavedIndex, Scope, Watch, bits, mask_of
+from lazybwd.cut.exposure import Source
 from lazybwd.passes import watched_outputs
 from lazybwd.passes.prune import Pruned, is_known_scalar, prune
 from lazybwd.passes.reach import Reach
@@ -70,6 +68,11 @@ class Plan:
         ranges = map(subclasses.flat_range, self.subclass_gradients) if self.subclass_gradients else None
         self.gradient_outputs = dict(enumerate(ranges or (range(i, i + 1) for i in range(count))))
         """For each input, the backward's outputs that make up its gradient."""
+        placeholders = traced.backward.inputs
+        marks = (placeholders[arg].meta.get(RECOMPUTED_FROM) for arg in self.args.saved)
+        self.sources: dict[SavedIndex, Source] = {SavedIndex(i): mark for i, mark in enumerate(marks) if mark}
+        """The saved inputs and outputs from which the backward runs a part of the forward again."""
+        self.sources_beyond_eager = functools.lru_cache(_PRUNED_GRAPHS)(self._sources_beyond_eager)
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
     def watching(self, watch: Watch) -> "Plan":
@@ -99,19 +102,22 @@ class Plan:
         is_size = functools.partial(is_known_scalar, symbols=set(self.args.symbols.symbols))
         return Reach(self.backward, self.tangent_slots, self.gradient_outputs, is_size)
 
-    @functools.cached_property
-    def recomputes_from(self) -> list[SavedIndex]:
-        """The saved inputs and outputs from which the backward recomputes something."""
+    def in_joint_graph(self, scope: Scope) -> tuple[int, int]:
+        """The scope's tangents and gradients, each as a mask of the joint graph's own, which has a subclass's parts."""
+        defined = [arg for arg, slot in self.tangent_slots.items() if scope.defined_tangents >> slot & 1]
+        needed = [outputs for index, outputs in self.gradient_outputs.items() if scope.needed_grads >> index & 1]
+        return mask_of(map(self.args.tangents.index, defined)), mask_of(each for part in needed for each in part)
 
-        def feeds_recomputation(node: Node) -> bool:
-            users = (user for user in node.users if user.op == "call_function" and not self.reach.tangents[user])
-            return any(
-                feeds_recomputation(user) if operators.shares_memory(user) else not isinstance(spec(user), ScalarSpec)
-                for user in users
-            )
+    def _sources_beyond_eager(self, scope: Scope) -> list[SavedIndex]:
+        """The `sources` from which the backward for `scope` recomputes where a change would not reach eager's so."""
+        (tangents, gradients), read = self.in_joint_graph(scope), self.saved_read_for(scope)
+        is_lost, stops_early = not self.scope.covers(scope), bool(scope.watch and scope.watch.asked)
 
-        inputs = self.backward.inputs
-        return [index for index in self.aliases.exposed if feeds_recomputation(inputs[self.args.saved[index]])]
+        def is_beyond(source: Source) -> bool:
+            by_eager = (source.read_by_eager[tangent] for tangent in bits(tangents, len(source.read_by_eager)))
+            return stops_early or (is_lost and source.for_a_lost_bet) or not any(each & gradients for each in by_eager)
+
+        return [index for index, source in self.sources.items() if read >> index & 1 and is_beyond(source)]
 
     def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> Results:
         outputs, scalars, saved = self.traced.run_forward(ctx, inputs)

@@ -28,7 +28,6 @@ class RegionGraph:
         self._specs = [None if index in special else spec_of(value) for index, value in enumerate(examples)]
         self._requires_grad = {index for index in self.tensors if examples[index].requires_grad}
         self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
-        self.cloned = frame.cloned_inputs(module)
         self.functions = [function for function, _ in functions.calls_in(module) if function]
         self.why_only_first_order = as_eager.why_only_first_order(module)
         self.symbols = SymbolTable(self._specs)

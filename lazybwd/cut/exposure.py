@@ -1,41 +1,55 @@
 """The memory that the user can change between a forward and its backward, and the copies that make that harmless.
 
 Inputs and outputs are exposed. A write through `.data`, NumPy or a fused optimiser moves no version, so no check would
-notice it. The backward of a tangent may therefore read exposed memory only where eager's or stock's would, and reads a
-copy elsewhere. The copy is made inside the forward, where Inductor fuses it.
+notice it. The backward of a tangent may therefore read exposed memory only where eager's would, and reads a copy
+elsewhere. The copy is made inside the forward, where Inductor fuses it.
+
+From a large tensor that eager reads, the backward may also recompute values that eager has saved. Those are marked, so
+that a backward for which eager would not have read them can check them.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
-from typing import Any
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
+from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.fx import operators
-from lazybwd.cut.joint_graph import JointGraph
+from lazybwd._torch.fx.graphs import RECOMPUTED_FROM
+from lazybwd.cut.joint_graph import JointGraph, Uses
 
 aten = torch.ops.aten
 
 SMALL_BYTES = 32 * 1024
-"""A bias, a gain or a statistic. Copying one costs next to nothing, so not even stock's read of it is relied on."""
+"""A bias, a gain or a statistic. Copying one costs next to nothing, so nothing is recomputed from the user's own."""
 
 
-def _exposed(joint: JointGraph) -> dict[Hashable, Node]:
+class Source(NamedTuple):
+    """The mark of a large input or output that is saved where it lies, and from which the backward recomputes."""
+
+    read_by_eager: tuple[int, ...]
+    """For each of the joint graph's tangents, a bit for each gradient for which eager's backward reads it."""
+    for_a_lost_bet: bool
+    """Whether more is recomputed from it than stock would."""
+
+
+def _exposed(joint: JointGraph, outputs: Sequence[Any]) -> dict[Hashable, Node]:
     """Each base, under a key that Inductor's passes do not change. It may compute an input's new value in place."""
     found: dict[Hashable, Any] = {("input", index): node for index, node in enumerate(joint.inputs)}
-    found |= {("output", index): node for index, node in enumerate(joint.outputs) if isinstance(node, Node)}
+    found |= {("output", index): node for index, node in enumerate(outputs) if isinstance(node, Node)}
     for write in joint.graph.find_nodes(op="call_function", target=aten.copy_.default):
         if write.args[0] in joint.inputs and write not in joint.backward_only:
             found["new value", joint.inputs.index(write.args[0])] = write.args[1]
     return {key: operators.base_of(node) for key, node in found.items()}
 
 
-def _reads(readers: dict[Node, int]) -> dict[Node, int]:
-    """For each base, a bit for each tangent whose backward reads its values."""
-    masks: dict[Node, int] = defaultdict(int)
+def _reads(readers: dict[Node, Uses]) -> dict[Node, Uses]:
+    """For each base, the uses for which the backward reads its values."""
+    masks: dict[Node, Uses] = defaultdict(int)
     for node, mask in readers.items():
         if _reads_values(node):
             for source in node.all_input_nodes:
@@ -47,12 +61,12 @@ def _reads_values(node: Node) -> bool:
     return not (operators.shares_memory(node) or cutting.is_size(node))
 
 
-def eager_reads(traced: Graph) -> dict[Hashable, int]:
+def eager_reads(traced: Graph) -> dict[Hashable, Uses]:
     """What eager's backward reads, by `_exposed`'s keys. Call this before any pass has merged or dropped a node."""
-    joint = JointGraph(traced, len(traced.output_node().args[0]))  # type: ignore[arg-type]
+    joint = JointGraph(traced, 0)  # Which results are gradients is not known yet. No tangent reaches the others.
     late = [node for node in traced.nodes if cutting.is_from_backward(node) or _stays_in_its_checkpoint(node)]
     reads = _reads(joint.readers({*late, *filter(operators.shares_memory, traced.nodes)}))
-    return {key: reads[base] for key, base in _exposed(joint).items()}
+    return {key: reads[base] for key, base in _exposed(joint, joint.gradients).items()}
 
 
 def _stays_in_its_checkpoint(node: Node) -> bool:
@@ -63,21 +77,17 @@ def _stays_in_its_checkpoint(node: Node) -> bool:
 
 class Exposure:
     def __init__(
-        self, joint: JointGraph, inputs: Inputs, eager: dict[Hashable, int], stock: set[Node], num_strict: int | None
+        self, joint: JointGraph, inputs: Inputs, eager: dict[Hashable, Uses], stock: set[Node], private: Private
     ) -> None:
-        """`stock` is what stock would save. For `num_strict`, see `Settings.users_outputs`."""
-        self._joint, self._recomputed_by_stock, exposed = joint, joint.recomputed(stock), _exposed(joint)
-        self._eager: dict[Node, int] = dict.fromkeys(exposed.values(), 0)
-        for key, base in exposed.items():
-            self._eager[base] |= eager.get(key, 0)
-        self._stock = _reads(joint.readers(self._recomputed_by_stock))
+        """`stock` is what stock would save."""
+        self._joint, self._recomputed_by_stock = joint, joint.recomputed(stock)
+        self._eager: dict[Node, Uses] = defaultdict(int)
+        hidden = {*(("input", index) for index in private.inputs), *(("output", index) for index in private.outputs)}
+        for key, base in _exposed(joint, joint.outputs).items():
+            if key not in hidden:
+                self._eager[base] |= eager.get(key, 0)
         self._mutated = {joint.inputs[index] for index in inputs.mutated}
         self._parameters = {joint.inputs[index] for index in inputs.parameters}
-        if any(map(self._stock.get, self._mutated)):
-            self._stock.clear()  # Stock would read what the forward has overwritten, so its reads set no precedent.
-        self._eager_only = {joint.inputs[index] for index in inputs.cloned}
-        if num_strict is not None:
-            self._eager_only |= {*joint.inputs, *(exposed.get(("output", index)) for index in range(num_strict))}
         # What the backward writes to must stay the user's own, and a GPU's kernels take a CPU's scalars by value.
         written = {node.args[0] for node in joint.backward_only if node.target is aten.copy_.default}
         values = {base: cutting.example(base) for base in self._eager}
@@ -95,26 +105,53 @@ class Exposure:
     def bytes_held(self, saved: Collection[Node]) -> int:
         return sum(map(cutting.nbytes, set(map(operators.base_of, saved)) - self._parameters))
 
-    def needs_a_copy(self, value: Node, tangents: int, is_new: bool) -> bool:
-        """For the backward of `tangents` to read it. `is_new` says that stock's backward does not run the reader."""
+    def needs_a_copy(self, value: Node, uses: Uses, recomputes: bool) -> bool:
+        """For the backward to read it for `uses`. `recomputes` says that the reader is a part of the forward."""
         base = operators.base_of(value)
         if base not in self._copyable:
             return False
-        small = _is_small(value) or _is_small(base)
-        if base in self._mutated or (small and is_new):
+        if base in self._mutated or (recomputes and (_is_small(value) or _is_small(base))):
             return True
-        allowed = self._eager[base] | (0 if small or base in self._eager_only else self._stock[base])
-        return bool(tangents & ~allowed)
+        return bool(uses & ~self._joint.with_every_gradient(self._eager[base]))
+
+    def _exposed_reads(self, saved: set[Node]) -> Iterator[tuple[Node, Node, Uses]]:
+        """Each exposed value that the backward reads, with its reader and that reader's uses."""
+        joint = self._joint
+        for reader, uses in joint.readers(joint.recomputed(saved)).items():
+            for value in reader.all_input_nodes if _reads_values(reader) else ():
+                if value not in joint.backward_only and operators.base_of(value) in self._copyable:
+                    yield value, reader, uses
+
+    def _recomputes(self, reader: Node, value: Node, uses: Uses) -> bool:
+        """Whether it runs a part of the forward again that eager does not. Eager's checkpoints recompute too."""
+        if reader in self._joint.backward_only or cutting.is_from_backward(reader):
+            return False
+        return not cutting.is_checkpointed(reader) or bool(uses & ~self._eager[operators.base_of(value)])
 
     def _unsafe_reads(self, saved: set[Node]) -> dict[Node, list[tuple[Node, Node]]]:
         """For each base, its values that need a copy, each with its reader."""
-        joint, reads = self._joint, defaultdict[Node, list[tuple[Node, Node]]](list)
-        for reader, tangents in joint.readers(joint.recomputed(saved)).items():
-            is_new = reader not in joint.backward_only and reader not in self._recomputed_by_stock
-            for value in reader.all_input_nodes if _reads_values(reader) else ():
-                if value not in joint.backward_only and self.needs_a_copy(value, tangents, is_new):
-                    reads[operators.base_of(value)].append((value, reader))
+        reads = defaultdict[Node, list[tuple[Node, Node]]](list)
+        for value, reader, uses in self._exposed_reads(saved):
+            if self.needs_a_copy(value, uses, self._recomputes(reader, value, uses)):
+                reads[operators.base_of(value)].append((value, reader))
         return reads
+
+    def large_and_unsafe(self, saved: set[Node]) -> set[Node]:
+        """Those of `saved` that would take a large copy."""
+        unsafe = self._unsafe_reads(saved).items()
+        bases = {base for base, pairs in unsafe if not all(map(_is_small, _to_copy(base, pairs)))}
+        return {node for node in saved if operators.base_of(node) in bases}
+
+    def mark_sources(self, saved: set[Node]) -> None:
+        """Marks the exposed values from which the backward recomputes. Call this once the copies are in the graph."""
+        for_a_lost_bet = defaultdict[Node, bool](bool)
+        for value, reader, uses in self._exposed_reads(saved):
+            if self._recomputes(reader, value, uses):
+                for_a_lost_bet[operators.base_of(value)] |= reader not in self._recomputed_by_stock
+        for node in saved:
+            if (base := operators.base_of(node)) in for_a_lost_bet:
+                read_by_eager = self._joint.gradients_by_tangent(self._eager[base])
+                node.meta[RECOMPUTED_FROM] = Source(read_by_eager, for_a_lost_bet[base])
 
     def bytes_copied(self, saved: set[Node]) -> int:
         return sum(cutting.nbytes(node) for read in self._unsafe_reads(saved).items() for node in _to_copy(*read))

@@ -6,8 +6,11 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from lazybwd._torch.aot import cutting
-from lazybwd.core.signature import ALL
+from lazybwd.core.signature import bits, mask_of
 from lazybwd.passes.reach import tangent_masks
+
+Uses = int
+"""A set of pairs of a tangent and a gradient, as a bit mask. Each tangent has a run of bits, one for each result."""
 
 
 class JointGraph:
@@ -20,6 +23,8 @@ class JointGraph:
         """For each node, a bit for each tangent that reaches it."""
         returned: Any = graph.output_node().args[0]
         self.outputs, self.gradients = returned[:num_outputs], returned[num_outputs:]
+        self._num_tangents, self._results = len(tangents), returned
+        self._every_result = (1 << len(returned)) - 1
         self.backward_only = set(tangents)
         for node in graph.nodes:
             if node.op == "call_function" and (
@@ -39,15 +44,37 @@ class JointGraph:
         """What the backward computes although no tangent leads to it."""
         return ancestors(self.needed(), saved)
 
-    def readers(self, recomputed: Collection[Node]) -> dict[Node, int]:
-        """For each node that a backward runs, a bit for each tangent that makes it run. `recomputed` are among them."""
-        masks, returned = dict[Node, int](), self.needed_by((), self.gradients)
+    def readers(self, recomputed: Collection[Node]) -> dict[Node, Uses]:
+        """For each node that a backward runs, the uses that make it run. `recomputed` are among them."""
+        uses, feeds = dict[Node, Uses](), dict.fromkeys(self.graph.nodes, 0)
+        for position, result in list(enumerate(self._results))[len(self.outputs) :]:
+            if isinstance(result, Node):
+                feeds[result] |= 1 << position
         for node in reversed(self.graph.nodes):
-            if node in self.backward_only or node in recomputed:
-                masks[node] = self.tangents.get(node) or (ALL if node in returned else 0)
-                for user in () if masks[node] else node.users:
-                    masks[node] |= masks.get(user, 0)
-        return masks
+            if node not in self.backward_only and node not in recomputed:
+                continue
+            if tangents := self.tangents.get(node):
+                for user in node.users:
+                    feeds[node] |= feeds[user]
+                uses[node] = self._pairs(tangents, feeds[node] or self._every_result)  # An effect feeds none.
+            else:
+                uses[node] = self._pairs((1 << self._num_tangents) - 1, feeds[node])
+                for user in node.users:
+                    uses[node] |= uses.get(user, 0)
+        return uses
+
+    def _pairs(self, tangents: int, results: int) -> Uses:
+        return sum(results << tangent * len(self._results) for tangent in bits(tangents, self._num_tangents))
+
+    def gradients_by_tangent(self, uses: Uses) -> tuple[int, ...]:
+        """For each tangent, a bit for each of `gradients` that it is paired with."""
+        runs = (uses >> tangent * len(self._results) & self._every_result for tangent in range(self._num_tangents))
+        return tuple(run >> len(self.outputs) for run in runs)
+
+    def with_every_gradient(self, uses: Uses) -> Uses:
+        """All the uses that have the same tangents."""
+        tangents = mask_of(tangent for tangent, gradients in enumerate(self.gradients_by_tangent(uses)) if gradients)
+        return self._pairs(tangents, self._every_result)
 
 
 def ancestors(nodes: Iterable[Node], without: Container[Node] = ()) -> set[Node]:

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
+from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.fx import operators
 from lazybwd.cut import exposure
 from lazybwd.cut.exposure import Exposure
@@ -29,28 +30,39 @@ class Bet(NamedTuple):
 @dataclass(frozen=True)
 class Chooser:
     bet: Bet | None
-    cloned: tuple[int, ...]
-    """The inputs that the user's code clones."""
-    num_inputs: int
-    users_outputs: int | None
-    """As in `Settings`."""
+    private: Private
 
     def __call__(self, traced: Graph, metadata: Any) -> cutting.Choose:
-        inputs = Inputs.of(metadata, self.cloned, self.num_inputs)
-        return functools.partial(self._choose, inputs, exposure.eager_reads(traced))
+        return functools.partial(self._choose, Inputs.of(metadata), exposure.eager_reads(traced))
 
     def _choose(self, inputs: Inputs, eager: Any, graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:
         joint = JointGraph(graph, num_outputs)
         saved = _running_nothing_twice(joint, set(stock))
-        exposed = Exposure(joint, inputs, eager, saved, self.users_outputs)
+        exposed = Exposure(joint, inputs, eager, saved, self.private)
+        saved = _past_unsafe_values(joint, exposed, saved)
         if self.bet:
             moved = _running_nothing_twice(joint, _Move(joint, exposed, saved, self.bet).saved())
             # Without a gain the cut stays. Raising would leave nothing in the disk cache for the next process.
-            if exposed.bytes_held(moved) + exposed.bytes_copied(moved) < exposed.bytes_held(saved):
-                saved = moved
+            saved = min(saved, moved, key=lambda each: exposed.bytes_held(each) + exposed.bytes_copied(each))
         saved = exposed.with_copies(saved)
         # Two saved tensors that share memory could each be overwritten as if it were the only one.
-        return sorted(node for node in saved if saved.isdisjoint(_viewed_by(node)))
+        saved = {node for node in saved if saved.isdisjoint(_viewed_by(node))}
+        exposed.mark_sources(saved)
+        return sorted(saved)
+
+
+def _past_unsafe_values(joint: JointGraph, exposed: Exposure, stock: set[Node]) -> set[Node]:
+    """In place of a large copy it saves values that are computed from the original, if those are no larger."""
+    if not (unsafe := exposed.large_and_unsafe(stock)):
+        return stock
+
+    def cost(node: Node) -> int | None:
+        is_copied = node in unsafe or (operators.shares_memory(node) and not unsafe.isdisjoint(_viewed_by(node)))
+        is_computed = operators.fuses(node) and not (operators.shares_memory(node) or cutting.is_checkpointed(node))
+        return cutting.nbytes(node) if is_copied or (is_computed and cutting.nbytes(node)) else None
+
+    safe = stock - unsafe
+    return safe | cheapest_sources(joint.needed(), safe, unsafe, cost)
 
 
 def _viewed_by(node: Node) -> list[Node]:
@@ -134,7 +146,7 @@ class _Move:
             size = cutting.nbytes(node)
             if cutting.example(node) is None:
                 return 1 if node in self._stock or node.op == "placeholder" or cutting.is_integer(node) else None
-            if self._exposed.needs_a_copy(node, readers[node], is_new=True):
+            if self._exposed.needs_a_copy(node, readers[node], recomputes=True):
                 return size * 3 // 2
             if operators.shares_memory(node):
                 return None  # It would hold its whole base.

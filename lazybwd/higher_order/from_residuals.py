@@ -12,6 +12,7 @@ import torch
 from lazybwd._torch.aot import residuals
 from lazybwd._torch.aot.residuals import CannotCut, Cut
 from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx.graphs import module_calling
 from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec
@@ -49,8 +50,9 @@ class ResidualForm:
             used = [first.traced.slots[slot].index for slot in bits(scope.defined_tangents, len(first.traced.slots))]
             self._trace(Scope(mask_of(used), scope.needed_grads), 0, examples, shapes)
             module = module_calling(lambda *args: tuple(self._laid_out(self._cut(*args))), len(graph), len(cut.values))
+            settings = first.settings.with_private(Private(outputs=range(self._count, len(cut.values))))
             with residuals.free_to_save():
-                self._forward, _ = compile(Role.RESIDUAL_FORWARD, module, examples, first.settings)
+                self._forward, _ = compile(Role.RESIDUAL_FORWARD, module, examples, settings)
         self.accepts = graph.check(shapes)
         self._edges = [(e, i) for e, i in enumerate(graph.tensors) if i in first.traced.requires_grad]
 
@@ -115,7 +117,8 @@ class ResidualForm:
 
         def build() -> Callable[..., Any]:
             shapes, _, examples = self._graph.examples(inputs)
-            settings = self._first.settings.for_derivative()
+            saved_by_eager = Private(inputs=range(len(examples) + len(self._residuals)))
+            settings = self._first.settings.for_derivative().with_private(saved_by_eager)
             with settings.compiling(shapes, "derivative"):
                 module, fakes = self._trace(scope, needs_grad, examples, shapes)
                 with settings.as_in_the_forward(), residuals.free_to_save():

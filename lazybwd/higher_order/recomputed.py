@@ -1,9 +1,9 @@
 """A region's derivative as a function of its inputs and tangents: it runs the forward again, and then autograd."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -21,8 +21,13 @@ from lazybwd.planning.compile_budget import Role
 CompileRegion = Callable[[Role, GraphModule, Sequence[Any], Settings], tuple[Callable[..., Any], Plan | None]]
 """Takes the new region's role, graph, example inputs and settings."""
 
-Derived = tuple[list[Any], Sequence[Any]]
-"""A gradient for each input. Then the forward's results as they were computed again, if it uses a generator."""
+
+class Derived(NamedTuple):
+    gradients: list[Any]
+    results: Sequence[Any]
+    """The forward's, as they were computed again, if it uses a generator."""
+    passed: Collection[int]
+    """The outputs, by their slots and as views, that eager's backward of these gradients would pass through."""
 
 
 class RecomputedForm:
@@ -37,6 +42,7 @@ class RecomputedForm:
             view.output for n, view in first.traced.views.items() if (watch.whole | watch.asked) >> n & 1
         ]
         self._returned = self._asked or self._needed
+        self._passed: list[int] = []
         self._batched = any(isinstance(type_, subclasses.Batched) for _, type_ in scope.tangent_types)
 
     def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
@@ -65,6 +71,9 @@ class RecomputedForm:
                 gradients = engine.vjp(
                     ends, needed, tangents, batched=self._batched, create_graph=create_graph, whole=self._whole
                 )
+        users = [*(slot for slot, each in enumerate(traced.slots) if each.role == "output"), *traced.views]
+        behind = engine.edges_behind(gradients)
+        self._passed = [n for n in users if engine.edge_of(traced.tensor(n, copies, outputs)) in behind]
         # Returning them also keeps every random operator alive, and so in its place in the sequence.
         results = traced.results(copies, outputs) if traced.forward.generators else ()
         return (*gradients, *(each.detach() if isinstance(each, torch.Tensor) else None for each in results))
@@ -76,7 +85,7 @@ class RecomputedForm:
         gradients = [None] * (max(self._asked) + 1 if self._asked else len(self._graph))
         for index, gradient in zip(self._returned, found):
             gradients[index] = gradient
-        return gradients, results
+        return Derived(gradients, results, self._passed)
 
     def compiled(
         self, inputs: Sequence[Any], tangents: Sequence[Any], compile_region: CompileRegion

@@ -1,6 +1,5 @@
 """A region's plans, each in its dispatcher: which runs the next forward or a replay, and when another is compiled."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,19 +104,11 @@ class Planner:
             self._record.fall_back(f"the forward saves more than the backward reads, because {cause}")
             return serving or self._active
 
-    def stop_betting(self, changed: Sequence[str]) -> None:
-        """A lost bet has to recompute from the tensors named in `changed`, which the user has overwritten."""
+    def stop_betting(self) -> None:
+        """The loop changes what a lost bet has to recompute from."""
         self._all = [each for each in self._all if not each.plan.is_bet]
         self._active, self._chosen, self._without_gain = self.first, {}, _MAX_OPTIONAL_PLANS
         self._note_for_the_next_run()
-        warnings.warn(
-            f"lazybwd, in {self._record.name} ({self._record.source}): {', '.join(changed)} has changed since the "
-            "forward, perhaps through .data, NumPy or a fused optimiser. This backward recomputes from it, so its "
-            "gradients may differ from eager's. Later forwards save what stock does. To avoid this, make the change "
-            "after the backward, or pass options={'repartition': False}.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
     def for_replay(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any]) -> Dispatcher:
         def find() -> Dispatcher | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazybwd._torch.eager import accumulators, engine, hooks, subclasses
+from lazybwd._torch.eager import accumulators, engine, hooks, muting, subclasses
 from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler import variant
 from lazybwd.compiler.staged import Late
@@ -193,7 +193,7 @@ class Additions:
         found = [self._found.pop(index) for index in indices]
         added = [each for each in found if each.leaf.input not in self._stand_ins]
         torch.autograd.graph.increment_version([each.grad for each in added])
-        hooks.note_added(each.node.variable for each in added)
+        muting.note_added(each.node.variable for each in added)
         if on_device := [each.node for each in added if not each.grad.is_cpu]:
             accumulators.follow_this_stream(on_device)
         self._record.count_added(sum(each.leaf.nbytes for each in added))

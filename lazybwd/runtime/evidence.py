@@ -10,31 +10,35 @@ from typing import Any, NamedTuple
 import torch
 
 from lazybwd._torch.eager import subclasses
+from lazybwd.core.fingerprint import fingerprint
+from lazybwd.core.signature import bits
+from lazybwd.runtime.sources import Sources
+
+Fingerprints = dict[int, list[torch.Tensor]]
+"""By a value's position, one for each of its plain tensors."""
 
 
 class Evidence(NamedTuple):
     saved: Sequence[Any] | None
-    """All that the forward saved, unless an earlier backward has freed it."""
-    saved_sums: dict[int, torch.Tensor] | None
-    output_sums: dict[int, torch.Tensor] | None
-    changed: list[str]
-    """Saved inputs and outputs that have changed. They alias the replay's own, so they would agree with them."""
+    """All that the forward saved, unless an earlier backward has freed it. Hooks may have compressed it."""
+    saved_fingerprints: Fingerprints
+    output_fingerprints: Fingerprints
+    sources: Sources | None
+    """They are the replay's own inputs, so they would agree with it whatever has happened to them."""
     through_hooks: bool
-    """Whether the saved values came back from the user's hooks, which may have compressed them."""
 
 
-def checksums(values: Sequence[Any], mask: int) -> dict[int, torch.Tensor]:
-    """For each tensor with a bit in `mask`."""
-    parts = {index: _parts(value) for index, value in enumerate(values) if mask >> index & 1}
-    return {index: _widened_sum(found[0]) for index, found in parts.items() if found}
+def fingerprints(values: Sequence[Any], mask: int) -> Fingerprints:
+    """For each value with a bit in `mask`."""
+    return {index: list(map(fingerprint, _parts(values[index]))) for index in bits(mask, len(values))}
+
+
+def has_fingerprints(value: Any, expected: list[torch.Tensor]) -> bool:
+    return all(map(torch.equal, map(fingerprint, _parts(value)), expected))
 
 
 def _parts(value: Any) -> list[torch.Tensor]:
     return [part.detach() for part in subclasses.plain_parts([value])]
-
-
-def _widened_sum(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.sum(dtype=torch.float32 if tensor.element_size() < 4 else None)
 
 
 def rounding(values: Sequence[Any]) -> float:
@@ -56,14 +60,6 @@ def _agree(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
         return bool((first != second).sum() <= tolerance * first.numel())
     first, second = _finite(first), _finite(second)
     return bool((first - second).norm() <= tolerance * first.norm())
-
-
-def has_sum(value: Any, expected: torch.Tensor, tolerance: float) -> bool:
-    (part, *_), found = _parts(value), checksums([value], 1)[0]
-    if torch.equal(found, expected):
-        return True
-    found, expected = _finite(found), _finite(expected)
-    return bool((found - expected).abs() <= tolerance * (_finite(part).norm() + expected.abs() / 64))
 
 
 def _finite(tensor: torch.Tensor) -> torch.Tensor:

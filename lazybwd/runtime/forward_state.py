@@ -10,16 +10,16 @@ import torch
 from lazybwd._torch.eager import compiling, cudagraphs, engine, streams
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
-from lazybwd.compiler.staged import now
+from lazybwd.compiler.staged import Late, now
 from lazybwd.core.activity import Kind
 from lazybwd.core.restride import restrided
 from lazybwd.core.signature import ALL, SavedIndex, Scope, bits, mask_of
 from lazybwd.dispatch import Dispatcher
 from lazybwd.runtime import late_saved
-from lazybwd.runtime.evidence import Evidence, checksums
+from lazybwd.runtime.evidence import Evidence, Fingerprints, fingerprints
 from lazybwd.runtime.leftovers import Held, Leftovers
 from lazybwd.runtime.replay_inputs import ReplayInputs
-from lazybwd.runtime.samples import Samples
+from lazybwd.runtime.sources import CHANGED, Sources
 from lazybwd.runtime.stage_chain import Chain
 from lazybwd.runtime.state import RegionState
 
@@ -30,13 +30,14 @@ Start = tuple[RegionState, Dispatcher, ReplayInputs, list[torch.Tensor], Chain |
 class ForwardState:
     """It lives on `ctx`. Autograd holds the plan's checked tensors, their version sentinels, and then the inputs."""
 
-    started = was_watched = False
+    started = was_watched = _has_a_derivative = False
     finished_backwards: tuple[Scope, ...] = ()
     """Those that ran without `retain_graph`."""
     freed_in_step = 0
     _leftovers: Leftovers | None = None
-    _saved_sums: dict[int, torch.Tensor] | None = None
-    _samples: Samples | None = None
+    _saved_fingerprints: Fingerprints | None = None
+    _output_fingerprints: Fingerprints | None = None
+    _sources: Sources | None = None
     _unpacked: list[torch.Tensor] | None = None
 
     def __init__(self, ctx: Any, start: Start, results: Results, graphed: Graphed | None) -> None:
@@ -45,11 +46,11 @@ class ForwardState:
         self._graphed, info = graphed, self.region.info
         self.streams = streams.current() if streams.TABLE else []
         self._in_first_step = self.region.retention.before_first_backward
-        self._outputs = info.has_independent_outputs and [weakref.ref(outputs[p]) for p in info.tangent_positions]
+        self.outputs = list(map(weakref.ref, map(outputs.__getitem__, info.tangent_positions)))
+        """By their slots."""
         plan, hooked = self.dispatcher.plan, engine.saved_tensor_hooks()
-        # Other plans do not save for every output, so only the outputs themselves can show that a replay went astray.
-        is_whole = info.first.has_backward and not plan.serves.tangent_types
-        self._output_sums = None if is_whole else checksums(outputs, ALL)
+        if hooked or plan.sources or self.inputs.serve_any_backward:
+            self._take_fingerprints(outputs, saved, bool(hooked))
 
         tensors, self._unchecked = saved[: plan.args.num_checked], saved[plan.args.num_checked :]
         self._aliased: Sequence[SavedIndex] = ()
@@ -61,8 +62,6 @@ class ForwardState:
         ctx.to_save = (*tensors, *inputs_to_save)
         self._versions: Any = None if hooked else engine.versions(tensors)
         self._strides = [None if t.is_nested else t.stride() for t in ctx.to_save] if hooked else None
-        if (plan.is_bet or self.region.retention.saw_replay) and not (hooked or graphed) and plan.recomputes_from:
-            self._samples = Samples(saved, plan.recomputes_from)
         self.region.record.activity.note(Kind.PLAN, self.dispatcher.record.cost, self.metadata.symbols)
         # DDP's splitter runs each part once on fake tensors, which hold nothing.
         if (record := self.dispatcher.record).forwards or not compiling.is_on_fake_tensors():
@@ -71,15 +70,30 @@ class ForwardState:
             stock_saves = self.region.planner.stock_saves
             self.dispatcher.measure(saved[: plan.args.num_checked], arguments, self.metadata, stock_saves)
 
+    def _take_fingerprints(self, outputs: Sequence[Any], saved: Sequence[Any], is_hooked: bool) -> None:
+        info, plan = self.region.info, self.dispatcher.plan
+        if plan.sources and not compiling.is_on_fake_tensors():
+            self._sources = Sources(plan, saved, self.region.retention.expects_a_check)
+        # Such a plan does not save for every output, so only the outputs can show that a replay drew other numbers.
+        if self.inputs.serve_any_backward and info.generators:
+            self._output_fingerprints = fingerprints(outputs, ALL)
+        may_replay = self.inputs.expect_a_replay or info.has_independent_outputs
+        if is_hooked and may_replay and not engine.is_checkpointing():  # The hooks may give back other values.
+            self._saved_fingerprints = fingerprints(saved, ALL)
+
     def next_functions(self, ctx: Any) -> Sequence[Any]:
         """The edges to the inputs' own nodes."""
         return self.chain.next_functions(ctx) if self.chain else ctx.next_functions
 
     def on_outputs_replaced(self, outputs: Sequence[Any]) -> None:
-        self._outputs = self._outputs and [weakref.ref(outputs[p]) for p in self.region.info.tangent_positions]
+        self.outputs = [weakref.ref(outputs[p]) for p in self.region.info.tangent_positions]
 
     def on_watched(self) -> None:
         self.was_watched = True
+
+    def on_derivative_linked(self) -> None:
+        """That derivative's backward will visit this node, perhaps with no tangent, and must leave the others' work."""
+        self._has_a_derivative = True
 
     def on_first_backward(self, create_graph: bool) -> None:
         self.started, region = True, self.region
@@ -115,7 +129,9 @@ class ForwardState:
         region = self.region
         if region.retention.expects_a_split:
             return self.available if region.info.leaves_work(scope, self.finished_backwards) else 0
-        if not self._outputs or region.info.cudagraphs or not self.dispatcher.plan.serves.covers(Scope()):
+        if not region.info.has_independent_outputs or region.info.cudagraphs:
+            return 0
+        if not self.dispatcher.plan.serves.covers(Scope()):
             return 0
         return self.available & self.dispatcher.plan.saved_read_for(Scope(sum(1 << s for s in self._waiting(scope))))
 
@@ -123,11 +139,12 @@ class ForwardState:
         done = scope.defined_tangents
         for earlier in self.finished_backwards:
             done |= earlier.defined_tangents
-        return self.region.info.independent_of(done) if self._outputs and done else 0
+        info = self.region.info
+        return info.independent_of(done) if info.has_independent_outputs and (done or self._has_a_derivative) else 0
 
     def _waiting(self, scope: Scope) -> dict[int, torch.Tensor]:
         """By their slots, the outputs that the user still has, and that eager could take a backward of next."""
-        slots, references = self._independent_of(scope), self._outputs or ()
+        slots, references = self._independent_of(scope), self.outputs
         return {slot: output for slot in bits(slots, len(references)) if (output := references[slot]()) is not None}
 
     def take_saved(
@@ -138,46 +155,44 @@ class ForwardState:
         For a backward `in_stages`, some of them are `Late`.
         """
         count, is_packed = self.dispatcher.plan.args.num_checked, self._versions is None
-        stays_packed = in_stages and is_packed and not (hold or self.finished_backwards or self._unpacked)
+        to_check = self._sources and self.dispatcher.plan.sources_beyond_eager(scope)
+        stays_packed = in_stages and is_packed and not (hold or to_check or self.finished_backwards or self._unpacked)
         tensors: list[Any]
         if stays_packed:
-            tensors, unchecked = late_saved.unpacked_when_read(ctx, self._strides, self._on_unpacked), self._unchecked
+            tensors, unchecked = late_saved.unpacked_when_read(ctx, self._strides), self._unchecked
         else:
             tensors, unchecked = self._unpack(ctx, reads) if reads or hold else ([], self._unchecked)
         saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
-        is_lost_bet = self._samples and not self.dispatcher.plan.scope.covers(scope)
-        if is_lost_bet and (changed := self._changed(saved, scope, mask_of(reads))):
-            self.region.planner.stop_betting(changed)
+        if self._sources and to_check:
+            self._check_sources(self._sources, saved, set(reads).intersection(to_check))
         if not retained:
-            self._release(ctx, scope, hold, tensors, unchecked, reads)
+            self._release(ctx, scope, hold, tensors, unchecked)
         if in_stages and not is_packed and tensors:
             late_saved.check_when_read(saved, zip(self._indices(), tensors), self.dispatcher.plan.aliases.exposed)
         return saved
 
-    def _on_unpacked(self, index: int, tensor: torch.Tensor) -> None:
-        """What was still packed when the backward began could not be summed then."""
-        plan = self.dispatcher.plan
-        is_computed = index < plan.args.num_checked and plan.args.saved[index] not in plan.inputs_by_arg
-        if is_computed and self._in_first_step and self._saved_sums is not None:
-            self._saved_sums.update(zip([index], checksums([tensor], 1).values()))
-
-    def _changed(self, saved: Sequence[Any], scope: Scope, among: int = ALL) -> list[str]:
-        """The names of what has silently changed, among the tensors that the backward for `scope` recomputes from."""
-        if not self._samples or cudagraphs.is_capturing():
-            return []
-        plan = self.dispatcher.plan
-        names = {alias: plan.input_names[index] for alias, index in plan.aliases.inputs}
-        changed = self._samples.changed(saved, plan.saved_read_for(scope) & among)
-        return [names.get(index, "an output") for index in changed]
+    def _check_sources(self, sources: Sources, saved: Sequence[Any], among: Iterable[SavedIndex]) -> None:
+        self.region.retention.on_sources_checked()
+        if not (changed := sources.changed(saved, among)):
+            return
+        record, way_out = self.region.record, "Make that change after the backward"
+        if self.dispatcher.plan.is_bet:
+            self.region.planner.stop_betting()
+            way_out += ", or pass options={'repartition': False}"
+        raise RuntimeError(
+            f"lazybwd cannot give eager's gradients for {record.name} ({record.source}): {', '.join(changed)} "
+            f"{CHANGED}, and this backward recomputes from it what eager would have saved. {way_out}."
+        )
 
     def release_unread(self, ctx: Any, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""
         if not (engine.graph_is_retained() or (scope.watch and scope.watch.asked)):
-            held = self._leftovers and self._leftovers.get()
-            hold, tensors, unchecked = (self.to_hold_after(scope), *held[1:]) if held else (0, [], [])
-            self._release(ctx, scope, hold, tensors, unchecked, ())
+            # Unpacking under hooks might fetch or recompute them all, for a backward that may never come.
+            is_at_hand = self.available and (self._versions is not None or self._unpacked or self.finished_backwards)
+            tensors, unchecked = self._unpack(ctx, ()) if is_at_hand else ([], [])
+            self._release(ctx, scope, self.to_hold_after(scope) if is_at_hand else 0, tensors, unchecked)
 
     @contextlib.contextmanager
     def unpacking_once(self, ctx: Any) -> Iterator[None]:
@@ -198,8 +213,8 @@ class ForwardState:
         inputs = self.inputs.restore(tensors[self._inputs_start :], self.region.info.inputs_read_for(scope))
         saved = [*tensors[: plan.args.num_checked], *unchecked] if available == ALL else None
         self.before_reading([*inputs, *(saved or ())])
-        changed = self._changed(saved, scope) if saved else []
-        return inputs, Evidence(saved, self._saved_sums, self._output_sums, changed, self._versions is None)
+        of_saved, of_outputs = self._saved_fingerprints or {}, self._output_fingerprints or {}
+        return inputs, Evidence(saved, of_saved, of_outputs, self._sources, self._versions is None)
 
     def before_reading(self, values: Iterable[Any]) -> None:
         """Tells CUDA graphs that a backward begins, and raises if they have overwritten any of `values`."""
@@ -238,34 +253,35 @@ class ForwardState:
         """For each checked tensor and each sentinel, the saved value that it stands for."""
         return [*range(self.dispatcher.plan.args.num_checked), *self._aliased]
 
-    def _release(
-        self, ctx: Any, scope: Scope, hold: int, tensors: list[Any], unchecked: list[Any], reads: Sequence[SavedIndex]
-    ) -> None:
+    def _release(self, ctx: Any, scope: Scope, hold: int, tensors: list[Any], unchecked: list[Any]) -> None:
         """Frees what a backward without `retain_graph` frees, except what may be needed if it was only a part."""
         info = self.region.info
         if scope is not info.full_scope and info.leaves_work(scope, self.finished_backwards):
-            self._leave(scope, Held(hold, tensors, unchecked), reads)
-        elif self.finished_backwards or self._samples or self._output_sums or self.inputs.holds_memory:
+            self._leave(scope, Held(hold, tensors, unchecked))
+        elif self.finished_backwards or self._sources or self._saved_fingerprints or self.inputs.holds_memory:
             self.let_go()
         if self._unchecked:
             self._unchecked = [None] * len(self._unchecked)
         self.finished_backwards += (scope,)
         engine.free_saved_tensors(ctx)
 
-    def _leave(self, scope: Scope, saved: Held, reads: Sequence[SavedIndex]) -> None:
+    def _leave(self, scope: Scope, saved: Held) -> None:
         retention, plan, (mask, tensors, unchecked) = self.region.retention, self.dispatcher.plan, saved
-        hold_inputs, prepare = retention.on_work_left(self, self._in_first_step, bool(self._independent_of(scope)))
+        independent = self._independent_of(scope)
+        hold_inputs, prepare = retention.on_work_left(self, self._in_first_step, bool(independent))
         if hold_inputs:
             self.inputs.hold(list(map(now, tensors[self._inputs_start :])))
         else:
-            self.inputs.release(keep_rng=prepare)
+            self.inputs.release(may_replay=prepare)
         if not self.finished_backwards:
             self.freed_in_step = retention.step
-            if prepare and tensors and mask != ALL and not cudagraphs.is_capturing():
-                # After the first step, summing what this backward reads as well would cost too much.
-                skipped = {index for index, _ in plan.aliases.inputs}.union(() if self._in_first_step else reads)
+            if prepare and mask != ALL and not (self._saved_fingerprints or cudagraphs.is_capturing()):
+                # Unless a replay is expected, only what eager could still read is worth a pass over it.
+                wanted = ALL if hold_inputs else plan.saved_read_for(Scope(independent))
+                wanted &= ~mask_of(index for index, _ in plan.aliases.inputs)
                 values = [*tensors[: plan.args.num_checked], *unchecked]
-                self._saved_sums = checksums(values, ~sum(1 << index for index in skipped))
+                at_hand = mask_of(index for index, each in enumerate(values) if type(each) is not Late)
+                self._saved_fingerprints = fingerprints(values, wanted & at_hand)
         self._leftovers = None
         if mask:
             # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
@@ -273,10 +289,10 @@ class ForwardState:
             unchecked = [each if mask >> i & 1 else None for i, each in enumerate(unchecked, plan.args.num_checked)]
             outputs = None if retention.expects_a_split else list(self._waiting(scope).values())
             self._leftovers = Leftovers(Held(mask, tensors, unchecked), outputs)
-        else:
-            self._samples = None
+        elif not prepare:
+            self._sources = self._saved_fingerprints = self._output_fingerprints = None
 
     def let_go(self) -> None:
         """No further backward is expected."""
-        self._leftovers = self._saved_sums = self._output_sums = self._samples = None
+        self._leftovers = self._sources = self._saved_fingerprints = self._output_fingerprints = None
         self.inputs.release()

@@ -1,7 +1,7 @@
 """What becomes of an input that gets no gradient.
 
-Eager never reaches such an input. Behind a region the engine still does, and would call the hooks on its way with None.
-A leaf's hooks are muted, so the leaf is left alone. A hook on a computed tensor or on its node gets stock's zeros.
+Eager never reaches such an input. Behind a region the engine still does, and would call the hooks on its way with None,
+and the custom Functions with zeros. Both are muted, so the leaves behind them are left alone.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.eager import engine, hooks
+from lazybwd._torch.eager import engine, hooks, muting
 from lazybwd.runtime.forward_state import ForwardState
 
 
@@ -30,8 +30,7 @@ def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients
     if not missing:
         return gradients
     gradients, edges = list(gradients), forward.next_functions(ctx)
-    always = region.options.unused_gradients == "zeros"
-    verdicts, zeros = engine.backward_memo(), list[int]()
+    zeros = list[int]()
     for edge, index in missing:
         node, output = edges[edge]
         if node is None:
@@ -39,12 +38,14 @@ def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients
         tensor = None if index in region.info.mutated else inputs.alive(index)
         if not isinstance(tensor, torch.Tensor):
             tensor = None
-        hooked = index in inputs.hooked or (
-            tensor is not None and not tensor.is_leaf and hooks.has_gradient_hook(tensor)
-        )
-        if always or hooked or _leads_to_a_hook(node, type(ctx), verdicts):
+        if region.options.unused_gradients == "zeros":
             gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
             zeros.append(index)
+            continue
+        hooked = inputs.hooks if tensor is None else hooks.of_tensors({index: tensor}, [index])
+        if index in hooked and type(node) is not engine.Accumulator:
+            muting.mute_tensor(hooked[index])
+        _mute_upstream(node, type(ctx))
     if zeros:
         plan = forward.dispatcher.plan
         size = sum(
@@ -54,25 +55,17 @@ def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients
     return gradients
 
 
-def _leads_to_a_hook(start: Any, ours: type, verdicts: dict[Any, bool]) -> bool:
-    """Whether a node upstream has a hook that needs zeros. The leaves that it meets on the way are muted.
+def _mute_upstream(start: Any, ours: type) -> None:
+    """A backward enters each node once. Another of our nodes looks after its own inputs.
 
-    It searches depth first, and adds to `verdicts` every node that it enters, so that a backward enters each one once.
-    A hook on a computed tensor cannot be seen from its node. Another of our nodes looks after its own inputs.
+    A hook on a computed tensor cannot be seen from its node, so the engine calls it with None.
     """
-    everything_runs, stack, path = engine.all_grads_are_needed(), [(start, 0)], list[Any]()
+    everything_runs, stack = engine.all_grads_are_needed(), [start]
+    entered = engine.backward_memo().setdefault("muted", set())
     while stack:
-        node, depth = stack.pop()
-        path[depth:] = [node]
-        if node not in verdicts and (everything_runs or engine.will_reach(node)):
-            is_leaf = type(node) is engine.Accumulator
-            verdicts[node] = not is_leaf and hooks.has_node_hook(node)
-            if is_leaf:
-                hooks.mute_unless_reached(node)
-            elif type(node) is not ours:
-                stack += [(each, depth + 1) for each, _ in node.next_functions if each is not None]
-        if verdicts.get(node):
-            # The nodes on the path lead here. Every other one that was entered has been searched to its end.
-            verdicts.update(dict.fromkeys(path, True))
-            return True
-    return False
+        node = stack.pop()
+        if node not in entered and (everything_runs or engine.will_reach(node)):
+            entered.add(node)
+            muting.mute_node(node)
+            if type(node) is not ours:
+                stack += [each for each, _ in node.next_functions if each is not None]

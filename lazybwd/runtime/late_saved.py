@@ -12,14 +12,13 @@ from lazybwd.compiler.staged import Late
 from lazybwd.core.restride import restrided
 
 
-def unpacked_when_read(ctx: Any, strides: Any, on_unpacked: Callable[[int, torch.Tensor], None]) -> list[Late]:
+def unpacked_when_read(ctx: Any, strides: Any) -> list[Late]:
     """For all that the node has saved under hooks. Each is unpacked once, and given its `strides` if it has any."""
 
     def late(index: int, unpack: Callable[[Any], torch.Tensor], box: list[Any]) -> Late:
         @functools.cache
         def get() -> torch.Tensor:
             tensor = unpack(box.pop())
-            on_unpacked(index, tensor)
             return tensor if strides[index] is None else restrided(tensor, strides[index])
 
         return Late(get)

@@ -7,7 +7,7 @@ import torch
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, hooks
 from lazybwd.dispatch import Dispatcher
-from lazybwd.runtime import feeding_outputs, pooled_grads, serving
+from lazybwd.runtime import feeding_outputs, output_watchers, pooled_grads, serving
 from lazybwd.runtime.forward_state import ForwardState, Start
 from lazybwd.runtime.state import RegionState
 
@@ -22,8 +22,9 @@ def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> 
     chain = region.stager.chain_for(dispatcher.plan, arguments) if region.stager.is_active else None
     start = region, dispatcher, inputs, to_save, chain, arguments
     outputs = CompiledFunction.apply(start, *(chain.link(arguments) if chain else arguments))
-    levels = region.info.output_levels
-    return feeding_outputs.link(levels, dispatcher.plan.traced, given, outputs) if levels else outputs
+    if levels := region.info.output_levels:
+        return feeding_outputs.link(levels, dispatcher.plan.traced, region.info.nested_views, given, outputs)
+    return outputs
 
 
 @hooks.noting_hooks
@@ -53,6 +54,8 @@ class CompiledFunction(torch.autograd.Function):
         forward: ForwardState = ctx.forward_state
         tangents = engine.take_tangents(grads, forward.region.info.tangent_positions)
         del grads
+        if not engine.all_grads_are_needed():
+            output_watchers.undo_retain_grad(ctx, ctx, range(len(tangents)), tangents)
         if forward.region.pooled_grads:
             forward.region.pooled_grads.on_backward(ctx.next_functions)
         if forward.was_watched:
@@ -60,3 +63,6 @@ class CompiledFunction(torch.autograd.Function):
         else:
             gradients = serving.gradients(ctx, forward, tangents, None)
         return (None, *gradients, None) if forward.chain else (None, *gradients)
+
+
+hooks.on_first_output_hook(CompiledFunction, feeding_outputs.feeds_later_work)

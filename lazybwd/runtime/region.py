@@ -21,6 +21,7 @@ from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime import feeding_outputs, node
 from lazybwd.runtime.accumulation import Accumulation
+from lazybwd.runtime.nested_views import NestedViews
 from lazybwd.runtime.observer import Observer
 from lazybwd.runtime.pooled_grads import PooledGrads
 from lazybwd.runtime.region_info import RegionInfo
@@ -48,11 +49,12 @@ def compile_region(
     If it is `observed`, it has an `Observer`. A trunk is given the region that it is a part of.
     """
     graph = RegionGraph(module, examples, record.inputs)
+    nested = NestedViews(module)
     first = partition.first_plan(graph, module, examples, settings)
     records.register(record)
     if not isinstance(first, Plan):
-        return first, None
-    info = RegionInfo(graph, first, role in (Role.REGION, Role.TRUNK), whole)
+        return functools.partial(nested.run, first) if nested else first, None
+    info = RegionInfo(graph, first, nested, role in (Role.REGION, Role.TRUNK), whole)
     return Region(info, options, record, role, Observer(first.traced) if observed else None, note or Note()), first
 
 
@@ -92,15 +94,14 @@ class Region:
 
     def _bind(self, dispatcher: Dispatcher) -> Callable[..., Any]:
         run = dispatcher.plan.forward.bind(functools.partial(node.apply, self.state, dispatcher))
-        levels = self.state.info.output_levels
-        return functools.partial(feeding_outputs.with_linked_views, run) if levels and levels.views else run
+        levels, nested = self.state.info.output_levels, self.state.info.nested_views
+        if levels and levels.views:
+            run = functools.partial(feeding_outputs.with_linked_views, run)
+        return functools.partial(nested.run, run) if nested else run
 
     def _compile_related(self, role: Role, module: GraphModule, examples: Sequence[Any], settings: Settings) -> Any:
         """A derivative is a region too, so this is the one call from a lower layer back into this one."""
         mine = self.state.record
         names = [*mine.inputs, *(f"value {index}" for index in range(len(examples) - len(mine.inputs)))]
         record = RegionRecord(f"the {role.value} of {mine.name}", mine.source, inputs=names, origin=mine.origin)
-        if role is not Role.RESIDUAL_DERIVATIVE:  # Its inputs are just what eager would have saved.
-            users_outputs = self.state.info.first.traced.num_outputs if role is Role.RESIDUAL_FORWARD else 0
-            settings = settings.beyond_stock(users_outputs)
         return compile_region(module, examples, settings, self.state.options, record, role)

@@ -1,6 +1,7 @@
 """What is known of a region once its first plan has been traced. It never changes."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -12,13 +13,17 @@ from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.signature import Autocast, Scope, bits, mask_of
+from lazybwd.runtime.nested_views import NestedViews
 from lazybwd.runtime.output_levels import OutputLevels
 
 
 class RegionInfo:
-    def __init__(self, graph: RegionGraph, first: Plan, has_users_outputs: bool, whole: "RegionInfo | None") -> None:
+    def __init__(
+        self, graph: RegionGraph, first: Plan, nested: NestedViews, has_users_outputs: bool, whole: "RegionInfo | None"
+    ) -> None:
         """A derivative's outputs are not the user's, so nobody can watch them. A trunk is cut from a `whole`."""
         self.output_levels = OutputLevels.of(first) if has_users_outputs else None
+        self.nested_views = nested
         self.graph, self.first, traced = graph, first, first.traced
         tensors, flat = graph.tensors, traced.forward.inputs
         if not first.has_own_inputs:
@@ -62,7 +67,10 @@ class RegionInfo:
         return done.defined_tangents != full.defined_tangents or done.needed_grads != full.needed_grads
 
     def inputs_read_for(self, scope: Scope) -> int:
-        saved = self.first.args.saved
+        saved, traced = self.first.args.saved, self.first.traced
+        if traced.flat and not self.first.has_backward:
+            used = (traced.slots[slot].position for slot in bits(scope.defined_tangents, len(traced.slots)))
+            return functools.reduce(operator.or_, map(traced.forward.depends_on.__getitem__, used), 0)
         return self.first.inputs_behind(saved[index] for index in bits(self.first.saved_read_for(scope), len(saved)))
 
     def independent_of(self, defined_tangents: int) -> int:

@@ -8,6 +8,7 @@ import torch
 from lazybwd.compiler.region_graph import CannotTrace
 from lazybwd.core.signature import Scope
 from lazybwd.higher_order.recomputed import RecomputedForm
+from lazybwd.runtime import output_watchers
 from lazybwd.runtime.forward_state import ForwardState
 from lazybwd.runtime.replay_inputs import CannotReplay
 from lazybwd.runtime.rerun import Rerun
@@ -42,10 +43,12 @@ def through_autograd(ctx: Any, forward: ForwardState, scope: Scope, tangents: li
     except CannotTrace as cause:
         return _uncompiled(ctx, forward, scope, rerun, tangents, cause)
     with forward.inputs.rng_rewound():
-        gradients, outputs = derivative(rerun.inputs, tangents)
+        gradients, outputs, passed = derivative(rerun.inputs, tangents)
     rerun.check_outputs(outputs)
     _finish(ctx, forward, scope)
-    return gradients if torch.is_grad_enabled() else [each if each is None else each.detach() for each in gradients]
+    if torch.is_grad_enabled():
+        return output_watchers.refusing_to_miss(ctx, gradients, passed) if passed else gradients
+    return [each if each is None else each.detach() for each in gradients]
 
 
 def _finish(ctx: Any, forward: ForwardState, scope: Scope) -> None:
@@ -59,11 +62,11 @@ def _uncompiled(
     """If the cause is an output without a derivative, this raises eager's error."""
     info = forward.region.info
     with forward.inputs.rng_rewound():
-        gradients, outputs = RecomputedForm(info.graph, info.first, scope).eagerly(rerun.inputs, tangents)
+        gradients, outputs, passed = RecomputedForm(info.graph, info.first, scope).eagerly(rerun.inputs, tangents)
     if not info.first.traced.forward.rng_matches_eager:
         way_out = "Inductor's random numbers cannot be drawn outside it; set options={'fallback_random': True}"
         raise CannotReplay(f"{cause}. {way_out}")
     rerun.check_outputs(outputs)
     forward.region.record.fall_back(f"a backward replays the region uncompiled, because {cause}")
     _finish(ctx, forward, scope)
-    return gradients
+    return output_watchers.refusing_to_miss(ctx, gradients, passed) if passed else gradients

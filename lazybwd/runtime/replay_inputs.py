@@ -13,11 +13,18 @@ import torch
 
 from lazybwd._torch.eager import aliases, cudagraphs, engine, hooks, subclasses, thread_state
 from lazybwd.compiler.region_graph import duplicate
+from lazybwd.core.signature import mask_of
 from lazybwd.cut.exposure import SMALL_BYTES
+from lazybwd.runtime.evidence import Fingerprints, fingerprints, has_fingerprints
 from lazybwd.runtime.region_info import RegionInfo
+from lazybwd.runtime.sources import CHANGED
 
 CHEAP_BYTES, CHEAP_SHARE = 256 * 1024, 0.05
 """Inputs up to this size, or up to this share of what the plan saves, are kept although no replay is expected."""
+FREED = (
+    "an earlier backward has freed what it takes to repeat the forward exactly. Pass retain_graph=True to that one, or "
+    "options={'keep_inputs': True}"
+)
 _GONE = weakref.ref(torch.empty(0))
 _ALWAYS_COPIED_BYTES = 64 * 1024
 """A mutated buffer up to this size, such as spectral norm's vector, is always copied."""
@@ -41,10 +48,14 @@ class Keep(enum.Enum):
     INPUTS = enum.auto()
     """Autograd saves them, so that they go through the user's saved-tensor hooks."""
     COPIES = enum.auto()
-    """As INPUTS, with copies of small ones, and of those that a first-order backward in stock would not read."""
+    """As INPUTS, with copies of small ones, and of those that the first plan does not save."""
 
 
 class ReplayInputs:
+    expect_a_replay = serve_any_backward = False
+    """The second says that even an ordinary backward may have to replay."""
+    _fingerprints: Fingerprints | None = None
+
     def __init__(
         self,
         info: RegionInfo,
@@ -69,8 +80,8 @@ class ReplayInputs:
         if computed := info.traced_as_leaves and [i for i in info.traced_as_leaves if not values[i].is_leaf]:
             transient, non_leaves = transient + computed, non_leaves + computed
         self._transient = transient
-        self.hooked = non_leaves and [index for index in non_leaves if hooks.has_gradient_hook(values[index])]
-        """The inputs that are not leaves, and that had a gradient hook."""
+        self.hooks = hooks.of_tensors(values, non_leaves) if non_leaves else {}
+        """Those that the inputs which are not leaves had. A hook outlives its tensor."""
 
         if keep is Keep.IF_CHEAP:
             if info.overwritten or not saved_by_plan.issuperset(transient):
@@ -84,7 +95,7 @@ class ReplayInputs:
             if index not in self._copies and index not in self.saved and self._is_small_buffer(index):
                 self._copies[index] = duplicate(tensor)
             values[index] = _GONE if info.affect_gradients >> index & 1 else weakref.ref(tensor)
-        self.holds_memory = bool(self._stand_ins or self._copies or self._rng_states)
+        self.holds_memory = bool(self._stand_ins or self._copies or self._rng_states or self._fingerprints)
         """Whether there is anything to `release` after the first backward."""
 
     def _is_small_buffer(self, index: int) -> bool:
@@ -106,16 +117,22 @@ class ReplayInputs:
 
     def _keep(self, keep: Keep, to_save: list[Any]) -> None:
         info, values = self._info, self._values
+        self.expect_a_replay, self.serve_any_backward = True, keep is Keep.COPIES or not info.first.has_backward
         if keep is Keep.COPIES:
             large = {index for index in info.first.saved_inputs if _nbytes(values[index]) > SMALL_BYTES}
             copied = [index for index in info.unmutated if info.affect_gradients >> index & 1 and index not in large]
             self._copies = {index: duplicate(values[index]) for index in copied}
+        if self.serve_any_backward:  # Then too little is saved to show a change.
+            self._fingerprints = fingerprints(values, mask_of(info.unmutated) & ~mask_of(self._copies))
+        hooks_may_compress = engine.saved_tensor_hooks() and not engine.is_checkpointing()
         for index in (*self._transient, *info.overwritten):
             if index in self._copies or (index in info.mutated and self._is_small_buffer(index)):
                 continue
             tensor = self._old_value(index) if index in info.mutated else values[index]
             if tensor.is_inference():  # Autograd refuses to save it.
                 self._stand_ins[index] = tensor
+            elif hooks_may_compress and self.serve_any_backward:
+                self._stand_ins[index] = aliases.with_todays_history(tensor)
             else:
                 to_save.append(tensor)
                 self.saved.append(index)
@@ -132,17 +149,17 @@ class ReplayInputs:
         self._stand_ins |= dict(zip(self.saved, unpacked))
         self._stand_ins |= {index: tensor for index in self._transient if (tensor := self.alive(index)) is not None}
 
-    def release(self, keep_rng: bool = False) -> None:
+    def release(self, may_replay: bool = False) -> None:
         """A loss may live for the whole run, and its node with it."""
         self._stand_ins = self._copies = {}
-        if self._rng_states and not keep_rng:
-            self._rng_states = None
+        if not may_replay and (self._rng_states or self._fingerprints):
+            self._rng_states = self._fingerprints = None
 
     def restore(self, unpacked: Sequence[torch.Tensor], read: int) -> list[Any]:
         """The inputs as the forward got them. Only those with a bit in `read` must be unchanged."""
         info, names = self._info, self._info.first.input_names
         if self._rng_states is None:
-            raise InputLost("its generator's state has been freed. Pass retain_graph=True to the earlier backward")
+            raise InputLost(FREED)
         if any(state is None for state in self._rng_states):
             raise CannotReplay("it may draw random numbers, and its forward was captured in a CUDA graph")
         values = [self.alive(index) for index in range(len(self._values))]
@@ -159,6 +176,9 @@ class ReplayInputs:
                     f"its input {names[index]} has been freed. lazybwd keeps the inputs of later forwards if "
                     "keep_inputs is 'auto'; pass options={'keep_inputs': True} to keep them from the start"
                 )
+        for index, expected in (self._fingerprints or {}).items() if not cudagraphs.is_capturing() else ():
+            if read >> index & 1 and not has_fingerprints(values[index], expected):
+                raise InputLost(f"an input ({names[index]}) {CHANGED}")
         return values
 
     @contextlib.contextmanager

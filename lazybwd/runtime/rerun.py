@@ -15,14 +15,14 @@ from lazybwd.dispatch import Dispatcher
 from lazybwd.runtime import evidence
 from lazybwd.runtime.evidence import Evidence
 from lazybwd.runtime.forward_state import ForwardState
-from lazybwd.runtime.replay_inputs import CannotReplay, InputLost
+from lazybwd.runtime.replay_inputs import FREED, CannotReplay, InputLost
+from lazybwd.runtime.sources import CHANGED
 
-_CHANGED = "has changed since, perhaps through .data, NumPy or a fused optimiser"
 _NAMES_SHOWN = 6
 _BETWEEN_COMPILES = 1e-3
 """How far two differently fused forwards may lie apart, at least. Other random numbers move them much further."""
-_LOSSY = 0.1
-"""How far hooks that compress to eight bits may move a saved tensor. A larger difference has another cause."""
+_REPEATABLE = 256 * torch.finfo(torch.float32).eps
+"""The most for a forward without atomic adds, whatever its precision. A matmul may still depend on an alignment."""
 
 
 class Rerun:
@@ -33,8 +33,6 @@ class Rerun:
             raise CannotReplay("it changes an input's metadata, or an input that shares memory with another")
         forward.region.retention.on_replay()
         self.inputs, found = forward.for_replay(ctx, scope)
-        if found.changed:
-            raise InputLost(f"{', '.join(found.changed)} {_CHANGED}")
         self._outputs: Sequence[Any] = ()
         self._served: tuple[Dispatcher, Results] | None = None
         if cudagraphs.is_capturing():  # A comparison would have to wait for the device.
@@ -42,11 +40,10 @@ class Rerun:
         try:  # A CUDA graph's forward cannot run inside a backward.
             own = forward.region.planner.for_replay(info.first.serves, self.inputs, ()) if info.cudagraphs else None
         except CannotTrace as cause:
-            forward.region.record.fall_back(f"a replay is not checked against its forward, because {cause}")
-            return
+            raise CannotReplay(f"it could not be checked against its forward: {cause}") from cause
         own = own or forward.dispatcher
         results = self._run(own)
-        self._check(scope, found, results)
+        self._check(scope, found, own, results)
         self._outputs = results[0] if info.generators else ()
         if own.plan.serves.covers(scope) and not torch.is_grad_enabled():
             self._served = own, results
@@ -72,42 +69,53 @@ class Rerun:
         if not all(evidence.agree(*pair, tolerance) for pair in zip(self._outputs, outputs)):
             raise self._differs(0)
 
-    def _check(self, scope: Scope, found: Evidence, results: Results) -> None:
-        (outputs, saved, _), plan, record = results, self._forward.dispatcher.plan, self._forward.region.record
-        tolerance, read = evidence.rounding([*outputs, *saved]), list(bits(plan.saved_read_for(scope), len(saved)))
-        if found.output_sums is not None:
-            used = [plan.traced.slots[slot].position for slot in bits(scope.defined_tangents, len(plan.traced.slots))]
-            sums = found.output_sums
-            if not all(evidence.has_sum(outputs[p], sums[p], tolerance) for p in used if p in sums):
-                raise self._differs(-1)
-        if not self._forward.region.info.first.has_backward:
-            return
+    def _check(self, scope: Scope, found: Evidence, dispatcher: Dispatcher, results: Results) -> None:
+        (outputs, saved, _), plan = results, self._forward.dispatcher.plan
+        read = list(bits(plan.saved_read_for(scope), len(saved)))
+        for slot in bits(scope.defined_tangents, len(plan.traced.slots)):
+            position = plan.traced.slots[slot].position
+            if not evidence.has_fingerprints(outputs[position], found.output_fingerprints.get(position, [])):
+                raise self._differs(0)
+        if found.sources and (changed := found.sources.changed(saved, filter(read.__contains__, plan.sources))):
+            raise InputLost(f"{', '.join(changed)} {CHANGED}")
+        known = found.saved_fingerprints
+        same = {index for index in read if index in known and evidence.has_fingerprints(saved[index], known[index])}
         if found.saved is not None:
-            same = {index: evidence.agree(found.saved[index], saved[index], tolerance) for index in read}
+            same |= self._within_rounding(found.saved, dispatcher, results, set(read) - same)
         else:
-            sums = found.saved_sums or {}
-            same = {index: evidence.has_sum(saved[index], sums[index], tolerance) for index in read if index in sums}
-            if not same and set(read) - dict(plan.aliases.inputs).keys():
-                record.fall_back("a replay is not checked against its forward, whose saved tensors have been freed")
-        if all(same.values()):
-            return
-        unpacked, differing = found.saved, [index for index in same if not same[index]]
-        if found.through_hooks and unpacked and all(evidence.agree(unpacked[i], saved[i], _LOSSY) for i in differing):
-            record.fall_back("a replay gives other values than the saved-tensor hooks, so it is not checked")
-            return
-        args = {index: plan.args.saved[index] for index in same}
-        suspects = plan.inputs_behind(args[index] for index in differing)
-        own = (args[index] for index in same if same[index] and plan.input_aliased_by(args[index]) is None)
-        raise self._differs(suspects & ~plan.inputs_behind(own) or suspects)
+            same |= dict(plan.aliases.inputs).keys() - known.keys()  # Eager reads them as they are now, too.
+            if not set(read) <= same | known.keys() and not self._forward.inputs.serve_any_backward:
+                raise InputLost(FREED)
+            read = [index for index in read if index in known or index in same]
+        if differing := [plan.args.saved[index] for index in read if index not in same]:
+            suspects, agreeing = plan.inputs_behind(differing), (plan.args.saved[i] for i in read if i in same)
+            cleared = plan.inputs_behind(arg for arg in agreeing if plan.input_aliased_by(arg) is None)
+            raise self._differs(suspects & ~cleared or suspects, found.through_hooks)
 
-    def _differs(self, suspects: int) -> CannotReplay:
+    def _within_rounding(
+        self, before: Sequence[Any], dispatcher: Dispatcher, results: Results, among: set[int]
+    ) -> set[int]:
+        """The saved values that agree. Half precision would hide a real change, so it counts only if runs vary."""
+        outputs, saved, _ = results
+        rounding = evidence.rounding([*outputs, *saved])
+        same = {index for index in among if evidence.agree(before[index], saved[index], min(rounding, _REPEATABLE))}
+        close = {index for index in among - same if evidence.agree(before[index], saved[index], rounding)}
+        if close and dispatcher is self._forward.dispatcher:
+            again = self._run(dispatcher)[1]
+            if all(evidence.agree(again[index], saved[index], 0) for index in close):
+                return same
+        return same | close
+
+    def _differs(self, suspects: int, through_hooks: bool = False) -> CannotReplay:
         """`suspects` has a bit for each input that may have changed."""
         info, causes = self._forward.region.info, []
         if names := [info.first.input_names[index] for index in info.unmutated if suspects >> index & 1]:
             listed = ", ".join(names[:_NAMES_SHOWN]) + (" or another" if len(names) > _NAMES_SHOWN else "")
-            causes.append(f"an input ({listed}) {_CHANGED}")
+            causes.append(f"an input ({listed}) {CHANGED}")
         if operators := info.first.traced.forward.opaque_ops:
             causes.append(f"an operator ({', '.join(operators)}) has a generator or a state of its own")
         if info.first.traced.forward.rng_ops:
             causes.append("another thread draws from the same generator, and needs one of its own")
+        if through_hooks:
+            causes.append("saved-tensor hooks have compressed what it saved. If so, pass options={'keep_inputs': True}")
         return InputLost(f"run again, it gives other values: {'; or '.join(causes or ['it is not deterministic'])}")

@@ -26,7 +26,7 @@ class Retention:
     def __init__(self, info: RegionInfo, keep_inputs: bool | str) -> None:
         self._info, self._option = info, keep_inputs
         self.before_first_backward = self.allows_donation = True
-        self.saw_replay = self._work_was_left = False
+        self.saw_replay = self._saw_a_check = self._work_was_left = False
         self.step = 0
         """Counts only the steps that follow a backward which left work for another."""
         self._last_split: int | None = None
@@ -71,6 +71,14 @@ class Retention:
 
     def on_replay(self) -> None:
         self.saw_replay = True
+
+    def on_sources_checked(self) -> None:
+        self._saw_a_check = True
+
+    @property
+    def expects_a_check(self) -> bool:
+        """Of the tensors that a backward recomputes from. See `Sources`."""
+        return self.before_first_backward or self.saw_replay or self._saw_a_check
 
     def take_over_from(self, other: "Retention") -> None:
         """The same code has run as another region so far. What that has learnt of the loop still holds."""

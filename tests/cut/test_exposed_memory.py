@@ -1,12 +1,15 @@
 """Between a forward and its backward, the user changes what eager's backward does not read."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from support import SETTLING_STEPS, Heads, check, counts, forwards_by_plan, grads, leaf, memory, settle
+from support import SETTLING_STEPS, Heads, assert_same, check, counts, forwards_by_plan, grads, leaf, memory, settle
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lazybwd
+from lazybwd.cut.exposure import SMALL_BYTES
 
 WRITES = {
     "in place": lambda tensor: tensor.detach().add_(1),
@@ -108,12 +111,62 @@ def test_a_small_output_that_only_stock_would_save_may_change(inductor):
     check(program, inductor, 1e-4)
 
 
-def test_changing_a_large_output_that_stock_saves_in_place_of_eagers_tensor_is_an_error(debug):
-    hidden, reads_it = debug(lambda x, w: (hidden := x @ w, (hidden + 1).sin()))(leaf(2, 2048, 4), leaf(4, 4))
-    hidden.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        reads_it.sum().backward()
-    assert forwards_by_plan() == [1]
+LARGE = {
+    "an output": lambda x, w, gate, table: ((hidden := x @ w), (hidden + 1).sin()),
+    "an input": lambda x, w, gate, table: (gate, (x @ w) * gate.sigmoid()),
+    "a frozen weight": lambda x, w, gate, table: (table, ((x @ w).tanh() + table[:2048]).sin()),
+    "an input that only another output saves": lambda x, w, gate, table: (gate, (x @ w) * gate.cos(), gate @ w),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "changed", "write"),
+    [
+        *(("debug", changed, write) for changed in LARGE for write in ("in place", "through .data")),
+        ("inductor", "an output", "through .data"),
+    ],
+)
+def test_a_large_tensor_that_only_stock_would_save_may_change(request, backend, changed, write):
+    def program(compile):
+        w, table = leaf(8, 8), nn.Parameter(torch.randn(4096, 8), requires_grad=False)
+        tensor, result, *_ = compile(LARGE[changed])(torch.randn(2, 2048, 8), w, torch.randn(2, 2048, 8), table)
+        WRITES[write](tensor)
+        return torch.autograd.grad(result.mean(), w)
+
+    check(program, request.getfixturevalue(backend), 1e-4)
+
+
+def test_one_value_is_saved_in_place_of_copies_of_all_that_it_is_computed_from(debug):
+    tables, w = nn.ParameterList(torch.randn(2048, 8) for _ in range(3)).requires_grad_(False), leaf(8)
+    fn = debug(lambda: ((tables[0] + tables[1]) * tables[2] * w).sum())
+    fn().backward()
+    assert memory(fn).held // tables[0].nbytes == 1
+
+
+def gated(a, b):
+    """Eager saves `a` only for its own gradient. For that of `b` it saves the sine, which stock recomputes."""
+    return a.sin() * b
+
+
+@pytest.mark.parametrize(("rows", "is_expected"), [(8, False), (2048, False), (2048, True)])
+def test_a_gradient_for_which_eager_does_not_read_a_changed_input_is_right_or_refused(debug, rows, is_expected):
+    a, b, fn = leaf(rows, 8), leaf(rows, 8), debug(gated)
+    fn(a, b).sum().backward()
+    if is_expected:
+        assert_same(torch.autograd.grad(fn(a, b).sum(), b)[0], a.sin())
+    y, expected = fn(a, b), a.sin()
+    a.data[(5, 3) if is_expected else (..., 3)] += 1
+    if a.nbytes <= SMALL_BYTES:
+        assert_same(torch.autograd.grad(y.sum(), b)[0], expected)
+    else:
+        with pytest.raises(RuntimeError, match="a has changed since the forward"):
+            torch.autograd.grad(y.sum(), b)
+
+
+def test_an_input_that_eager_saves_is_not_copied(debug):
+    a, b, fn = leaf(2048, 8), leaf(2048, 8), debug(lambda a, b: gated(a, b).sum())
+    fn(a, b).backward()
+    assert memory(lambda: fn(a, b)).held < a.nbytes / 16
 
 
 def test_changing_a_large_weight_that_a_revived_head_reads_is_an_error_as_in_eager(debug):
@@ -126,20 +179,21 @@ def test_changing_a_large_weight_that_a_revived_head_reads_is_an_error_as_in_eag
         side.mean().backward()
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_silent_change_to_a_large_weight_that_a_revived_head_reads_warns_and_ends_the_bets(both):
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_silent_change_to_a_large_weight_that_a_revived_head_reads_is_refused_and_ends_the_bets(debug, hooked):
     """Eager reads that weight too, so its gradients upstream are no longer the forward's either."""
     model, x = Heads(width=128), leaf(256, 128)
-    fn = both(model)
+    fn = debug(model, options={"defer_outputs": False})
 
     def step(head):
-        y = fn(x)[head]
-        model.side[2].weight.data.mul_(0.99)
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach) if hooked else nullcontext():
+            y = fn(x)[head]
+        model.side[2].weight.data[5, 77] += 1
         y.mean().backward()
 
     for _ in range(SETTLING_STEPS):
         step(0)
-    with pytest.warns(RuntimeWarning, match=r"side\.2\.weight has changed since the forward"):
+    with pytest.raises(RuntimeError, match=r"side\.2\.weight has changed since the forward"):
         step(1)
     bets = forwards_by_plan()[1]
     for head in [0] * 60 + [1]:
@@ -147,9 +201,20 @@ def test_a_silent_change_to_a_large_weight_that_a_revived_head_reads_warns_and_e
     assert forwards_by_plan()[1:] == [bets]
 
 
-def test_a_penalty_is_refused_if_the_batch_that_stock_saves_was_refilled(debug):
-    fn, x, w = debug(lambda x, w: (x + w).sin().sum()), torch.randn(512, 64), leaf(64)
-    torch.autograd.grad(fn(x, w), w, create_graph=True)
+def test_a_lost_bet_works_under_hooks_that_compress(debug):
+    def program(compile):
+        model, x = Heads(width=128), leaf(256, 128)
+        fn = compile(model, options={"defer_outputs": False})
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (t.dtype, t.half()), lambda t: t[1].to(t[0])):
+            settle(lambda: fn(x))
+            return torch.autograd.grad(fn(x)[1].sum(), x)
+
+    check(program, debug, 1e-2)
+    assert forwards_by_plan()[1] > 0
+
+
+def test_a_penalty_is_refused_if_a_batch_that_the_backward_recomputes_from_was_refilled(debug):
+    fn, x, w = debug(lambda x, w: (x * w).sin().sum()), torch.randn(512, 64), leaf(64)
     loss = fn(x, w)
     SILENT(x)
     with pytest.warns(lazybwd.FallbackWarning, match="x has changed"):

@@ -56,10 +56,12 @@ def outcomes(seeds, backend, habits, jobs):
 def summary(results):
     steps = collections.Counter(verdict for outcome in results for verdict, _ in outcome.verdicts)
     coverages = [outcome.coverage for outcome in results]
+    large_writes = [outcome.large_writes for outcome in results]
     rows = [
         ("programs", "steps", ""),
         (len(results), steps.total(), "in all"),
         *((sum(outcome.has(verdict) for outcome in results), steps[verdict], verdict.value) for verdict in Verdict),
+        (sum(map(bool, large_writes)), sum(large_writes), "changed a large tensor before the backward"),
         (sum(each.later_plan for each in coverages), "", "made a later plan"),
         (sum(each.lost_bet for each in coverages), "", "lost a bet"),
         (sum(each.replayed for each in coverages), "", "replayed"),

@@ -86,8 +86,8 @@ class HabitDrawer:
         return 0.15 if phase.steps >= STEADY_STEPS[0] and not attempt else 0.6
 
     def is_promised(self, phase):
-        """A second derivative does not pass through an output's hooks, and would read a tangent after its change."""
-        return not (BACKWARDS[phase.backward].second_order and (phase.watches or phase.tangent))
+        """A second derivative would read a tangent after its change."""
+        return not (BACKWARDS[phase.backward].second_order and phase.tangent)
 
     def all_or_some(self):
         return self.parameters if self.rng.random() < 0.6 else some(self.rng, self.parameters)

@@ -58,10 +58,8 @@ class Step:
     left: Left | None = None
     """The `.grad` for the next step. Only a run that follows no other records it."""
     backward_error: Failure | None = None
-    warned: bool = False
-    """Whether the backward said that it recomputes from a tensor that has changed."""
-    missed_a_hook: bool = False
-    """Whether it said that it returns an output's gradient from before its hook."""
+    bytes_written: int = 0
+    """The size of the largest tensor that was changed before the backward."""
     forward_error: Failure | None = None
     """From the forward, the loss or the write. It ends the run, since the state may be half updated."""
 
@@ -125,6 +123,10 @@ def deferring(copied_weights):
     return mock.patch.multiple("lazybwd.planning.worth", COPIED_WEIGHTS=copied_weights, **free)
 
 
+def is_a_view_without_a_grad(tensor):
+    return not tensor.is_leaf and tensor._base is not None and tensor.grad is None
+
+
 class Loop:
     def __init__(self, program, backend, eager, postponed):
         self.program, self.eager, self.postponed, self.persistent = program, eager, postponed, {}
@@ -166,9 +168,7 @@ class Loop:
         self.readers.read_at("before the write")
         self.write(phase, [tensor for name, tensor in written if name not in self.postponed])
         self.readers.read_at("after the write")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", RuntimeWarning)
-            step = self.backward(phase, losses, leaves, buffers)
+        step = self.backward(phase, losses, leaves, buffers)
         self.write(phase, [tensor for name, tensor in written if name in self.postponed])
         self.readers.read_at("after the backward")
 
@@ -176,8 +176,7 @@ class Loop:
             step,
             values=values | copies(dict(self.model.named_buffers())) | {"the next random numbers": torch.rand(4)},
             weights=copies(self.parameters) if phase.steps_weights else {},
-            warned=any("may differ from eager" in str(each.message) for each in caught),
-            missed_a_hook=any("before a hook replaced it" in str(each.message) for each in caught),
+            bytes_written=max((tensor.nbytes for _, tensor in written), default=0),
         )
         return self.end(index, step)
 
@@ -222,8 +221,8 @@ class Loop:
         finally:
             counts, seen = self.hooking.take_calls()
         found = {f"the gradient returned for {name}": gradient for name, gradient in returned.items()}
-        if BACKWARDS[phase.backward].chooses:  # A retained output may get its gradient where eager stops short of it.
-            leaves = {name: each for name, each in leaves.items() if each.is_leaf or each.grad is not None}
+        if BACKWARDS[phase.backward].chooses:  # A retained view may get its gradient where eager stops short of it.
+            leaves = {name: each for name, each in leaves.items() if not is_a_view_without_a_grad(each)}
         found |= {f"{name}.grad": leaf.grad for name, leaf in leaves.items()}
         found |= {f"the former {name}.grad": old.grad for name, old in former.items() if not old.is_kept()}
         fates = {f"the former {name}.grad": old.fate() for name, old in former.items()}

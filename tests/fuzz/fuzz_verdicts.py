@@ -1,7 +1,7 @@
 """Compares a backend's run of a program with eager's, and gives each step a verdict.
 
-Stock runs only if some step differs from eager's, to tell whether it does any better. It then runs without hooks
-and watchers: it is always wrong about those, and that must excuse nothing.
+A value that differs from eager's is wrong, whatever stock gives. Stock runs only if a step raises or is wrong, to tell
+whether it can run that step at all, and for the report. It then runs without hooks and watchers, which it gets wrong.
 """
 
 import enum
@@ -15,18 +15,19 @@ from fuzz_coverage import Coverage
 from fuzz_programs import Program
 from fuzz_training import train
 
+from lazybwd.cut.exposure import SMALL_BYTES
+
 STOCK = {"lazybwd_eager": "aot_eager", "lazybwd": "inductor"}
 """For each of our backends, the stock one that it is held against."""
-CAUSES = ("lazybwd must replay", "modified by an inplace operation", "through the graph a second time")
-"""Even where stock raises, an error must name its cause with one of these. Anything else is a crash."""
+CHANGED = ("modified by an inplace operation", "has changed since the forward")
+MISSES_A_WATCHER = ("as a hook has replaced it", "eager's backward would pass through that output")
 
 
 class Verdict(enum.Enum):
     PASS = "equal to eager"
-    REFUSAL = "refused, where stock raises too"
-    STOCK_READS_WRITE = "changed by a write that stock's backward reads, so stock is wrong too"
-    WARNED = "changed, with a warning, by a write to what eager or stock saved for the backward"
-    MISSED_A_HOOK = "returned, with a warning, an output's gradient from before its hook"
+    REFUSED_A_REPLAY = "refused to replay, for a backward that stock cannot run"
+    REFUSED_A_WRITE = "refused, after a write to a tensor that eager saved for these outputs"
+    REFUSED_A_WATCHER = "refused, where a watched output would have missed a gradient"
     REFUSED_A_READ = "refused to read an output, naming a weight that was written to before the backward"
     WRONG = "wrong"
     ERROR = "errors that stock does not have, or that name no cause"
@@ -36,8 +37,8 @@ class Verdict(enum.Enum):
 
 
 FINDINGS = (Verdict.WRONG, Verdict.ERROR)
-COMPARED = (Verdict.PASS, Verdict.REFUSAL, Verdict.STOCK_READS_WRITE, Verdict.WARNED, Verdict.MISSED_A_HOOK)
-COMPARED += (Verdict.REFUSED_A_READ, *FINDINGS)
+REFUSALS = (Verdict.REFUSED_A_REPLAY, Verdict.REFUSED_A_WRITE, Verdict.REFUSED_A_WATCHER, Verdict.REFUSED_A_READ)
+COMPARED = (Verdict.PASS, *REFUSALS, *FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Outcome:
     verdicts: list[tuple[Verdict, str]]
     """A verdict and its reason for each step."""
     coverage: Coverage
+    large_writes: int
+    """The steps that were compared after a write to a tensor that is too large to be copied as a matter of course."""
 
     def has(self, *wanted):
         return any(verdict in wanted for verdict, _ in self.verdicts)
@@ -64,14 +67,9 @@ def check(program, backend, stock=None):
     """A backend that is not one of ours needs `stock`, the name of the one to hold it against."""
     coverage, judge = Coverage(), Judge(program, backend, stock or STOCK[backend])
     steps = train(program, backend, eager=judge.eager, after_step=coverage.observe)
-    return Outcome(program, [judge.verdict(index, step) for index, step in enumerate(steps)], coverage)
-
-
-def excusing(ours, gradients):
-    """Those that must match, given that lazybwd may have warned of a missed hook."""
-    return {
-        name: each for name, each in gradients.items() if not (ours.missed_a_hook and "returned for output" in name)
-    }
+    verdicts = [judge.verdict(index, step) for index, step in enumerate(steps)]
+    large = [step.bytes_written > SMALL_BYTES and verdict in COMPARED for step, (verdict, _) in zip(steps, verdicts)]
+    return Outcome(program, verdicts, coverage, sum(large))
 
 
 class Judge:
@@ -117,17 +115,13 @@ class Judge:
         if phase.written and self.reads(None, index, self.written):
             return Verdict.EAGER_READS_WRITE, ""
         if ours.error:
-            if self.stock_raises(index) and any(cause in ours.error.message for cause in CAUSES):
-                return Verdict.REFUSAL, ours.error.message
+            if refusal := self.refusal(index, phase, ours.error.message):
+                return refusal, ours.error.message
             return Verdict.ERROR, f"{ours.error.trace}Stock, without hooks: {self.stock_fault(index) or 'right'}"
         if found := other_facts(ours.facts, eager.facts):
             return Verdict.WRONG, found
         if not (found := self.other_values(ours, eager.gradients, eager.weights)):
             return Verdict.REFUSED_A_READ if ours.refused_reads else Verdict.PASS, ""
-        if ours.missed_a_hook and not self.other_values(ours, excusing(ours, eager.gradients), eager.weights):
-            return Verdict.MISSED_A_HOOK, found
-        if phase.write and self.is_due_to_the_write(index, phase, ours.warned):
-            return Verdict.WARNED if ours.warned else Verdict.STOCK_READS_WRITE, found
         return Verdict.WRONG, f"{found}\nStock, without hooks: {self.stock_fault(index) or 'right'}"
 
     def was_written(self, names, index):
@@ -153,16 +147,22 @@ class Judge:
         early, late = self.step(backend, index), self.step(backend, index, targets)
         return not (early.error or late.error) and bool(difference(early.gradients, late.gradients, EXACT))
 
-    def is_due_to_the_write(self, index, phase, warned):
-        """A write to one tensor that stock reads must not excuse reading another, or any other fault in that step."""
-        judge = self.without_hooks
-        if (warned or phase.watches or self.stock_raises(index)) and BACKWARDS[phase.backward].forwards == 1:
-            # A plain backward shows all that was saved, and stock can run it.
-            bare = judge.program.steps()[index][0]
-            phases = (replace(each, backward="plain") if each is bare else each for each in judge.program.phases)
-            judge = Judge(replace(judge.program, phases=tuple(phases)), self.backend, self.stock)
-        readers = [self.stock, None] if warned else [self.stock] if judge.stock_fault(index) else []
-        read = [name for name in phase.targets if any(judge.reads(each, index, frozenset([name])) for each in readers)]
-        ours = self.step(self.backend, index, frozenset(read))
-        weights = self.step(None, index, frozenset(read)).weights if phase.steps_weights else {}
-        return not (ours.error or self.other_values(ours, excusing(ours, self.step(None, index).gradients), weights))
+    def refusal(self, index, phase, message):
+        """The verdict for an error, if it names a cause that this step has."""
+        if any(cause in message for cause in MISSES_A_WATCHER):
+            return Verdict.REFUSED_A_WATCHER if phase.watches else None
+        if "lazybwd must replay" in message:
+            return Verdict.REFUSED_A_REPLAY if self.stock_raises(index) else None
+        if any(cause in message for cause in CHANGED) and self.eager_saves_a_target(index):
+            return Verdict.REFUSED_A_WRITE
+        return None
+
+    def eager_saves_a_target(self, index):
+        """A backward of every gradient reads all that eager has saved for the step's outputs."""
+        program = self.without_hooks.program
+        phase = program.steps()[index][0]
+        if not phase.write or not BACKWARDS[phase.backward].chooses:
+            return False
+        phases = (replace(each, backward="plain") if each is phase else each for each in program.phases)
+        judge = Judge(replace(program, phases=tuple(phases)), self.backend, self.stock)
+        return bool(judge.step(None, index).error) or judge.reads(None, index, frozenset(phase.targets))

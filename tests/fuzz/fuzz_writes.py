@@ -39,6 +39,15 @@ def fused_optimiser(tensor):
     torch.optim.SGD([alias], lr=1, fused=True).step()
 
 
+def shuffled(tensor):
+    """No sum of its values changes."""
+    if tensor.dim() and len(tensor) > 1:
+        tensor.data.copy_(tensor.detach().flip(0))
+    else:
+        through_data(tensor)
+
+
 WRITES = {
-    write.__name__: write for write in (in_place, recorded_by_autograd, through_data, through_numpy, fused_optimiser)
+    write.__name__: write
+    for write in (in_place, recorded_by_autograd, through_data, through_numpy, fused_optimiser, shuffled)
 }

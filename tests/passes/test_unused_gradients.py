@@ -1,7 +1,5 @@
 """What eager never reaches is None, and costs nothing."""
 
-import weakref
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,32 +41,6 @@ def test_the_zeros_option_gives_zeros_without_the_dead_work(debug):
     assert all(gradient is not None and not gradient.any() for gradient in grads(model.side))
     assert_same(grads(model.trunk), torch.autograd.grad(model(x)[0].sum(), list(model.trunk.parameters())))
     assert operators_run(fn(x)[0].sum().backward).count("aten::mm") == 3
-
-
-@pytest.mark.parametrize("where", ["input", "input_after_the_forward"])
-def test_a_hook_on_a_computed_input_that_is_unused_gets_zeros(debug, where):
-    x, w, seen = leaf(3), leaf(3), []
-    hidden = w * 2
-    if where == "input":
-        hidden.register_hook(seen.append)
-    used, _ = debug(lambda x, h: (x.sin(), h.cos()))(x, hidden)
-    if where == "input_after_the_forward":
-        hidden.register_hook(seen.append)
-    del hidden
-    used.sum().backward()
-    assert_same(seen, [torch.zeros(3)])
-    assert backwards_served() == 1
-
-
-def test_a_hook_on_an_unused_input_that_has_been_freed_gets_zeros(debug):
-    fn, hidden, seen = debug(lambda x, h: (x.sin(), h * 2), options={"keep_inputs": False}), leaf(3) * 2, []
-    hidden.register_hook(seen.append)
-    used, reference = fn(leaf(3), hidden)[0], weakref.ref(hidden.untyped_storage())
-    del hidden
-    assert reference() is None
-    used.sum().backward()
-    assert_same(seen, [torch.zeros(3)])
-    assert backwards_served() == 1
 
 
 def test_none_passes_through_a_graph_break_and_eager_code(debug):
@@ -232,13 +204,6 @@ def test_a_hook_further_upstream_gets_none_unless_zeros_are_asked_for(debug, opt
     fn = debug(lambda x, h: (x.sin(), h.cos()), options={"unused_gradients": option})
     fn(leaf(3), upstream + 1)[0].sum().backward()
     assert_same(seen, [received])
-    assert backwards_served() == 1
-
-
-def test_a_custom_function_upstream_of_an_unused_input_runs_on_zeros(debug):
-    x, y = leaf(3), leaf(3)
-    debug(lambda a, b: (a.sin(), b.cos()))(leaf(3), Affine.apply(x, y)[0])[0].sum().backward()
-    assert_same(x.grad, torch.ones(3))
     assert backwards_served() == 1
 
 

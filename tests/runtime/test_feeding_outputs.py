@@ -13,9 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lazybwd
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Using backward", "error:lazybwd. a derivative", "error:lazybwd. autograd"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Using backward")
 
 
 class Layers(nn.Module):
@@ -199,25 +197,6 @@ def test_a_view_of_a_weight_feeds_the_only_other_output(both, at_any_size):
     check(program, both)
 
 
-def test_an_output_misses_what_arrives_for_a_view_of_it_if_it_is_a_view_itself(debug):
-    x = leaf(3)
-    whole, part, first, _ = debug(lambda x: ((a := x.sin()), (b := a[:2]), (c := b[:1]), c.exp()))(x)
-    whole.retain_grad(), part.retain_grad()
-    (part.sum() + first.sum()).backward()
-    assert (whole.grad.tolist(), part.grad.tolist()) == ([2, 1, 0], [1, 1])
-
-
-@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda features: features.register_hook(torch.neg), None])
-def test_a_second_derivative_warns_that_it_passes_no_watched_output(debug, watch):
-    x = leaf(3)
-    features, scores = debug(lambda x: ((features := x.sin()), features.exp() * x))(x)
-    if watch:
-        watch(features)
-    (gradient,) = torch.autograd.grad(scores.sum(), x if watch else features, create_graph=True)
-    with pytest.warns(RuntimeWarning, match="does not pass through the outputs"):
-        torch.autograd.grad(gradient.sum(), x if watch else [x, features], allow_unused=True)
-
-
 def negated_features(compile, ask):
     x, scale = leaf(3), leaf(3)
     features, scores = compile(lambda x, scale: ((features := x.sin()), features * scale))(x, scale)
@@ -236,26 +215,6 @@ def negated_features(compile, ask):
 )
 def test_an_output_that_is_asked_for_is_changed_by_its_hook_where_eagers_is(debug, ask):
     check(functools.partial(negated_features, ask=ask), debug)
-
-
-def test_autograd_grad_warns_if_it_misses_a_hook_that_eager_would_apply(debug):
-    with pytest.warns(RuntimeWarning, match="before a hook replaced it"):
-        negated_features(debug, lambda score, x, features, scale: torch.autograd.grad(score, [features, scale]))
-
-
-def test_retain_grad_is_filled_by_a_backward_that_eager_would_stop_short_of_it(debug):
-    x, scale = leaf(3), leaf(3)
-    features, scores = debug(lambda x, scale: ((features := x.sin()), features * scale))(x, scale)
-    features.retain_grad()
-    torch.autograd.grad(scores.sum(), scale)
-    torch.testing.assert_close(features.grad, scale.detach())
-
-
-def test_a_hook_on_an_unused_output_that_feeds_no_other_is_called_with_none(debug):
-    (used, unused), seen = debug(lambda x: (x.sin(), x.exp()))(leaf(3)), []
-    unused.register_hook(seen.append)
-    used.sum().backward()
-    assert seen == [None]
 
 
 def test_through_inductor_with_a_later_plan(inductor):

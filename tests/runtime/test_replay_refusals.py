@@ -1,5 +1,7 @@
 """A replay would not compute what its forward did. It never goes on: a fallback serves, or an error names the cause."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -108,13 +110,94 @@ def test_another_thread_that_draws_during_any_run_of_the_forward_is_noticed(debu
         assert_same(torch.autograd.grad(y, x, rows, is_grads_batched=True)[0], rows * y.detach())
 
 
-def test_saved_tensor_hooks_that_lose_precision_leave_a_replay_unchecked(debug):
-    x, w, bias = leaf(4, 4), leaf(4, 4), torch.randn(4)
-    fn = debug(biased, options={"keep_inputs": False})
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().bfloat16(), lambda t: t.float()):
-        y = fn(x, w, bias)
-    with pytest.warns(lazybwd.FallbackWarning, match="not checked"):
-        assert_same(second_derivative(y, x), second_derivative(biased(x, w, bias), x))
+def compressing():
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().bfloat16(), lambda t: t.float())
+
+
+def test_under_hooks_that_compress_a_replay_is_exact_or_refused(debug):
+    x, w, bias, fn = leaf(4, 4), leaf(4, 4), torch.randn(4), debug(biased)
+    with compressing():
+        fn(x, w, bias).sum().backward()
+        late = fn(x, w, bias)
+    with pytest.warns(lazybwd.FallbackWarning), pytest.raises(RuntimeError, match="hooks have compressed"):
+        second_derivative(late, x)
+    with compressing():
+        expected, changed = fn(x, w, bias), fn(x, w, bias)
+    assert_same(second_derivative(expected, x), second_derivative(biased(x, w, bias), x))
+    bias.data.mul_(1.001)
+    with pytest.raises(RuntimeError, match="has changed since"):  # It has warned of that cause already.
+        second_derivative(changed, x)
+
+
+def logged_zeta(x, w):
+    return (x * w).sin().sum(), torch.special.zeta(w, 2.0)
+
+
+def test_an_ordinary_backward_that_has_to_replay_works_under_hooks_that_compress(debug):
+    def program(compile):
+        w = (torch.rand(64) + 2).requires_grad_()
+        with compressing():
+            loss = compile(logged_zeta)(torch.rand(64) / 8, w)[0]
+        return torch.autograd.grad(loss, w)
+
+    check(program, debug, 1e-2)
+    assert counts("replays") == [1]
+
+
+def test_a_shuffle_that_leaves_the_loss_as_it_was_is_noticed(debug):
+    x, w = torch.randn(512, 1), (torch.rand(64) + 2).requires_grad_()
+    loss = debug(logged_zeta)(x, w)[0]
+    x.data.copy_(x.flip(0))
+    with pytest.raises(RuntimeError, match=r"an input \(x\) has changed"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_batch_that_is_shuffled_between_separate_backwards_is_noticed(debug, hooked):
+    x, w, bias = torch.randn(512, 64), torch.randn(64, 64) / 8, leaf(64)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach) if hooked else nullcontext():
+        first, second = debug(lambda x: ((hidden := biased(x, w, bias)).sin(), hidden.cos()))(x)
+    first.sum().backward()
+    x.data[[3, 4]] = x[[4, 3]]
+    with pytest.raises(RuntimeError, match=r"an input \(.*x.*\) has changed"):
+        second.sum().backward()
+
+
+@pytest.mark.parametrize("keep_inputs", ["auto", True])
+def test_a_late_separate_backward_is_checked_or_refused(debug, keep_inputs):
+    fn = debug(lambda *inputs: ((h := biased(*inputs)).sin(), h.cos()), options={"keep_inputs": keep_inputs})
+    inputs = leaf(4, 4), leaf(4, 4), torch.randn(4)
+    for _ in range(2):
+        first, second = fn(*inputs)
+        first.sum().backward()
+    if keep_inputs is True:
+        assert_same(*(torch.autograd.grad(y.sum(), inputs[0]) for y in (second, biased(*inputs).cos())))
+    else:
+        with pytest.raises(RuntimeError, match="Pass retain_graph=True"):
+            second.sum().backward()
+
+
+def test_half_precision_does_not_hide_a_change_to_one_row(debug):
+    x, shift = leaf(16384, 4), torch.zeros(16384, 4)
+    y = debug(lambda x: (x.bfloat16() + shift.bfloat16()).cumsum(1).tanh())(x)
+    shift.data[7] += 0.25
+    with pytest.warns(lazybwd.FallbackWarning), pytest.raises(RuntimeError, match="shift"):
+        second_derivative(y, x)
+
+
+@torch.library.custom_op("lazybwd_tests::as_atomic_adds", mutates_args=())
+def as_atomic_adds(x: torch.Tensor) -> torch.Tensor:
+    """Each run rounds a few elements in another way."""
+    return x * torch.from_numpy(1 + (np.random.default_rng().random(x.shape) < 0.05) / 128).to(x.dtype)
+
+
+as_atomic_adds.register_fake(torch.empty_like)
+
+
+def test_a_forward_whose_rounding_varies_is_replayed(debug):
+    x = leaf(4096)
+    y = debug(lambda x: x.exp().bfloat16() * as_atomic_adds(torch.ones(4096, dtype=torch.bfloat16)))(x)
+    assert_same(second_derivative(y, x)[0], 2 * y.detach().float().square(), 5e-2)
 
 
 def test_a_silent_change_is_not_taken_for_the_loss_of_hooks_that_offload(debug):

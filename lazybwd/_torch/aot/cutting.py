@@ -39,13 +39,9 @@ class Inputs:
     parameters: frozenset[int]
     """With the buffers."""
     mutated: frozenset[int]
-    cloned: frozenset[int]
-    """The parameters, buffers and inputs without a gradient that the user's code clones. That foretells a change."""
 
     @staticmethod
-    def of(metadata: Any, cloned: Collection[int], count: int) -> "Inputs":
-        """`cloned` are positions among the region's `count` inputs, which AOTAutograd may have merged."""
-
+    def of(metadata: Any) -> "Inputs":
         def flat(indices: Collection[int]) -> frozenset[int]:
             metas = metadata.subclass_inp_meta  # Empty if inputs were merged.
             parts = (part for index in indices for part in (subclasses.flat_range(metas[index]) if metas else [index]))
@@ -54,9 +50,7 @@ class Inputs:
         info = metadata.input_info
         parameters = {index for index in metadata.static_input_indices if index < len(info)}
         mutated = [index for index, each in enumerate(info) if each.mutates_data or each.mutates_metadata]
-        cloned = cloned if count == len(info) else ()
-        foretold = [index for index in cloned if index in parameters or not info[index].requires_grad]
-        return Inputs(flat(parameters), flat(mutated), flat(foretold))
+        return Inputs(flat(parameters), flat(mutated))
 
 
 Choose = Callable[[Graph, int, list[Node]], list[Node]]

@@ -14,7 +14,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import compiled_autograd
@@ -78,6 +78,13 @@ def _is_indirect(entry: Any) -> bool:
     return entry.alias is not None or getattr(entry, "deprecated", False)
 
 
+class Private(NamedTuple):
+    """The inputs and outputs of a graph of our own that are what eager would have saved, and so need no copies."""
+
+    inputs: range = range(0)
+    outputs: range = range(0)
+
+
 class Settings:
     def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any]) -> None:
         self.inductor = inductor
@@ -88,9 +95,7 @@ class Settings:
             self._configs.append((inductor_config, {**_values(inductor_config), **self.inductor_options}))
         self._switches = [get() for get, _ in _SWITCHES]
         self._compile_context = CompileContext.try_get()
-        self.users_outputs: int | None = None
-        """Set for a graph that stock would never compile, whose backward may read the user's tensors only where
-        eager's does. Those are its inputs and this many of its outputs."""
+        self.private = Private()
 
     def _inductor_flag(self, name: str) -> bool:
         return self.inductor and bool(self._configs[-1][1][name])
@@ -106,12 +111,12 @@ class Settings:
     def for_derivative(self) -> "Settings":
         """A derivative sets the forward's state by itself, around the part that needs it."""
         other = copy.copy(self.without_cudagraphs())
-        other.autocast, other.grad_enabled = (), True
+        other.autocast, other.grad_enabled, other.private = (), True, Private()
         return other
 
-    def beyond_stock(self, users_outputs: int) -> "Settings":
+    def with_private(self, private: Private) -> "Settings":
         other = copy.copy(self)
-        other.users_outputs = users_outputs
+        other.private = private
         return other
 
     def for_a_kernel(self) -> "Settings":

@@ -39,7 +39,7 @@ def has_rival_thread() -> bool:
 def closed_to_other_threads(accumulators: Iterable[Any]) -> Iterator[bool]:
     """A backward that begins during the block waits before these nodes. Yields False if one is under way already."""
     with _LOCK:
-        prehooks = list(map(hooks.prehooks_of_accumulator, accumulators))
+        prehooks = [hooks.of_node(each)[0] for each in accumulators]
         try:
             for each in prehooks:
                 each[hooks.Own.WAITS_FOR_A_THREAD] = _wait_for_the_addition
@@ -77,7 +77,7 @@ def follow_this_stream(accumulators: Iterable[Any]) -> None:
 
 def _wait_once(node: Any, ours: torch.Stream) -> None:
     """It replaces the wait for an earlier addition, which `ours` has followed."""
-    metadata, prehooks = node.metadata, hooks.prehooks_of_accumulator(node)
+    metadata, prehooks = node.metadata, hooks.of_node(node)[0]
 
     def wait(_: Any) -> None:
         del prehooks[hooks.Own.WAITS_FOR_A_STREAM]

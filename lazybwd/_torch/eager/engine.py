@@ -203,6 +203,12 @@ def leaves_behind(start: Any) -> list[torch.Tensor]:
     return [node.variable for node in stack if type(node) is Accumulator]
 
 
+def edges_behind(tensors: Iterable[torch.Tensor | None]) -> set[tuple[int, int]]:
+    """The `edge_of` each tensor that these were computed from."""
+    roots = list({each.grad_fn for each in tensors if each is not None and each.grad_fn})
+    return {(id(each.metadata), nr) for node in topological_order(roots) for each, nr in node.next_functions if each}
+
+
 def zeros_for_edge(node: Any, index: int) -> torch.Tensor:
     expected = node._input_metadata[index]
     return torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)

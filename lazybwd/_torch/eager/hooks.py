@@ -1,4 +1,4 @@
-"""The Python hooks that watch a backward: finds them, and keeps them from being called where eager would not.
+"""The Python hooks that watch a backward: finds them, and takes charge of those on our own outputs.
 
 Private APIs:
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`, `Node._register_hook_dict`: a tensor's hooks.
@@ -32,11 +32,15 @@ class Own(enum.Enum):
     WAITS_FOR_A_STREAM = enum.auto()
 
 
-_OWN = frozenset(Own)
+OWN = frozenset(Own)
 
 
 def has_gradient_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def of_tensors(values: Any, indices: Iterable[int]) -> dict[int, Hooks]:
+    return {index: found for index in indices if (found := values[index]._backward_hooks)}
 
 
 def any_has_gradient_hook(tensors: Sequence[torch.Tensor]) -> bool:
@@ -53,20 +57,21 @@ def has_accumulator_hook(leaf: torch.Tensor) -> bool:
 
 def has_node_hook(node: Any) -> bool:
     """A hook or a pre-hook. C++ hooks, like DDP's, don't count."""
+    before, after = of_node(node)
+    return bool(after) or not OWN.issuperset(before)
+
+
+def of_node(node: Any) -> tuple[Hooks, Hooks]:
+    """Its pre-hooks and its hooks."""
     if type(node) is engine.Accumulator:
-        before, after = _hooks_of_accumulator(node)
-        return bool(after) or not _OWN.issuperset(before)
+        return _hooks_of_accumulator(node)
     after = node.lazybwd_hooks if hasattr(node, "lazybwd_hooks") else _hooks_of(node.register_hook)
-    return bool((after and after()) or _hooks_of(node.register_prehook)())
+    return _hooks_of(node.register_prehook)() or {}, (after and after()) or {}
 
 
 def sees_the_gradient(accumulator: Any) -> bool:
     """Whether a hook is given a leaf's gradient before it is added. A post-accumulate hook is only given the leaf."""
     return bool(accumulator.variable._backward_hooks) or has_node_hook(accumulator)
-
-
-def prehooks_of_accumulator(node: Any) -> Hooks:
-    return _hooks_of_accumulator(node)[0]
 
 
 def _hooks_of_accumulator(node: Any) -> tuple[Hooks, Hooks]:
@@ -103,6 +108,17 @@ def noting_hooks(function: Function) -> Function:
     return function
 
 
+def on_first_output_hook(function: Any, install: Callable[[torch.Tensor], None]) -> None:
+    """`install` must give an output of that Function its `OutputHooks`. So an output without hooks costs nothing."""
+
+    def register_hook_dict(node: Any, output: torch.Tensor) -> None:
+        if not has_output_hooks(output):
+            return install(output)
+        torch.autograd.function.BackwardCFunction._register_hook_dict(node, output)  # type: ignore[attr-defined]
+
+    function._backward_cls._register_hook_dict = register_hook_dict
+
+
 class OutputHooks(OrderedDict[int, Any]):
     """The hooks of a new, computed tensor. They can be seen here even after the tensor has died.
 
@@ -115,6 +131,11 @@ class OutputHooks(OrderedDict[int, Any]):
         self._callbacks, output._backward_hooks = (is_reached, on_replaced), self
         output.grad_fn._register_hook_dict(output)
 
+    @staticmethod
+    def of(output: Any) -> "OutputHooks":
+        """Those that it has, or else new ones that skip only a missing gradient."""
+        return output._backward_hooks if has_output_hooks(output) else OutputHooks(output, lambda: True, lambda: None)
+
     def __setitem__(self, key: int, hook: Any) -> None:
         is_reached, on_replaced = self._callbacks
 
@@ -125,7 +146,7 @@ class OutputHooks(OrderedDict[int, Any]):
                 on_replaced()
             return result
 
-        super().__setitem__(key, hook if _is_fsdps(hook) or _counts_its_calls(hook) else call)
+        super().__setitem__(key, hook if _is_fsdps(hook) or counts_its_calls(hook) else call)
 
     def read_the_gradient(self) -> bool:
         return not all(map(_is_fsdps, self.values()))
@@ -135,12 +156,18 @@ def has_output_hooks(tensor: torch.Tensor) -> bool:
     return isinstance(tensor._backward_hooks, OutputHooks)
 
 
+def take_back_retained(output: torch.Tensor, tangent: torch.Tensor) -> None:
+    """`retain_grad` is a hook in C++, which cannot be skipped."""
+    if output.grad is not None:
+        output.grad = None if output.grad.equal(tangent) else output.grad - tangent
+
+
 def _is_fsdps(hook: Any) -> bool:
     """FSDP hooks every output, but only to learn that the backward has begun."""
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
 
 
-def _counts_its_calls(hook: Any) -> bool:
+def counts_its_calls(hook: Any) -> bool:
     """`register_multi_grad_hook` waits for every tensor whose node the engine visits, and takes None."""
     return ".get_inner_hook." in getattr(hook, "__qualname__", "")
 
@@ -153,61 +180,3 @@ def pass_on_zeros(tensor: Any) -> RemovableHandle:
         return tuple(torch.zeros_like(t) if n == number and t is not None else t for n, t in enumerate(tangents))
 
     return tensor.grad_fn.register_prehook(with_zeros)
-
-
-def note_added(leaves: Iterable[torch.Tensor]) -> None:
-    """These leaves have got a gradient in this backward, although their nodes will be given None."""
-    if hooked := list(filter(_post_accumulate_hooks, leaves)):
-        engine.backward_memo().setdefault("added", set()).update(map(id, hooked))
-
-
-def mute_unless_reached(accumulator: Any) -> None:
-    """For the rest of this backward, the leaf's hooks are called only if it gets a gradient after all."""
-    if has_gradient_hook(accumulator.variable) or has_node_hook(accumulator):
-        memo = engine.backward_memo()
-        if ("muted", accumulator) not in memo:
-            memo["muted", accumulator] = token = _Token()
-            weakref.finalize(token, _Muted(accumulator).restore)
-
-
-class _Token:
-    """It dies when its backward ends, even if that raises."""
-
-
-class _Muted:
-    def __init__(self, accumulator: Any) -> None:
-        leaf, (before, after) = accumulator.variable, _hooks_of_accumulator(accumulator)
-        self._backward, self._arrived = engine.current_backward(), False
-        self._replaced: list[tuple[Hooks, int, Any, Any]] = []
-        self._wrap(leaf._backward_hooks, lambda gradient: gradient is not None)
-        self._wrap(before, lambda gradients: gradients[0] is not None)
-        self._wrap(leaf._post_accumulate_grad_hooks, self._has_changed)
-        self._wrap(after, lambda _, gradients: gradients[0] is not None)
-        self._listening = accumulator.register_prehook(self._listen)
-
-    def _listen(self, gradients: Sequence[Any]) -> None:
-        if engine.current_backward() == self._backward:
-            self._arrived = gradients[0] is not None
-
-    def _has_changed(self, leaf: torch.Tensor) -> bool:
-        return self._arrived or id(leaf) in engine.backward_memo().get("added", ())
-
-    def _wrap(self, hooks: Hooks | None, is_reached: Callable[..., bool]) -> None:
-        def muted(hook: Any) -> Any:
-            def call(*arguments: Any) -> Any:
-                is_skipped = engine.current_backward() == self._backward and not is_reached(*arguments)
-                return None if is_skipped else hook(*arguments)
-
-            return call
-
-        for key, hook in list(hooks.items()) if hooks else ():
-            if hooks and key not in _OWN and not _counts_its_calls(hook):
-                hooks[key] = muted(hook)
-                self._replaced.append((hooks, key, hooks[key], hook))
-
-    def restore(self) -> None:
-        self._listening.remove()
-        for hooks, key, wrapper, hook in self._replaced:
-            if hooks.get(key) is wrapper:
-                hooks[key] = hook
-        self._replaced.clear()

@@ -19,7 +19,10 @@ from torch.fx import Graph, GraphModule, Node
 from lazybwd._torch.fx import operators, retrace
 from lazybwd._torch.fx.shapes import spec_of
 
-_PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
+RECOMPUTED_FROM = "lazybwd_recomputed_from"
+"""The entry of a saved value's `meta` in which `cut/exposure.py` leaves its mark."""
+_TORCHS_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
+_PORTABLE_META = (*_TORCHS_META, RECOMPUTED_FROM)
 
 
 def spec(node: Node) -> Any:
