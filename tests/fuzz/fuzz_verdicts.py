@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from fuzz_backwards import BACKWARDS
+from fuzz_batches import BATCHES, computed
 from fuzz_comparison import EXACT, difference, other_facts
 from fuzz_coverage import Coverage
 from fuzz_programs import Program
@@ -25,7 +26,7 @@ MISSES_A_WATCHER = ("as a hook has replaced it", "eager's backward would pass th
 
 class Verdict(enum.Enum):
     PASS = "equal to eager"
-    REFUSED_A_REPLAY = "refused to replay, for a backward that stock cannot run"
+    REFUSED_AS_STOCK = "refused, with its cause, a backward that stock cannot run"
     REFUSED_A_WRITE = "refused, after a write to a tensor that eager saved for these outputs"
     REFUSED_A_WATCHER = "refused, where a watched output would have missed a gradient"
     REFUSED_A_READ = "refused to read an output, naming a weight that was written to before the backward"
@@ -37,7 +38,7 @@ class Verdict(enum.Enum):
 
 
 FINDINGS = (Verdict.WRONG, Verdict.ERROR)
-REFUSALS = (Verdict.REFUSED_A_REPLAY, Verdict.REFUSED_A_WRITE, Verdict.REFUSED_A_WATCHER, Verdict.REFUSED_A_READ)
+REFUSALS = (Verdict.REFUSED_AS_STOCK, Verdict.REFUSED_A_WRITE, Verdict.REFUSED_A_WATCHER, Verdict.REFUSED_A_READ)
 COMPARED = (Verdict.PASS, *REFUSALS, *FINDINGS)
 
 
@@ -152,7 +153,11 @@ class Judge:
         if any(cause in message for cause in MISSES_A_WATCHER):
             return Verdict.REFUSED_A_WATCHER if phase.watches else None
         if "lazybwd must replay" in message:
-            return Verdict.REFUSED_A_REPLAY if self.stock_raises(index) else None
+            return Verdict.REFUSED_AS_STOCK if self.stock_raises(index) else None
+        if "through the graph a second time" in message and BACKWARDS[phase.backward].independent_outputs:
+            # The engine visits a computed batch in each of these backwards, and the first has freed its history.
+            is_computed = any(BATCHES[name].make is computed for name in self.program.architecture.batches)
+            return Verdict.REFUSED_AS_STOCK if is_computed and self.stock_raises(index) else None
         if any(cause in message for cause in CHANGED) and self.eager_saves_a_target(index):
             return Verdict.REFUSED_A_WRITE
         return None
