@@ -114,6 +114,11 @@ class ForwardState:
         held = self._leftovers and self._leftovers.get()
         return held.mask if held else 0
 
+    @property
+    def _is_at_hand(self) -> bool:
+        """Whether unpacking is free. Under hooks it might fetch or recompute all that was saved."""
+        return bool(self.available and (self._versions is not None or self._unpacked or self.finished_backwards))
+
     def can_serve(self, scope: Scope) -> bool:
         """Whether the backward can run from the saved values."""
         plan, available = self.dispatcher.plan, self.available
@@ -160,8 +165,10 @@ class ForwardState:
         tensors: list[Any]
         if stays_packed:
             tensors, unchecked = late_saved.unpacked_when_read(ctx, self._strides), self._unchecked
+        elif reads or hold or self._is_at_hand:
+            tensors, unchecked = self._unpack(ctx, reads)
         else:
-            tensors, unchecked = self._unpack(ctx, reads) if reads or hold else ([], self._unchecked)
+            tensors, unchecked = [], self._unchecked
         saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
@@ -189,8 +196,7 @@ class ForwardState:
     def release_unread(self, ctx: Any, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""
         if not (engine.graph_is_retained() or (scope.watch and scope.watch.asked)):
-            # Unpacking under hooks might fetch or recompute them all, for a backward that may never come.
-            is_at_hand = self.available and (self._versions is not None or self._unpacked or self.finished_backwards)
+            is_at_hand = self._is_at_hand
             tensors, unchecked = self._unpack(ctx, ()) if is_at_hand else ([], [])
             self._release(ctx, scope, self.to_hold_after(scope) if is_at_hand else 0, tensors, unchecked)
 
@@ -275,7 +281,7 @@ class ForwardState:
             self.inputs.release(may_replay=prepare)
         if not self.finished_backwards:
             self.freed_in_step = retention.step
-            if prepare and mask != ALL and not (self._saved_fingerprints or cudagraphs.is_capturing()):
+            if prepare and tensors and mask != ALL and not (self._saved_fingerprints or cudagraphs.is_capturing()):
                 # Unless a replay is expected, only what eager could still read is worth a pass over it.
                 wanted = ALL if hold_inputs else plan.saved_read_for(Scope(independent))
                 wanted &= ~mask_of(index for index, _ in plan.aliases.inputs)

@@ -106,3 +106,11 @@ def test_a_penalty_leaves_an_independent_output_its_backward(debug):
         return x.grad, w.grad
 
     check(program, debug, 1e-3)
+
+
+def test_the_engine_visits_a_tensor_after_an_output_that_eager_would_stop_short_of(debug):
+    x, scale = leaf(3), leaf(3)
+    first, second = debug(REGIONS["independent"])(x, scale)
+    (after := first * 2).retain_grad()
+    torch.autograd.grad(after.square().sum() + second.sum(), scale)
+    torch.testing.assert_close(after.grad, 2 * after.detach())

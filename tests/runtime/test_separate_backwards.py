@@ -104,6 +104,26 @@ def test_separate_backwards_through_a_shared_trunk_succeed(debug):
     assert counts("replays") == [1]
 
 
+@pytest.mark.parametrize("first", [lambda a: a.cumsum(0).sin(), lambda a: a * 2], ids=["reads", "reads nothing"])
+def test_an_independent_output_that_has_died_is_replayed_in_any_step(debug, first):
+    def program(compile):
+        fn, a, b = compile(lambda a, b: (first(a), b.cumsum(0).cos())), leaf(3), leaf(3)
+        sum(fn(a, b)).sum().backward()
+        for loss in [output.sum() for output in fn(a, b)]:
+            loss.backward()
+        return a.grad, b.grad
+
+    check(program, debug)
+    assert counts("replays") == [1]
+
+
+def test_separate_backwards_both_visit_the_history_of_a_computed_input(debug):
+    first, second = debug(lambda a, b: (a.sin(), b.cos()))(leaf(3).exp(), leaf(3))
+    first.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        second.sum().backward()
+
+
 def test_a_separate_backward_that_reads_no_saved_tensor_needs_no_replay(debug):
     def program(compile):
         a, b = leaf(3), leaf(3)
