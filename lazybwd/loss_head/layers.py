@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.shapes import hint
 from lazybwd.loss_head.steps import OtherForm, is_tensor
 from lazybwd.planning import worth
@@ -27,7 +28,7 @@ class Linear(NamedTuple):
     @staticmethod
     def of(node: Node) -> "Linear | None":
         """None unless it is wide."""
-        name = name_of(node)
+        name = pytorch_name(node)
         if name not in ("linear", "matmul", "mm") or "out" in node.kwargs:
             return None
         given: Any = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
@@ -59,7 +60,12 @@ def _from_a_linear(node: Node) -> tuple[Linear, list[Node]] | None:
     nodes: list[Node] = []
     while not (linear := Linear.of(node)):
         source = max(filter(is_tensor, node.all_input_nodes), key=_size, default=None)
-        if source is None or _size(source) < _size(node) or len(nodes) > _LONGEST_PATH or name_of(node) == "linear":
+        if (
+            source is None
+            or _size(source) < _size(node)
+            or len(nodes) > _LONGEST_PATH
+            or pytorch_name(node) == "linear"
+        ):
             return None
         nodes.insert(0, node)
         node = source

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd.loss_head import steps
 from lazybwd.loss_head.steps import OtherForm, is_tensor
 
@@ -43,7 +44,7 @@ def summing_of(losses: Node) -> list[Node]:
 
 
 def _is_linear_in(node: Node, source: Node) -> bool:
-    name = name_of(node)
+    name = pytorch_name(node)
     if name not in _LINEAR_IN_LOSSES or steps.is_in_place(node) or not is_tensor(node) or node.args.count(source) != 1:
         return False
     if not (name in steps.PRODUCTS or node.args[0] is source) or node.kwargs.keys() - {"dim", "keepdim", "dtype"}:

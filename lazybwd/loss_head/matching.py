@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.fx.callees import home_of, pytorch_name
 from lazybwd._torch.fx.flops import bytes_of, work_of
 from lazybwd._torch.fx.shapes import hint
 from lazybwd.core.costs import Amount, HeadCost
@@ -23,7 +23,7 @@ from lazybwd.loss_head.losses import arguments_of, summing_of
 from lazybwd.loss_head.steps import OtherForm, Path, is_size
 from lazybwd.loss_head.writes import check_unchanged
 
-_LOSSES = (F.cross_entropy, F.nll_loss)
+_LOSSES = ("cross_entropy", "nll_loss")
 _SOFTMAXES = ("log_softmax", "logsumexp")
 _MLP_FACTOR = 4
 """Without a loss, a layer that widens by no more than this is taken for a part of an MLP."""
@@ -81,10 +81,10 @@ def find_heads(module: GraphModule, record: RegionRecord, cudagraphs: bool) -> l
         return next((names[each] for each in sorted(ancestors([linear.weight])) if each in names), "a linear layer")
 
     for node in module.graph.nodes:
-        if (node.target in _LOSSES or name_of(node) in _SOFTMAXES) and (found := back_to_a_linear(node)):
+        if (_is_a_loss(node) or pytorch_name(node) in _SOFTMAXES) and (found := back_to_a_linear(node)):
             linear, nodes = found
             name = name_for(linear)
-            if node.target not in _LOSSES:
+            if not _is_a_loss(node):
                 reasons.setdefault(name, f"its {name_of(node)} goes into no nll_loss")
                 continue
             try:
@@ -103,6 +103,11 @@ def find_heads(module: GraphModule, record: RegionRecord, cudagraphs: bool) -> l
     return heads
 
 
+def _is_a_loss(node: Node) -> bool:
+    """ATen has an `nll_loss` too, which takes other arguments."""
+    return pytorch_name(node) in _LOSSES and home_of(node.target) == "torch.nn.functional"
+
+
 def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], loss: Node) -> Head:
     path = Path(linear.node, [linear.bias] if linear.bias else [])
     arguments = arguments_of(loss)
@@ -116,7 +121,7 @@ def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], los
     check_worth(linear)
     for node in nodes:
         path.follow(node)
-    if loss.target is F.nll_loss and not path.is_normalised:
+    if pytorch_name(loss) == "nll_loss" and not path.is_normalised:
         raise OtherForm("its nll_loss follows no log_softmax")
     if path.classes_dim != 1:
         raise OtherForm("the classes of its loss are not the layer's outputs")

@@ -7,8 +7,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.shapes import hint
 from lazybwd.loss_head import calls, chunks, kernel, steps
 from lazybwd.loss_head.matching import Head
@@ -70,7 +71,7 @@ def _replace(head: Head, twins: dict[Node, Node], **options: Any) -> None:
     weight = call(linear.node, torch.t, linear.weight) if linear.is_transposed else linear.weight
     replace(linear.node, call(linear.node, calls.row_numbers, linear.hidden, weight))
     for node, source, before, after in head.path.steps:
-        name = name_of(node)
+        name = pytorch_name(node)
         if name in steps.RESHAPES:
             arguments = source, before, after, steps.RESHAPES[name], *node.args[1:]
             replace(node, call(node, calls.reshaped, *arguments, **node.kwargs))

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from lazybwd._torch.dynamo import probe
 from lazybwd._torch.dynamo.probe import example, name_of
+from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.shapes import is_same_size
 from lazybwd.loss_head.kernel import CAPS
 
@@ -35,12 +36,12 @@ class Step(NamedTuple):
 
 
 def is_in_place(node: Node) -> bool:
-    return name_of(node) in ("imul", "itruediv", "iadd") or name_of(node).endswith("_")
+    return pytorch_name(node) in ("imul", "itruediv", "iadd") or pytorch_name(node).endswith("_")
 
 
 def is_size(node: Node) -> bool:
     """Whether it asks only for its input's shape."""
-    return name_of(node).partition(".")[0] in _SIZES or (name_of(node), node.args[1:]) == ("getattr", ("shape",))
+    return pytorch_name(node) in _SIZES or (pytorch_name(node), node.args[1:]) == ("getattr", ("shape",))
 
 
 def is_tensor(value: Any) -> bool:
@@ -69,26 +70,26 @@ class Path:
 
     def follow(self, node: Node) -> None:
         """`node` is the next on the way to the loss. May raise OtherForm."""
-        source, name, dim = self.nodes[-1], name_of(node), self.classes_dim
+        source, name, dim = self.nodes[-1], pytorch_name(node), self.classes_dim
         before, after = example(source), example(node)
         if probe.plain_spec(node) is None or after.device != before.device:
-            raise OtherForm(f"its logits go through {name}, which changes their type or device")
+            raise OtherForm(f"its logits go through {name_of(node)}, which changes their type or device")
         if not after.is_floating_point() or torch.promote_types(before.dtype, after.dtype) != after.dtype:
             raise OtherForm(f"its logits are rounded to {after.dtype}")
         if (before.grad_fn is None) != (after.grad_fn is None):
-            raise OtherForm(f"a gradient begins or ends at {name}")
+            raise OtherForm(f"a gradient begins or ends at {name_of(node)}")
         found: int | None = dim
         if name in RESHAPES or name in VIEWS:
             found = _moved_to(node, source, dim)
         elif not (node.args[:1] == (source,) if name in COPIES else self._changes_values(node, source)):
             found = None
         if found is None:
-            raise OtherForm(f"its logits go through {name}")
+            raise OtherForm(f"its logits go through {name_of(node)}")
         self.steps.append(Step(node, source, dim, found))
 
     def _changes_values(self, node: Node, source: Node) -> bool:
         """Whether it does so in a way that the kernel knows."""
-        name, value = name_of(node), example(node)
+        name, value = pytorch_name(node), example(node)
         if name == "log_softmax":
             dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
             self.is_normalised = isinstance(dim, int) and dim % value.dim() == self.classes_dim
@@ -122,7 +123,7 @@ def has_one_row(bias: Node, logits: Node) -> bool:
 
 def _moved_to(node: Node, source: Node, dim: int) -> int | None:
     """Where a view or a reshape puts the classes. None unless it keeps each row whole, and repeats none."""
-    before, after, name = example(source), example(node), name_of(node)
+    before, after, name = example(source), example(node), pytorch_name(node)
     others = [each for each in node.all_input_nodes if each is not source]
     if node.args[:1] != (source,) or any(map(is_tensor, others)) or before.dtype != after.dtype:
         return None

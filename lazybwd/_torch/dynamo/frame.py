@@ -23,6 +23,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
+from lazybwd._torch.fx.callees import pytorch_name
+
 untraced = torch._dynamo.disable
 
 
@@ -89,9 +91,7 @@ def cloned_inputs(module: GraphModule) -> list[int]:
         return [(i, value) for i, value in values if isinstance(value, torch.Tensor) and torch._C._has_storage(value)]
 
     graph = module.graph
-    calls = [
-        node for node in graph.nodes if node.target is torch.clone or (node.op, node.target) == ("call_method", "clone")
-    ]
+    calls = [node for node in graph.nodes if pytorch_name(node) == "clone"]
     sources = tensors([source for call in calls for source in call.all_input_nodes])
     inputs = tensors(graph.find_nodes(op="placeholder"))
     return [index for index, value in inputs if any(torch._C._is_alias_of(value, source) for _, source in sources)]  # type: ignore[attr-defined]
@@ -175,9 +175,7 @@ def relax_size_one_strides(module: GraphModule, inputs: Sequence[Any]) -> list[t
         entry = guarded.get(getattr(node, "_dynamo_source", None))
         if not entry or type(value) is not torch.nn.Parameter or 1 not in value.shape:
             continue
-        changed_in_place = any(
-            str(getattr(user.target, "__name__", user.target)).endswith("set_") for user in node.users
-        )
+        changed_in_place = any(pytorch_name(user) == "set_" for user in node.users)
         if not changed_in_place and all(isinstance(n, int) for n in (*entry["size"], *entry["stride"])):
             relaxed.append((index, value.stride()))
             entry["stride"] = [None if n == 1 else step for n, step in zip(entry["size"], entry["stride"])]

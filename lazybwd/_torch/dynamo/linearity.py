@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from lazybwd._torch.dynamo.functions import TracedFunction
+from lazybwd._torch.fx.callees import pytorch_name
 
 _SUMS = {"add", "iadd", "sub", "isub", "subtract"}
 _PRODUCTS = {"mul", "imul", "multiply", "matmul", "mm", "bmm"}
@@ -60,7 +61,7 @@ def is_linear(function: TracedFunction) -> bool:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0].strip("_")
+    return pytorch_name(node).strip("_")
 
 
 def _memory(node: Node) -> Any:

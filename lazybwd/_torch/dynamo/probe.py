@@ -25,12 +25,14 @@ from torch.utils.flop_counter import flop_registry
 from lazybwd._torch.dynamo import as_eager
 from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.callees import callee, home_of, name_in_pytorch, pytorch_name
 from lazybwd._torch.fx.shapes import SYMBOLIC, FreshShapes, TensorSpec, evaluate, expression, spec_of, symbols_in
 from lazybwd.core.signature import Autocast
 
 _HARMLESS = ("_log_api_usage_once", "_check", "_assert", "sym_constrain", "_sdpa_kernel", "_backend_from_string")
 """Calls without a tensor that change no value."""
 _CHANGES_HISTORY = ("requires_grad_", "detach_")
+_STREAMS = ("torch.ops.streams", "torch._dynamo.variables.streams")
 
 
 class CannotProbe(Exception):
@@ -66,7 +68,7 @@ def example(node: Node) -> Any:
 
 
 def name_of(node: Node) -> str:
-    """Of the function or the method that it calls."""
+    """For a message. What it calls is told by `pytorch_name`."""
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
 
 
@@ -182,12 +184,12 @@ class _Prober(as_eager.AsEager):
         return node.op == "placeholder" and not self.facts[node].is_tensor and self.facts[node].size is None
 
     def _call(self, node: Node, facts: Facts, tensors: list[torch.Tensor], arguments: list[Any]) -> Any:
-        name = name_of(node)
+        name, home = pytorch_name(node), home_of(callee(node))
         is_a_switch = not tensors and example(node) is None and not name.startswith(_HARMLESS)
-        if "_functorch" in str(getattr(node.target, "__module__", "")):
+        if home.startswith(("torch._functorch", "torch._C._functorch")):
             raise CannotProbe("the region has a torch.func transform")
-        if is_a_switch or "stream" in name or node.op == "call_module":
-            raise CannotProbe(f"the region calls {name}")
+        if is_a_switch or _works_on_streams(node, home, arguments) or node.op == "call_module":
+            raise CannotProbe(f"the region calls {name_of(node)}")
         if name == "_sdpa_kernel":
             facts.must_run, self._chooses_attention = "changes the thread's state", True
             return None
@@ -216,6 +218,11 @@ class _Prober(as_eager.AsEager):
         return result
 
 
+def _works_on_streams(node: Node, home: str, arguments: list[Any]) -> bool:
+    values = [*arguments, example(node), *map(example, node.all_input_nodes)]
+    return home in _STREAMS or any(isinstance(each, (torch.Stream, torch.Event)) for each in values)
+
+
 def _has_own_backward(node: Node, module: torch.nn.Module) -> bool:
     """Or is any other operator with subgraphs, except one that only wraps them."""
     if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target not in as_eager.WRAPPERS:
@@ -233,14 +240,14 @@ class _Observer(TorchDispatchMode):
         self._facts, self.written = facts, list[Any]()
 
     def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, facts = kwargs or {}, self._facts
+        kwargs, facts, name = kwargs or {}, self._facts, name_in_pytorch(target)
         if getattr(target, "namespace", None) in operators.COLLECTIVE_NAMESPACES:
             raise CannotProbe("the region has collectives, on which the ranks must agree")
         result = target(*args, **kwargs)
         if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims", "prim"):
             facts.must_run = "is a custom operator"
         if not isinstance(target, OpOverload):
-            self.written += [args, kwargs] if "mutation" in target.__name__ else []
+            self.written += [args, kwargs] if name == "triton_kernel_wrapper_mutation" else []
             return result
         formals = target._schema.arguments
         given = (
@@ -251,9 +258,9 @@ class _Observer(TorchDispatchMode):
             self.written += [given.get("running_mean"), given.get("running_var")]
         if torch.Tag.nondeterministic_seeded in target.tags and given.get("dropout_p") != 0:
             facts.must_run = "draws random numbers"
-        elif target.__name__.startswith("as_strided"):
+        elif name.startswith("as_strided"):
             facts.must_run = "addresses memory itself"
-        elif "assert" in target.__name__ or not (target._schema.returns or target._schema.is_mutable):
+        elif "assert" in name or not (target._schema.returns or target._schema.is_mutable):
             facts.must_run = "is a check or an effect"
         if formula := flop_registry.get(target.overloadpacket):
             flops = formula(*args, **kwargs, out_val=result)

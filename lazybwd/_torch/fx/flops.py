@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.shapes import Expr, TensorSpec, expression
 from lazybwd.core.costs import Amount, Work
 
@@ -72,7 +73,7 @@ def _counted(nodes: Iterable[Node], attributes: Any) -> Iterator[tuple[Node, lis
 
 
 def _flops(node: Node) -> list[Product]:
-    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    name = pytorch_name(node).strip("_")
     is_known = name in _LEFT_FACTORS or name in _RECURRENT or name == "einsum"
     if not (is_known or name.startswith("conv") or "attention" in name):
         return []

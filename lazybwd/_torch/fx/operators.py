@@ -15,6 +15,8 @@ from torch._inductor import inductor_prims, lowering
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
 
+from lazybwd._torch.fx.callees import pytorch_name
+
 aten = torch.ops.aten
 ASSERT_TENSOR = aten._assert_async.msg
 FORCE_STRIDES = inductor_prims.force_stride_order
@@ -35,10 +37,6 @@ def define(name: str, schema: str, implementation: Any, fake: Any, *tags: torch.
     return getattr(torch.ops.lazybwd, name).default
 
 
-def _name(node: Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
-
-
 def describe(node: Node) -> str:
     """The operator's name. One that mutates or has an effect is an argument of a higher-order operator."""
     return str(next((each for each in node.args if isinstance(each, OpOverload)), node.target))
@@ -50,7 +48,7 @@ def is_reshape(node: Node) -> bool:
 
 def is_view(node: Node) -> bool:
     """A view that means the same whatever its input's strides are, which `as_strided` does not."""
-    return is_reshape(node) or (_name(node) in _OTHER_VIEWS and not is_opaque(node))
+    return is_reshape(node) or (isinstance(node.target, OpOverload) and pytorch_name(node) in _OTHER_VIEWS)
 
 
 def base_of(node: Any) -> Node:
@@ -93,7 +91,7 @@ def scatters_into_zeros(node: Any) -> bool:
 
 
 def reduces(node: Node) -> bool:
-    return _name(node) in ("sum", "mean", "amax", "amin", "prod", "var", "var_mean")
+    return pytorch_name(node) in ("sum", "mean", "amax", "amin", "prod", "var", "var_mean")
 
 
 def is_matmul(node: Node) -> bool:
@@ -101,7 +99,7 @@ def is_matmul(node: Node) -> bool:
 
 
 def reads_storage(node: Node) -> bool:
-    return _name(node).startswith("as_strided")
+    return pytorch_name(node).startswith("as_strided")
 
 
 def is_opaque(node: Node) -> bool:
@@ -114,7 +112,7 @@ def fuses(node: Node) -> bool:
     """Whether Inductor generates this operator's kernel, so that it reads any strides and writes any order."""
     if not isinstance(node.target, OpOverload) or is_opaque(node) or is_matmul(node):
         return False
-    if _name(node).startswith("convolution") or reads_storage(node):
+    if pytorch_name(node).startswith("convolution") or reads_storage(node):
         return False
     generated = node.target in lowering.lowerings and node.target not in lowering.fallbacks
     return generated or torch.Tag.pointwise in node.target.tags
@@ -127,12 +125,12 @@ def is_inlined(node: Node) -> bool:
 
 
 def is_assertion(node: Node) -> bool:
-    return _name(node).startswith(("_assert", "sym_constrain"))
+    return pytorch_name(node).startswith(("_assert", "sym_constrain"))
 
 
 def fills_with_nonzero(node: Node) -> bool:
     """Its input lends it only a shape."""
-    return _name(node) in ("ones_like", "full_like", "new_ones", "new_full")
+    return pytorch_name(node) in ("ones_like", "full_like", "new_ones", "new_full")
 
 
 def follows_autocast(node: Node) -> bool:
@@ -153,7 +151,7 @@ def has_effect(node: Node, attributes: Any) -> bool:
     """A collective, or an operator with an ordered side effect, here or in a subgraph."""
     return any(
         getattr(inner.target, "namespace", None) in COLLECTIVE_NAMESPACES
-        or getattr(inner.target, "__name__", None) in ("with_effects", "_sink_tokens.default")
+        or pytorch_name(inner) in ("with_effects", "_sink_tokens")
         for inner in _with_subgraphs(node, attributes)
     )
 
@@ -161,8 +159,7 @@ def has_effect(node: Node, attributes: Any) -> bool:
 def is_stride_sensitive(node: Node, attributes: Any) -> bool:
     """It addresses memory itself, here or in a subgraph, and Inductor has no record of the strides that it expects."""
     return any(
-        reads_storage(inner) or getattr(inner.target, "__name__", None) == "with_effects"
-        for inner in _with_subgraphs(node, attributes)
+        reads_storage(inner) or pytorch_name(inner) == "with_effects" for inner in _with_subgraphs(node, attributes)
     )
 
 
@@ -182,18 +179,18 @@ def rng_ops(node: Node, attributes: Any) -> list[Node]:
 
 
 def _is_rng(node: Node) -> bool:
-    if is_inductor_rng(node) or getattr(node.target, "__name__", "").endswith("rng_state"):
+    if is_inductor_rng(node) or pytorch_name(node).endswith("rng_state"):
         return True
-    return uses_generator(node) and not _name(node).startswith("inductor_")
+    return uses_generator(node) and not pytorch_name(node).startswith("inductor_")
 
 
 def uses_generator(node: Node) -> bool:
-    return _is_seeded(node) and _argument(node, "dropout_p") != 0
+    return _is_seeded(node) and (is_opaque(node) or _argument(node, "dropout_p") != 0)
 
 
 def is_inductor_rng(node: Node) -> bool:
     """Inductor's own random numbers. Run outside Inductor, these operators draw other ones."""
-    return _name(node).startswith("inductor_rand")
+    return pytorch_name(node).startswith("inductor_rand")
 
 
 def _argument(node: Node, name: str) -> Any:
