@@ -58,6 +58,8 @@ def _loss(
     kernel: str,
     skips_rows: bool,
     holds_logits: bool,
+    slices_late: bool,
+    exposed: int,
     differentiable: bool,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -66,17 +68,20 @@ def _loss(
         labels, one = target.reshape(-1), torch.ones((), dtype=formula.precision, device=hidden.device)
         is_labelled = labels != ignore_index
         weights = torch.where(is_labelled, one if shares is None else shares.reshape(-1).to(one.dtype), 0)
-        known = Labels(numbers.select(1, 0).reshape(-1), torch.where(is_labelled, labels, 0), weights)
-        bias = sum(each.reshape(-1).to(one.dtype) for each in biases) if biases else None
+        known = Labels(numbers.select(1, 0).reshape(-1), torch.where(is_labelled, labels, 0), weights, is_labelled)
+        bias: Any = sum(each.reshape(-1).to(one.dtype) for each in biases) if biases else None
         factors = torch.stack([functools.reduce(_scaled, each, one) for each in scales]) if formula.is_scaled else None
         states = hidden.reshape(-1, hidden.shape[-1]).to(formula.dtype)
-        result = compute(
-            states, weight, bias, factors, known, Way(kernel, skips_rows, reduction != "none", holds_logits)
-        )
+        way = Way(kernel, skips_rows, reduction != "none", holds_logits, slices_late, exposed)
+        result = compute(states, weight, bias, factors, known, way)
         if reduction == "none":
             return result.to(dtype).view(target.shape)
         if shares is not None:  # An ignored row's loss is zero, which an infinite share makes NaN.
             result = result + (shares * 0).sum()
+        if shares is not None and bias is not None and not formula.cap:
+            # A label whose class the bias rules out has an infinite loss, which a share of zero makes NaN.
+            is_lost = is_labelled & (weights == 0) & bias.isinf()[known.labels.clamp(0, bias.shape[0] - 1)]
+            result = result + torch.where(is_lost.any(), math.nan, 0)
         return (result / is_labelled.sum() if reduction == "mean" else result).to(dtype)
 
 
@@ -86,13 +91,14 @@ def _scaled(value: Tensor, factor: tuple[Any, bool]) -> Tensor:
 
 def _whole(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, way: Way) -> Tensor:
     formula = KERNELS[way.kernel].formula
-    scores = F.linear(states[known.rows], weight.to(formula.dtype)).to(formula.precision)
+    scores = F.linear(states, weight.to(formula.dtype))
+    scores = (scores if way.slices_late else scores[known.rows]).to(formula.precision)
     scores = scores if bias is None else scores + bias
     if factors is not None:
         scores = scores * factors[0]
         scores = (CAPS[formula.cap][0](scores) if formula.cap else scores) * factors[1]
-    losses = F.cross_entropy(scores, known.labels, reduction="none", label_smoothing=formula.smoothing)
-    losses = torch.where(known.weights != 0, losses * known.weights, 0)
+    scores = scores.log_softmax(1)[known.rows] if way.slices_late else scores
+    losses = known.weighted(F.cross_entropy(scores, known.labels, reduction="none", label_smoothing=formula.smoothing))
     return losses.sum() if way.is_summed else losses
 
 

@@ -1,16 +1,17 @@
-"""The operators that run a head. They are opaque to the compilers, so the number of labelled rows is no size."""
+"""The operator that runs a head. It is opaque to the compilers, so the number of labelled rows is no size."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazybwd._torch.eager import cudagraphs, thread_state
+from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx import operators
 from lazybwd.core import activity
-from lazybwd.loss_head import kept_logits
+from lazybwd.loss_head import counting, kept_logits, silent_writes
 from lazybwd.loss_head.kernel import KERNELS, row_stride
-from lazybwd.passes.partial_matmul import product
+from lazybwd.loss_head.skipped_rows import Spoiled
+from lazybwd.passes import head_products
 
 HIDDEN, WEIGHT, BIAS, LOGITS = 1, 2, 4, 8
 """A bit for each gradient. That of the logits comes in the place of the weight's, with the labelled rows first."""
@@ -19,8 +20,6 @@ _CPU_ROWS, _DEVICE_ROWS = (256, 512), (2048, 4096)
 """The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
 _MOST_ELEMENTS = 2**30
 """So that a kernel's indices fit in 32 bits."""
-_MOST_ROUNDED_SUMS = 4
-"""Up to so many chunks add into a bfloat16 gradient. More would make its error grow, so they add up in float32."""
 
 
 def rows_per_chunk(rows: int, classes: int, device: torch.device) -> int:
@@ -32,84 +31,138 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _labelled_rows(is_labelled: Tensor) -> tuple[Tensor, Tensor]:
-    """Their places, followed by the others', and their count, on the CPU. This is the head's one wait for a device."""
-    count = torch.tensor(len(is_labelled), device="cpu") if cudagraphs.is_capturing() else is_labelled.sum().cpu()
-    return is_labelled.argsort(descending=True, stable=True), count
+class Job(NamedTuple):
+    """The operator's arguments. It finds a loss for each label, and the gradients of their sum under `weights`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    factors: Tensor | None
+    rows: Tensor
+    """For each label, its row of `hidden`."""
+    labels: Tensor
+    weights: Tensor
+    order: Tensor | None
+    taken: Tensor | None
+    """With these two, from `skipped_rows.CHOOSE`, the other rows cost nothing and get zeros."""
+    kernel: str
+    wanted: int
+    exact: int
+    """The gradients that will be rounded to half precision later, and so must not be rounded here."""
+    slices_late: bool
+    """Whether the rows that have no label leave only after a cap or a softmax."""
+    keeps_logits: bool
+    """If no gradient is wanted, it keeps some for the call that is given this call's `taken`."""
+    watched: int = 0
+    """`HIDDEN` and `WEIGHT`, for those whose sums to take. An operator of its own would be moved into the backward."""
 
 
-def _fake_labelled_rows(is_labelled: Tensor) -> tuple[Tensor, Tensor]:
-    order = is_labelled.new_empty(is_labelled.shape, dtype=torch.int64)
-    return order, order.new_empty((), device="cpu")
+class Results(NamedTuple):
+    """What is not wanted has no elements."""
+
+    losses: Tensor
+    for_hidden: Tensor
+    for_weight: Tensor
+    for_bias: Tensor
+    states: Tensor
+    """With `LOGITS`, the row of `hidden` for each row of their gradient."""
+    taken: Tensor
+    """How many rows it took. Its memory is the key of any kept logits, and no other call's result shares it."""
+    hidden_sums: Tensor
+    weight_sums: Tensor
 
 
-def _head(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    factors: Tensor | None,
-    rows: Tensor,
-    labels: Tensor,
-    weights: Tensor,
-    order: Tensor | None,
-    count: Tensor | None,
-    key: Tensor | None,
-    kernel: str,
-    wanted: int,
-    weight_dtype: torch.dtype,
-) -> tuple[Tensor, ...]:
-    """A loss for each of `labels`, and the gradients that are `wanted` of their sum under `weights`.
-
-    Each label belongs to one of the `rows` of `hidden`. One whose weight is zero gets zeros. With `order` and `count`,
-    from `LABELLED_ROWS`, it costs nothing either. A call that wants no gradient keeps logits under its `key`, for the
-    next call with that key.
-    """
-    (classes, width), precision = weight.shape, weights.dtype
+def _head(*arguments: Any) -> tuple[Tensor, ...]:
+    job = Job(*arguments)
+    labels, classes = job.labels, len(job.weight)
     operators.ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
-    used = len(labels) if count is None else int(count)
-    chunks = -(-used // rows_per_chunk(len(labels), classes, hidden.device))
-    summed_in = wide(weight_dtype) if chunks > _MOST_ROUNDED_SUMS and wanted & WEIGHT else weight_dtype
-    losses, for_hidden, for_weight, for_bias = _results(hidden, weight, weights, wanted, summed_in)
-    for each in (losses, for_hidden, for_bias, *([] if chunks and wanted & WEIGHT else [for_weight])):
-        each.zero_()
+    used = len(labels) if job.taken is None else int(job.taken)
+    with thread_state.autocast_off():
+        results = _by_chunks(job, used)
+        if not counting.is_queued(labels) and (results.losses.sum() + results.for_hidden.sum()).isnan():
+            # The weight may be to blame, and then it spoils the skipped rows too.
+            if used < len(labels):
+                del results
+                results = _by_chunks(job, len(labels))
+            if job.wanted & HIDDEN:
+                is_sliced_off = job.rows.new_ones(len(job.hidden), dtype=torch.bool).index_fill_(0, job.rows, False)
+                results.for_hidden[is_sliced_off] += (job.weight * 0).sum(0)
+    for bit, matrix, sums in ((HIDDEN, job.hidden, results.hidden_sums), (WEIGHT, job.weight, results.weight_sums)):
+        if job.watched & bit:
+            sums.copy_(silent_writes.note(matrix))
+    return tuple(results)
+
+
+def _by_chunks(job: Job, used: int) -> Results:
+    hidden, weight, wanted, kernel = job.hidden, head_products.aligned(job.weight), job.wanted, KERNELS[job.kernel]
+    classes, width = weight.shape
+    chunks = -(-used // rows_per_chunk(len(job.labels), classes, hidden.device))
+    spoiled = Spoiled.of(hidden, job.rows, bool(kernel.formula.cap), job.slices_late)
+    results = _for_skipped_rows(job, used, spoiled)
     if not chunks:
         activity.note_chunks(0, 0, 0)
-        return losses, for_hidden, for_weight, for_bias
-    order = torch.arange(used, device=labels.device) if order is None else order[:used]
-    kept = {} if key is None else kept_logits.take(key) if wanted else kept_logits.new(key)
-    to_keep = 0 if key is None or wanted else kept_logits.chunks_to_keep(chunks, used, len(hidden))
+        return results
+    order = torch.arange(used, device=hidden.device) if job.order is None else job.order[:used]
+    kept, to_keep = dict[int, Tensor](), 0
+    if job.keeps_logits and not wanted:
+        kept, to_keep = kept_logits.new(results.taken), kept_logits.chunks_to_keep(chunks, used, len(hidden))
+    elif job.keeps_logits and job.taken is not None and used == int(job.taken):
+        kept = kept_logits.take(job.taken)
     _note_cost(weight, used, chunks, wanted, len(kept), to_keep)
-    more = [each.contiguous() for each in (bias, factors) if each is not None]
+    more = [each.contiguous() for each in (job.bias, job.factors) if each is not None]
     logits: Any = None
     start = 0
-    with thread_state.autocast_off():
-        for number, places in enumerate(order.tensor_split(chunks)):
-            # A kernel is compiled for two rows or more, so a single one goes twice.
-            size, read = len(places), places.repeat(2) if len(places) == 1 else places
-            its_rows = rows[read]
-            states = hidden.index_select(0, its_rows)
-            if number in kept:
-                logits = kept.pop(number)
-            else:
-                if wanted & LOGITS:
-                    logits, start = for_weight[start:, :classes], start + size
-                elif number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
-                    logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
-                logits = torch.mm(states, weight.t(), out=logits[: len(read)])
-            if number < to_keep:
-                kept[number] = logits
-            its_losses = KERNELS[kernel](bool(wanted), logits, labels[read], weights[read], *more)
-            losses.index_copy_(0, places, its_losses[:size])
-            gradient = logits[:size]
-            if wanted & HIDDEN:
-                by_states = product(for_hidden.new_empty(size, width), gradient, weight, adds=False)
-                for_hidden.index_copy_(0, its_rows[:size], by_states)
-            if wanted & WEIGHT:
-                product(for_weight, gradient.t(), states[:size], adds=number > 0)
-            if wanted & BIAS:
-                for_bias += gradient.sum(0, dtype=precision)
-    del logits, gradient
-    return losses, for_hidden, for_weight.to(weight_dtype), for_bias
+    for number, places in enumerate(order.tensor_split(chunks)):
+        # A kernel is compiled for two rows or more, so a single one goes twice.
+        size, read = len(places), places.repeat(2) if len(places) == 1 else places
+        its_rows = job.rows[read]
+        states = hidden.index_select(0, its_rows)
+        if number in kept:
+            logits = kept.pop(number)
+        else:
+            if wanted & LOGITS:
+                logits = results.for_weight[start:, :classes]
+            elif number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
+                logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
+            logits = logits[: len(read)]
+            head_products.for_logits(logits, states, weight)
+        if number < to_keep:
+            kept[number] = logits
+        losses = kernel(bool(wanted), logits, job.labels[read], job.weights[read], *more)
+        results.losses.index_copy_(0, places, losses[:size])
+        gradient, states = logits[:size], states[:size]
+        if spoiled and not number:
+            states += spoiled.columns
+        if wanted & HIDDEN:
+            by_states = results.for_hidden.new_empty(size, width)
+            head_products.for_hidden(by_states, gradient, weight, exact=bool(job.exact & HIDDEN))
+            results.for_hidden.index_copy_(0, its_rows[:size], by_states)
+        if wanted & WEIGHT:
+            head_products.for_weight(
+                results.for_weight, gradient, states, adds=number > 0, exact=bool(job.exact & WEIGHT)
+            )
+        if wanted & LOGITS:
+            results.states[start : start + size] = states
+        if wanted & BIAS:
+            results.for_bias.add_(gradient.sum(0, dtype=job.weights.dtype))
+        start += size
+    return results
+
+
+def _for_skipped_rows(job: Job, used: int, spoiled: Spoiled | None) -> Results:
+    """The results before any chunk."""
+    results = _empty_results(job)
+    results.taken.fill_(used)
+    for each in (results.losses, results.for_hidden, results.for_bias, results.states):
+        each.zero_()
+    if not (used and job.wanted & WEIGHT):
+        results.for_weight.zero_()
+    if spoiled:
+        results.losses.add_(spoiled.rows[job.rows])
+        results.for_bias.add_(spoiled.bias)
+        if job.wanted & HIDDEN:
+            results.for_hidden.add_(spoiled.rows[:, None])
+    return results
 
 
 def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int, to_keep: int) -> None:
@@ -121,34 +174,31 @@ def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int,
     activity.note_chunks(2 * products * classes * width, row * (computed + rows * bool(wanted)), row * held)
 
 
-def _results(hidden: Tensor, weight: Tensor, weights: Tensor, wanted: int, weight_dtype: torch.dtype) -> list[Tensor]:
-    """A gradient that is not wanted has no elements."""
-    hidden_dtype = torch.float32 if hidden.dtype is torch.float16 else hidden.dtype
-    for_weight: tuple[int, ...] = weight.shape if wanted & WEIGHT else (0,)
+def _empty_results(job: Job) -> Results:
+    hidden, weight, weights, wanted = job.hidden, job.weight, job.weights, job.wanted
+    is_wide = hidden.dtype is torch.float16 or job.exact & HIDDEN
     if wanted & LOGITS:  # With a row to spare, for a single one that goes twice.
-        for_weight = weights.shape[0] + 1, row_stride(weight.shape[0])
-    return [
+        for_weight = hidden.new_empty(weights.shape[0] + 1, row_stride(weight.shape[0]))
+    else:
+        for_weight = weight.new_empty(weight.shape if wanted & WEIGHT else 0, dtype=wide(weight.dtype))
+    return Results(
         weights.new_empty(weights.shape),
-        hidden.new_empty(hidden.shape if wanted & HIDDEN else 0, dtype=hidden_dtype),
-        weight.new_empty(for_weight, dtype=weight_dtype),
+        hidden.new_empty(hidden.shape if wanted & HIDDEN else 0, dtype=wide(hidden.dtype) if is_wide else hidden.dtype),
+        for_weight,
         weights.new_empty(weight.shape[0] if wanted & BIAS else 0),
-    ]
+        hidden.new_empty((weights.shape[0], hidden.shape[1]) if wanted & LOGITS else 0),
+        (job.labels if job.taken is None else job.taken).new_empty(()),
+        *(job.labels.new_empty(silent_writes.SUMS if job.watched & bit else 0) for bit in (HIDDEN, WEIGHT)),
+    )
 
 
-def _fake_head(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(_results(hidden, weight, rest[4], *rest[-2:]))
-
-
-LABELLED_ROWS = operators.define(
-    "labelled_rows", "(Tensor is_labelled) -> (Tensor, Tensor)", _labelled_rows, _fake_labelled_rows
-)
 HEAD = operators.define(
     "head",
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
-    "Tensor? order, Tensor? count, Tensor? key, str kernel, int wanted, ScalarType weight_dtype) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, bool keeps_logits, "
+    f"int watched) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
     _head,
-    _fake_head,
+    lambda *arguments: tuple(_empty_results(Job(*arguments))),
 )
 PRIVATE_COPY = operators.define(
     "private_copy",
@@ -156,4 +206,4 @@ PRIVATE_COPY = operators.define(
     lambda value: value.clone(memory_format=torch.contiguous_format),
     lambda value: value.new_empty(value.shape),
 )
-"""Inductor would drop a `clone`, and let the backward read the original."""
+"""Inductor would drop a `clone`, and let the backward read the original. Two copies of one value may be merged."""

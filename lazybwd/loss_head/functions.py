@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazybwd.loss_head import chunks
+from lazybwd.loss_head import chunks, counting, silent_writes, skipped_rows
+from lazybwd.loss_head.chunks import BIAS, HIDDEN, LOGITS, WEIGHT, Job, Results
 from lazybwd.passes import partial_matmul
 
 _FLOAT16_GAIN = 1024
@@ -19,6 +20,11 @@ class Labels(NamedTuple):
     """Zero where they are ignored."""
     weights: Tensor
     """Zero there too."""
+    is_labelled: Tensor
+
+    def weighted(self, losses: Tensor) -> Tensor:
+        """As in eager, only an ignored row's loss is zero whatever its logits are."""
+        return torch.where(self.is_labelled, losses * self.weights, 0)
 
 
 class Way(NamedTuple):
@@ -27,51 +33,81 @@ class Way(NamedTuple):
     is_summed: bool
     holds_logits: bool
     """Whether to hold the gradient of the logits, if that can be done, in place of the weight's."""
+    slices_late: bool
+    """As in `Job`."""
+    exposed: int
+    """`HIDDEN` and `WEIGHT`, for those that lie in the user's memory and are multiplied there."""
 
 
 def by_chunks(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, way: Way) -> Tensor:
-    leaves = {chunks.HIDDEN: states, chunks.WEIGHT: weight, chunks.BIAS: bias}
+    leaves = {HIDDEN: states, WEIGHT: weight, BIAS: bias}
     wanted = sum(bit for bit, each in leaves.items() if each is not None and each.requires_grad)
     wanted *= torch.is_grad_enabled()
-    order = chunks.LABELLED_ROWS(known.weights != 0) if way.skips_rows else (None, None)
-    can_hold = way.skips_rows and way.is_summed and wanted & chunks.WEIGHT and states.dtype is not torch.float16
+    order = taken = None
+    if way.skips_rows:
+        is_needed = known.weights != 0
+        order, taken = skipped_rows.CHOOSE(states.detach(), known.rows, is_needed, counting.start(is_needed))
+    # Eager rounds each gradient once. One that is scaled or summed first must not be rounded before that.
+    exact = HIDDEN | WEIGHT * (weight.dtype != chunks.wide(weight.dtype))
+    operands = states, weight, bias, factors, known.rows, known.labels, known.weights, order, taken
+    # Eager's backward reads the weight for the hidden state's gradient, and the hidden state for the weight's.
+    watched = way.exposed & (WEIGHT * bool(wanted & HIDDEN) | HIDDEN * bool(wanted & WEIGHT))
+    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, watched)
+    can_hold = way.skips_rows and way.is_summed and wanted & WEIGHT and states.dtype is not torch.float16
+    function: Any = _Late
     if way.holds_logits and can_hold and weight.dtype in (states.dtype, chunks.wide(states.dtype)):
-        return _Halfway.apply(states, weight, bias, (factors, known, order, way.kernel, wanted))
-    # The rows of a weight's gradient are summed as they come, so each row's tangent must be known but for a factor.
-    function = _Early if way.is_summed or not wanted & ~chunks.HIDDEN else _Late
-    return function.apply(states, weight, bias, (factors, known, order, way.kernel, wanted, way.is_summed))
+        function = _Halfway
+    elif way.is_summed or not wanted & ~HIDDEN:
+        # The rows of a weight's gradient are summed as they come, so each row's tangent must be known but for a factor.
+        function = _Early
+    return function.apply(states, weight, bias, _Call(job, known, way))
 
 
-def _run(
-    states: Tensor,
-    weight: Tensor,
-    bias: Any,
-    factors: Any,
-    known: Labels,
-    order: Any,
-    kernel: str,
-    wanted: int,
-    key: Tensor | None = None,
-) -> tuple[Tensor, list[Tensor], Tensor | None]:
-    """The losses, the gradients, and the factor that brings those to their real size."""
-    weights, unit = known.weights, None
-    weight_dtype = weight.dtype if weight.dtype == states.dtype == torch.bfloat16 else chunks.wide(states.dtype)
-    if wanted & chunks.LOGITS:
-        weight_dtype = states.dtype
-    if states.dtype is torch.float16 and wanted:
-        steepest = weights.abs().amax() * (1 if factors is None else factors.prod().abs())
+class _Call:
+    """Autograd looks for no tensors inside it."""
+
+    def __init__(self, job: Job, known: Labels, way: Way) -> None:
+        self.job, self.known, self.way = job, known, way
+
+    def result(self, losses: Tensor) -> Tensor:
+        """New memory: two heads that are alike become one operator, but the user may change either's losses."""
+        losses = self.known.weighted(losses)
+        return losses.sum() if self.way.is_summed else losses
+
+    def begin(self, ctx: Any) -> Job:
+        """Notes on `ctx` what every backward needs."""
+        job = self.job
+        ctx.wanted, ctx.dtypes = job.wanted, (job.hidden.dtype, job.weight.dtype, job.weights.dtype)
+        return job
+
+    def to_check(self, results: Results) -> list[Tensor | None]:
+        """What to save for `_checked`."""
+        job = self.job
+        weight = [job.weight, results.weight_sums] if job.watched & WEIGHT else [None, None]
+        return [*weight, *([job.hidden, results.hidden_sums] if job.watched & HIDDEN else [None, None])]
+
+
+def _checked(tangent: Tensor, watched: Sequence[Any], reader: int) -> Tensor:
+    """The tangent for the gradient of `reader`, which eager would multiply by the other of the two matrices."""
+    matrix, sums, what = (*watched[:2], "weight") if reader == HIDDEN else (*watched[2:], "hidden state")
+    return tangent if matrix is None else silent_writes.CHECK(tangent, matrix, sums, what)
+
+
+def _run(job: Job) -> tuple[Results, Tensor | None]:
+    """With the factor that brings the gradients to their real size."""
+    weights, unit = job.weights, None
+    if job.hidden.dtype is torch.float16 and job.wanted:
+        steepest = weights.abs().amax() * (1 if job.factors is None else job.factors.prod().abs())
         unit = torch.where(steepest > 0, steepest / _FLOAT16_GAIN, 1)
         weights = weights / unit
-    operands = states, weight.to(states.dtype), bias, factors, known.rows, known.labels, weights
-    losses, *gradients = chunks.HEAD(*operands, *order, key, kernel, wanted, weight_dtype)
-    return losses, gradients, unit
+    return Results(*chunks.HEAD(*job._replace(weight=job.weight.to(job.hidden.dtype), weights=weights))), unit
 
 
-def _times(ctx: Any, gradients: Sequence[Tensor], factor: Tensor | None) -> tuple[Tensor | None, ...]:
+def _times(ctx: Any, gradients: Sequence[Any], factors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """A zero stays one, as an ignored row's gradient does in eager when the tangent is infinite."""
     found: list[Tensor | None] = [None] * 4
-    for index, gradient in enumerate(gradients):
-        if ctx.wanted >> index & 1:
+    for index, (gradient, factor) in enumerate(zip(gradients, factors)):
+        if ctx.wanted >> index & 1 and gradient is not None:
             if factor is not None:
                 gradient = torch.where(gradient == 0, 0, gradient.to(factor.dtype) * factor)
             found[index] = gradient.to(ctx.dtypes[index])
@@ -82,61 +118,63 @@ class _Early(torch.autograd.Function):
     """The forward computes the gradients for a tangent of one, so the logits are computed once."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, rest: Any) -> Tensor:
-        factors, known, order, kernel, ctx.wanted, ctx.is_summed = rest
-        losses, gradients, unit = _run(states, weight, bias, factors, known, order, kernel, ctx.wanted)
-        ctx.dtypes = states.dtype, weight.dtype, losses.dtype
-        ctx.save_for_backward(known.rows, unit if unit is None else chunks.PRIVATE_COPY(unit), *gradients)
-        return (losses * known.weights).sum() if ctx.is_summed else losses
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, call: _Call) -> Tensor:
+        results, unit = _run(call.begin(ctx))
+        watched, ctx.is_summed = call.to_check(results), call.way.is_summed
+        unit = unit if unit is None else chunks.PRIVATE_COPY(unit)
+        ctx.save_for_backward(call.job.rows, unit, results.for_hidden, results.for_weight, results.for_bias, *watched)
+        return call.result(results.losses)
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Any:  # type: ignore[override]
-        rows, unit, *gradients = ctx.saved_tensors
+        rows, unit, for_hidden, for_weight, for_bias, *watched = ctx.saved_tensors
         if not ctx.is_summed:
-            tangent = tangent.new_zeros(gradients[0].shape[0]).index_put((rows,), tangent)[:, None]
-        return _times(ctx, gradients, tangent if unit is None else tangent * unit)
+            tangent = tangent.new_zeros(for_hidden.shape[0]).index_put((rows,), tangent)[:, None]
+        factor = tangent if unit is None else tangent * unit
+        factors = _checked(factor, watched, HIDDEN), _checked(factor, watched, WEIGHT), factor
+        return _times(ctx, (for_hidden, for_weight, for_bias), factors)
 
 
 class _Halfway(torch.autograd.Function):
     """As `_Early`, but the backward does the weight's matmul, which can then add straight into `.grad`."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, rest: Any) -> Tensor:
-        factors, known, (order, count), kernel, wanted = rest
-        ctx.wanted, ctx.classes = wanted & ~chunks.WEIGHT, weight.shape[0]
-        losses, gradients, _ = _run(
-            states, weight, bias, factors, known, (order, count), kernel, ctx.wanted | chunks.LOGITS
-        )
-        ctx.dtypes = states.dtype, weight.dtype, losses.dtype
-        ctx.save_for_backward(chunks.PRIVATE_COPY(states[known.rows[order]]), count, *gradients)
-        return (losses * known.weights).sum()
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, call: _Call) -> Tensor:
+        job, ctx.classes = call.begin(ctx), weight.shape[0]
+        results, _ = _run(job._replace(wanted=job.wanted & ~WEIGHT | LOGITS))
+        gradients = results.for_hidden, results.for_weight, results.for_bias
+        ctx.save_for_backward(*gradients, results.states, results.taken, *call.to_check(results))
+        return call.result(results.losses)
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Any:  # type: ignore[override]
-        states, count, *gradients = ctx.saved_tensors
-        for_states, _, for_bias, _ = _times(ctx, gradients, tangent)
-        scaled = (states.to(tangent.dtype) * tangent).to(states.dtype)
-        for_weight = partial_matmul.MULTIPLY(gradients[1][:, : ctx.classes], scaled, count, ctx.dtypes[1])
-        return for_states, for_weight, for_bias, None
+        for_hidden, for_logits, for_bias, states, taken, *watched = ctx.saved_tensors
+        factors = _checked(tangent, watched, HIDDEN), None, tangent
+        for_hidden, _, for_bias, _ = _times(ctx, (for_hidden, None, for_bias), factors)
+        scaled = (states.to(tangent.dtype) * _checked(tangent, watched, WEIGHT)).to(states.dtype)
+        for_weight = partial_matmul.MULTIPLY(for_logits[:, : ctx.classes], scaled, taken, ctx.dtypes[1])
+        return for_hidden, for_weight, for_bias, None
 
 
 class _Late(torch.autograd.Function):
     """The backward computes the gradients. It reads copies of all that eager's would not read."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, rest: Any) -> Tensor:
-        factors, known, order, ctx.kernel, ctx.wanted, _ = rest
-        ctx.dtypes = states.dtype, weight.dtype, known.weights.dtype
-        is_read_by_eager = ctx.wanted & chunks.HIDDEN and weight.dtype == states.dtype  # Not if autocast has cast it.
-        weight = weight.to(states.dtype)
-        read = [(states, not ctx.wanted & chunks.WEIGHT), (weight, not is_read_by_eager)]
-        read += [(each, each is not None) for each in (bias, factors, *known)]
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, call: _Call) -> Tensor:
+        job = call.begin(ctx)._replace(weight=weight.to(states.dtype), keeps_logits=True)
+        is_read_by_eager = job.wanted & HIDDEN and weight.dtype == states.dtype  # Not if autocast has cast it.
+        read: list[tuple[Any, bool]] = [(states, not job.wanted & WEIGHT), (job.weight, not is_read_by_eager)]
+        read += [(each, each is not None) for each in (bias, job.factors, job.rows, job.labels, job.weights)]
         saved = [chunks.PRIVATE_COPY(each) if copied else each for each, copied in read]
-        ctx.save_for_backward(*saved, *order)
-        return _run(states, weight, bias, factors, known, order, ctx.kernel, 0, key=saved[-1])[0]
+        results, _ = _run(job._replace(wanted=0))
+        ctx.constants = job.kernel, job.wanted, job.exact & ~HIDDEN, job.slices_late, job.keeps_logits
+        ctx.save_for_backward(*call.to_check(results), *saved, job.order, None if job.taken is None else results.taken)
+        return call.result(results.losses)
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Any:  # type: ignore[override]
-        states, weight, bias, factors, rows, labels, weights, *order = ctx.saved_tensors
-        known = Labels(rows, labels, torch.where(weights != 0, tangent, 0))
-        return _times(ctx, *_run(states, weight, bias, factors, known, order, ctx.kernel, ctx.wanted, key=weights)[1:])
+        saved = ctx.saved_tensors
+        watched, job = saved[:4], Job(*saved[4:], *ctx.constants)
+        tangent = _checked(_checked(tangent, watched, HIDDEN), watched, WEIGHT)  # The logits are computed from both.
+        results, unit = _run(job._replace(weights=torch.where(job.weights != 0, tangent, 0)))
+        return _times(ctx, (results.for_hidden, results.for_weight, results.for_bias), [unit] * 3)

@@ -1,8 +1,11 @@
 """The chunks of logits that a forward keeps for a backward which would otherwise compute them again.
 
 Computing them again is a fourth matmul, which only the ignored rows can pay for. How many there are is known only when
-the head runs, so these are no saved tensors. Each lot lives as long as the memory of one that is. A backward that does
-not find it, as after saved-tensor hooks or a first backward, computes them all again.
+the head runs, so these are no saved tensors. Each lot lives as long as the memory of one that is, its key. A backward
+that does not find it, as after saved-tensor hooks or a first backward, computes them all again.
+
+A key must be a result of the call that keeps the logits. The compilers merge calls that have the same arguments, so
+any tensor that is made beforehand may be another head's key too.
 """
 
 import math

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.fx.callees import pytorch_name
-from lazybwd._torch.fx.shapes import hint
+from lazybwd._torch.fx.shapes import expression, hint
 from lazybwd.loss_head import calls, chunks, kernel, steps
 from lazybwd.loss_head.matching import Head
 
@@ -29,14 +29,24 @@ def by_chunks(
     """
     copied = frame.copy_for_later(module, only, outputs)
     twins = frame.originals_to_copies(module, copied, only)
-    waits = 0
     for head in heads:
-        on_cpu = example(head.loss).is_cpu
-        skips_rows = not settings.cudagraphs and (on_cpu or not waits)
-        _replace(head, twins, kernel=_kernel_of(head, settings), skips_rows=skips_rows, holds_logits=head in holding)
-        waits += not on_cpu
+        options = {"skips_rows": not settings.cudagraphs, "holds_logits": head in holding}
+        options |= {"slices_late": head.path.slices_late}
+        _replace(head, twins, kernel=_kernel_of(head, settings), exposed=_exposed(module, head), **options)
     copied.recompile()
     return copied
+
+
+def _exposed(module: GraphModule, head: Head) -> int:
+    """Which of its factors the user can change before the backward. Autocast multiplies a copy."""
+    linear = head.linear
+    reachable = [*module.graph.find_nodes(op="placeholder"), *frame.outputs_of(module)]
+    tensors = [example(node) for node in reachable if steps.is_tensor(node)]
+    return sum(
+        bit
+        for bit, factor in ((chunks.HIDDEN, example(linear.hidden)), (chunks.WEIGHT, example(linear.weight)))
+        if factor.dtype == example(linear.node).dtype and any(probe.shares_memory(factor, each) for each in tensors)
+    )
 
 
 def _kernel_of(head: Head, settings: Settings) -> str:
@@ -44,7 +54,10 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     logits, path = example(head.linear.node), head.path
     precision = chunks.wide(example(path.nodes[-1]).dtype)
     is_scaled, smoothing = bool(path.cap or path.scales[0]), float(head.arguments["label_smoothing"])
-    formula = kernel.Formula(logits.dtype, precision, logits.device, bool(path.biases), is_scaled, path.cap, smoothing)
+    any_classes = not isinstance(expression(logits.shape[-1]), int)
+    formula = kernel.Formula(
+        logits.dtype, precision, logits.device, bool(path.biases), is_scaled, path.cap, smoothing, any_classes
+    )
     name = kernel.register(formula, settings)
     labels, classes = hint(example(head.arguments["target"]).numel()) or 0, head.linear.classes
     rows = chunks.rows_per_chunk(labels, classes, logits.device)

@@ -15,7 +15,8 @@ from lazybwd.loss_head.kernel import CAPS
 
 RESHAPES = {"view": "reshape", "reshape": "reshape", "flatten": "flatten"}
 VIEWS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT", "getattr"}
-VIEWS |= {"getitem", "narrow", "select", "squeeze", "unsqueeze"}
+_SLICES = {"getitem", "narrow", "select"}
+VIEWS |= {*_SLICES, "squeeze", "unsqueeze"}
 COPIES = {"contiguous", "clone", "float", "double", "to", "type", "type_as"}
 PRODUCTS = {"mul", "imul", "mul_", "multiply"}
 QUOTIENTS = {"truediv", "itruediv", "div", "div_", "divide", "true_divide"}
@@ -59,6 +60,8 @@ class Path:
     """The factors before the cap and after it, each with whether it divides."""
     cap: str | None = None
     is_normalised: bool = False
+    slices_late: bool = False
+    """Whether rows may be dropped after the cap or the softmax, whose backward then still reads them."""
 
     @property
     def nodes(self) -> list[Node]:
@@ -81,6 +84,7 @@ class Path:
         found: int | None = dim
         if name in RESHAPES or name in VIEWS:
             found = _moved_to(node, source, dim)
+            self.slices_late |= name in _SLICES and bool(self.cap or self.is_normalised)
         elif not (node.args[:1] == (source,) if name in COPIES else self._changes_values(node, source)):
             found = None
         if found is None:

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, take_gradients
+from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, leaf, randn, take_gradients
 from support import assert_same, check, counts
 from support.language_models import (
     LOSSES,
@@ -15,8 +15,11 @@ from support.language_models import (
     assert_errors_are_of_eagers_size,
     errors_against_float64,
     errors_when_added_in_place,
+    head_error_ratios,
     settled,
 )
+from support.spoiled_heads import IN_THE_HIDDEN_STATE, assert_spoiled_as_in_eager, overflowing
+from torch.profiler import ProfilerActivity, profile
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("small_heads")]
 
@@ -70,22 +73,74 @@ def waits():
 
 @cuda_only
 @pytest.mark.parametrize(
-    ("loss", "returned", "mode", "expected"),
+    ("loss", "returned", "mode"),
     [
-        ("mean", True, None, 1),
-        ("squared by token", False, None, 1),
-        ("mean", True, "reduce-overhead", 0),
-        ("masked", False, "reduce-overhead", 0),
+        ("mean", True, None),
+        ("squared by token", False, None),
+        ("mean", True, "reduce-overhead"),
+        ("masked", False, "reduce-overhead"),
     ],
 )
-def test_a_step_waits_for_the_device_once_at_most(inductor, loss, returned, mode, expected):
+def test_a_step_never_waits_for_its_stream(inductor, loss, returned, mode):
     model = LanguageModel(LOSSES[loss], returned=returned).to(DEVICE)
     forward, batch = inductor(model, mode=mode), model.batch()
     for _ in range(STEPS + 5):
         model.zero_grad()
         with waits() as found:
             forward(*batch)[0].backward()
-    assert len(found) == expected and counts("chunked_forwards") >= [5]
+    assert not found and counts("chunked_forwards") >= [5]
+
+
+@torch.library.custom_op("lazybwd_tests::slow_copy", mutates_args=())
+def slow_copy(value: torch.Tensor) -> torch.Tensor:
+    torch.cuda._sleep(10**9)
+    return value.clone()
+
+
+slow_copy.register_fake(torch.empty_like)
+
+
+@cuda_only
+def test_a_forward_returns_while_its_body_is_still_running(inductor):
+    hidden, weight, labels = randn(64, 16), leaf(500, 16), torch.randint(500, (1, 64), device=DEVICE)
+    forward = inductor(lambda: LOSSES["padded labels"](slow_copy(hidden)[None] @ weight.t(), labels))
+    for _ in range(2):
+        torch.cuda.synchronize(DEVICE)
+        forward()
+    assert not torch.cuda.current_stream(DEVICE).query() and counts("chunked_forwards") == [2]
+
+
+@cuda_only
+def test_an_odd_vocabulary_is_multiplied_in_aligned_sizes_but_for_its_last_classes(inductor):
+    model = LanguageModel(returned=False, width=64, classes=5003).to(DEVICE, torch.bfloat16)
+    forward = settled(inductor, model)
+    forward()[0].backward()
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        forward()[0].backward()
+    matmuls = [event for event in profiler.events() if event.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
+    sizes = [{size for shape in event.input_shapes for size in shape} for event in matmuls]
+    assert sum(5000 in each for each in sizes) >= 3 and not any(5003 in each for each in sizes)
+
+
+def test_a_float16_head_runs_under_float16_accumulation(inductor):
+    model = LanguageModel(LOSSES["padded labels"], returned=False, width=64, classes=5003).to(DEVICE)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        errors = errors_against_float64(inductor, model, torch.float16, autocast=True, scale=2**14)
+        assert torch.backends.cuda.matmul.allow_fp16_accumulation
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert_errors_are_of_eagers_size(errors)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_bfloat16_gradient_is_rounded_no_more_often_than_eagers(inductor, autocast):
+    assert max(head_error_ratios(inductor, "mean", autocast=autocast, device=DEVICE)) < 1.1
+
+
+@pytest.mark.parametrize("loss", ["mean", "masked"])
+def test_an_ignored_row_spoils_the_gradients_as_in_eager(inductor, loss):
+    assert_spoiled_as_in_eager(inductor, loss, [*IN_THE_HIDDEN_STATE, overflowing], DEVICE)
 
 
 @pytest.mark.parametrize("returned", [False, True])

@@ -84,7 +84,6 @@ def test_any_later_backward_gives_eagers_gradients(debug, how):
         with torch.autograd.graph.save_on_cpu() if how == "offloaded" else torch.enable_grad():
             loss = forward(*(batch := model.batch()))[0]
         if how == "changed" and compile is not eager:
-            model.head.weight.data.add_(1)
             batch[1].data.fill_(1)
         if how == "retained":
             loss.backward(retain_graph=True)
@@ -92,6 +91,26 @@ def test_any_later_backward_gives_eagers_gradients(debug, how):
             loss = torch.autograd.grad(loss, model.head.weight, create_graph=True)[0].square().sum()
         loss.backward(inputs=[model.body.weight] if how == "only the body" else None)
         return grads(model)
+
+    check(program, debug, 1e-4)
+
+
+def test_a_silent_write_to_its_weight_is_refused(debug):
+    model = LanguageModel(**SIZES)
+    loss = accumulating(debug, model)(*model.batch())[0]
+    model.head.weight.data.add_(1)
+    with pytest.raises(RuntimeError, match="its weight has been changed"):
+        loss.backward()
+
+
+def test_a_nan_in_an_ignored_row_spoils_its_weights_gradient(debug):
+    def program(compile):
+        model = LanguageModel(**SIZES)
+        forward, (ids, labels) = accumulating(compile, model), model.batch()
+        model.embed.weight.data[0], labels[ids == 0] = torch.nan, -100
+        ids[1, 1], labels[1, 1] = 0, -100
+        forward(ids, labels)[0].backward()
+        return [each.nan_to_num(7) for each in grads(model)]
 
     check(program, debug, 1e-4)
 

@@ -6,7 +6,8 @@ import weakref
 
 import pytest
 import torch
-from support import check, counts, grads, memory, operators_run, reasons
+import torch.nn.functional as F
+from support import check, counts, grads, leaf, memory, operators_run, reasons
 from support.language_models import BATCH, LOSSES, LanguageModel, settled
 from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
@@ -105,6 +106,22 @@ def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
     assert (dict(counters["inductor"]), counts("plans", "variants")) == before
 
 
+def test_a_changing_number_of_classes_compiles_nothing_more(inductor, small_heads):
+    """As with in-batch negatives. Some of the numbers are aligned, and some are not."""
+
+    def program(compile):
+        forward, found = compile(lambda q, k: F.cross_entropy(q @ k.T, torch.arange(len(q))), dynamic=True), []
+        for rows in (192, 70, 320, 333):
+            inputs = leaf(rows, 4), leaf(rows, 4)
+            found.append(torch.autograd.grad(forward(*inputs), inputs))
+            compiled.append(dict(counters["inductor"]))
+        return found
+
+    compiled = []
+    check(program, inductor, 1e-4)
+    assert compiled[-4] == compiled[-1] and counts("chunked_forwards") == [4]
+
+
 @pytest.mark.parametrize("has_grad", [False, True])
 def test_a_tied_weight_has_one_gradient(unpadded, has_grad):
     model = LanguageModel(tied=True, returned=False, width=512, classes=CLASSES)
@@ -143,7 +160,7 @@ def test_a_loss_without_a_backward_is_freed_at_once(debug, small_heads):
 def test_a_head_reads_one_number_of_its_device(debug, small_heads):
     forward = settled(debug, LanguageModel(LOSSES["squared by token"], returned=False))
     forward()[0].backward()
-    assert operators_run(lambda: forward()[0].backward()).count("lazybwd::labelled_rows") == 1
+    assert operators_run(lambda: forward()[0].backward()).count("lazybwd::count_rows") == 1
 
 
 @pytest.mark.parametrize("returned", [False, True])
@@ -154,7 +171,7 @@ def test_under_cuda_graphs_it_reads_none(small_heads, returned):
         for labelled in (0.5, 0.2, 1, 0.7):
             model.zero_grad()
             batch = model.batch(labelled)
-            assert "lazybwd::labelled_rows" not in operators_run(lambda: forward(*batch)[0].backward())  # noqa: B023
+            assert "lazybwd::count_rows" not in operators_run(lambda: forward(*batch)[0].backward())  # noqa: B023
             found.append([each.clone() for each in grads(model)])
         return found
 

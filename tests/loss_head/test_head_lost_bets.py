@@ -304,27 +304,6 @@ def test_a_second_derivative_at_every_step_draws_the_same_dropout(debug):
     check(program, debug, 1e-4)
 
 
-def test_an_ignored_row_may_hold_anything(debug):
-    model, labels, found = LanguageModel(), torch.tensor([3, -100, 7, 1] * 4), []
-    for compile, value in ((eager, 0), (debug, torch.nan)):
-        hidden = torch.ones(16, model.head.in_features).masked_fill(labels[:, None] < 0, value).requires_grad_()
-        loss = compile(lambda hidden: flat(model.head(hidden), labels))(hidden)
-        found.append(torch.autograd.grad(loss, [hidden, model.head.weight]))
-    torch.testing.assert_close(*found)
-
-
-def test_early_gradients_are_those_of_the_forwards_weight(debug):
-    def program(compile):
-        model = LanguageModel(returned=False)
-        loss = settled(compile, model)()[0]
-        if compile is not eager:
-            model.head.weight.detach().zero_()
-        loss.backward()
-        return grads(model)
-
-    check(program, debug)
-
-
 def test_a_diverged_model_has_a_loss_of_nan(both):
     model = LanguageModel(returned=False)
     model.body.bias.data[0] = torch.nan

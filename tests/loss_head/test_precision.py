@@ -8,6 +8,7 @@ from support.language_models import (
     LanguageModel,
     assert_errors_are_of_eagers_size,
     errors_against_float64,
+    head_error_ratios,
     settled,
 )
 
@@ -38,6 +39,13 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(debug, precision, los
 @pytest.mark.parametrize("precision", ["bfloat16", "float16 autocast"])
 def test_the_generated_kernel_is_as_precise(inductor, precision):
     assert_precise(inductor, precision, "smoothed", 200)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("loss", ["mean", "squared by token"])
+def test_a_bfloat16_gradient_is_rounded_no_more_often_than_eagers(debug, loss, autocast):
+    """One more rounding makes the error 1.3 times eager's."""
+    assert max(head_error_ratios(debug, loss, autocast=autocast)) < 1.1
 
 
 def test_a_rare_class_keeps_its_gradient_in_float16(debug):

@@ -126,6 +126,30 @@ def errors_when_added_in_place(compile, model, autocast):
     return _errors(results(forward), results(cast(model)), results(model.double()))
 
 
+def head_error_ratios(compile, loss, *, autocast, device="cpu", rows=60):
+    """For the two gradients of a bare head in bfloat16, its error against float64 over eager's."""
+    hidden, weight = (
+        torch.randn(rows, 64, device=device).bfloat16(),
+        torch.randn(301, 64, device=device).bfloat16() / 16,
+    )
+    labels = torch.randint(len(weight), (1, rows), device=device)
+
+    def region(hidden, weight):
+        logits = F.linear(hidden, weight)
+        return LOSSES[loss](logits.to(torch.promote_types(logits.dtype, torch.float32)), labels)
+
+    def gradients(forward, *inputs):
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        with torch.autocast(hidden.device.type, torch.bfloat16, enabled=autocast):
+            value = forward(*inputs)
+        return torch.autograd.grad(value / 3, inputs)
+
+    inputs = hidden, weight.float() if autocast else weight
+    ours, eagers = gradients(compile(region), *inputs), gradients(region, *inputs)
+    assert counts("chunked_forwards") == [1]
+    return [a / b for a, b, _ in _errors(ours, eagers, gradients(region, hidden.double(), weight.double()))]
+
+
 def _errors(ours, eagers, exact):
     return [((a - x).norm().item(), (b - x).norm().item(), x.norm().item()) for a, b, x in zip(ours, eagers, exact)]
 

@@ -47,7 +47,7 @@ def name_in_pytorch(function: Any) -> str:
     name = str(getattr(function, "__name__", ""))
     if isinstance(function, FunctionType):  # A patch may have put it in its module, but cannot have defined it there.
         homes = [(each, each) for each in _IN_PYTHON] + [(torch.Tensor, torch._tensor)]
-        is_own = any(vars(owner).get(name) is function and vars(home) is function.__globals__ for owner, home in homes)
+        is_own = any(vars(home) is function.__globals__ and vars(owner).get(name) is function for owner, home in homes)
     else:
         is_own = function is getattr or any(getattr(each, name, None) is function for each in _NATIVE)
     return name if is_own else ""

@@ -1,0 +1,82 @@
+"""The three matmuls of a loss head, in the sizes and the precision that each device needs.
+
+cuBLAS has its fast kernels only for rows whose size, and not only whose stride, is a multiple of 16 bytes. So the last
+few classes of an odd vocabulary go into a matmul of their own. Padding the weight instead would copy it at every step.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_WITH_CUBLAS = ("cuda",)
+_ALIGNMENT = 16
+_SWITCH_LOCK = threading.Lock()
+
+
+def aligned(weight: Tensor) -> Tensor:
+    """A weight with the classes in its columns has their number as a stride, which no split can mend."""
+    step = _ALIGNMENT // weight.element_size()
+    is_odd = weight.device.type in _WITH_CUBLAS and max(weight.stride()) % step and not weight.shape[1] % step
+    return weight.contiguous() if is_odd else weight
+
+
+def for_logits(logits: Tensor, states: Tensor, weight: Tensor) -> None:
+    for part in _parts(logits):
+        torch.mm(states, weight[part].t(), out=logits[:, part])
+
+
+def for_hidden(total: Tensor, gradient: Tensor, weight: Tensor, *, exact: bool) -> None:
+    """`gradient` is that of the logits. See `_product` for `exact`."""
+    for number, part in enumerate(_parts(gradient)):
+        _product(total, gradient[:, part], weight[part], adds=number > 0, exact=exact)
+
+
+def for_weight(total: Tensor, gradient: Tensor, states: Tensor, *, adds: bool, exact: bool) -> None:
+    for part in _parts(gradient):
+        _product(total[part], gradient[:, part].t(), states, adds=adds, exact=exact)
+
+
+def _parts(logits: Tensor) -> list[slice]:
+    """Of the classes. The few come first, so that a sum in half precision rounds only their small share twice."""
+    classes = logits.shape[1]
+    most = classes - classes % (_ALIGNMENT // logits.element_size())
+    if logits.device.type in _WITH_CUBLAS and 0 < most < classes:
+        return [slice(most, classes), slice(most)]
+    return [slice(classes)]
+
+
+def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool, exact: bool) -> None:
+    """Adds to `total` or replaces it. It may be in float32 where the factors are in half precision.
+
+    A CPU rounds a product of bfloat16 factors. With `exact`, a second matmul finds what that has lost, which is faster
+    than one in float32 on a CPU that has bfloat16 instructions.
+    """
+    if total.dtype == left.dtype:
+        total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
+    elif total.device.type in _WITH_CUBLAS:
+        with _summing_in_float32() if left.dtype is torch.float16 else contextlib.nullcontext():
+            torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
+    else:
+        # A product in float16 might overflow, since it has not been scaled to its real size yet.
+        result = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
+        total.add_(result) if adds else total.copy_(result)
+        if exact and result.dtype != total.dtype:
+            total.add_(result.addmm_(left, right, beta=-1))
+
+
+@contextlib.contextmanager
+def _summing_in_float32() -> Iterator[None]:
+    """PyTorch refuses a float32 result under `allow_fp16_accumulation`, and a float16 one might overflow.
+
+    The switch is the process's. Another thread's matmul that starts meanwhile is only more precise.
+    """
+    matmul = torch.backends.cuda.matmul
+    with _SWITCH_LOCK:
+        allowed, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, False
+        try:
+            yield
+        finally:
+            matmul.allow_fp16_accumulation = allowed
