@@ -53,6 +53,8 @@ class Job(NamedTuple):
     """Whether the rows that have no label leave only after a cap or a softmax."""
     keeps_logits: bool
     """If no gradient is wanted, it keeps some for the call that is given this call's `taken`."""
+    is_one_chunk: bool
+    """Then it keeps them all, and the weight's gradient needs no wider type to be summed in."""
     watched: int = 0
     """`HIDDEN` and `WEIGHT`, for those whose sums to take. An operator of its own would be moved into the backward."""
 
@@ -97,6 +99,7 @@ def _by_chunks(job: Job, used: int) -> Results:
     hidden, weight, wanted, kernel = job.hidden, head_products.aligned(job.weight), job.wanted, KERNELS[job.kernel]
     classes, width = weight.shape
     chunks = -(-used // rows_per_chunk(len(job.labels), classes, hidden.device))
+    chunks = min(chunks, 1) if job.is_one_chunk else chunks
     spoiled = Spoiled.of(hidden, job.rows, bool(kernel.formula.cap), job.slices_late)
     results = _for_skipped_rows(job, used, spoiled)
     if not chunks:
@@ -105,7 +108,8 @@ def _by_chunks(job: Job, used: int) -> Results:
     order = torch.arange(used, device=hidden.device) if job.order is None else job.order[:used]
     kept, to_keep = dict[int, Tensor](), 0
     if job.keeps_logits and not wanted:
-        kept, to_keep = kept_logits.new(results.taken), kept_logits.chunks_to_keep(chunks, used, len(hidden))
+        kept = kept_logits.new(results.taken)
+        to_keep = 1 if job.is_one_chunk else kept_logits.chunks_to_keep(chunks, used, len(hidden))
     elif job.keeps_logits and job.taken is not None and used == int(job.taken):
         kept = kept_logits.take(job.taken)
     _note_cost(weight, used, chunks, wanted, len(kept), to_keep)
@@ -180,7 +184,8 @@ def _empty_results(job: Job) -> Results:
     if wanted & LOGITS:  # With a row to spare, for a single one that goes twice.
         for_weight = hidden.new_empty(weights.shape[0] + 1, row_stride(weight.shape[0]))
     else:
-        for_weight = weight.new_empty(weight.shape if wanted & WEIGHT else 0, dtype=wide(weight.dtype))
+        dtype = weight.dtype if job.is_one_chunk else wide(weight.dtype)
+        for_weight = weight.new_empty(weight.shape if wanted & WEIGHT else 0, dtype=dtype)
     return Results(
         weights.new_empty(weights.shape),
         hidden.new_empty(hidden.shape if wanted & HIDDEN else 0, dtype=wide(hidden.dtype) if is_wide else hidden.dtype),
@@ -196,7 +201,7 @@ HEAD = operators.define(
     "head",
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
     "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, bool keeps_logits, "
-    f"int watched) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
+    f"bool is_one_chunk, int watched) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
     _head,
     lambda *arguments: tuple(_empty_results(Job(*arguments))),
 )

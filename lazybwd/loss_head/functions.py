@@ -34,7 +34,8 @@ class Way(NamedTuple):
     holds_logits: bool
     """Whether to hold the gradient of the logits, if that can be done, in place of the weight's."""
     slices_late: bool
-    """As in `Job`."""
+    is_one_chunk: bool
+    """These two are as in `Job`."""
     exposed: int
     """`HIDDEN` and `WEIGHT`, for those that lie in the user's memory and are multiplied there."""
 
@@ -52,11 +53,13 @@ def by_chunks(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: La
     operands = states, weight, bias, factors, known.rows, known.labels, known.weights, order, taken
     # Eager's backward reads the weight for the hidden state's gradient, and the hidden state for the weight's.
     watched = way.exposed & (WEIGHT * bool(wanted & HIDDEN) | HIDDEN * bool(wanted & WEIGHT))
-    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, watched)
+    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, False, watched)
     can_hold = way.skips_rows and way.is_summed and wanted & WEIGHT and states.dtype is not torch.float16
     function: Any = _Late
     if way.holds_logits and can_hold and weight.dtype in (states.dtype, chunks.wide(states.dtype)):
         function = _Halfway
+    elif way.is_one_chunk:
+        job = job._replace(is_one_chunk=True)
     elif way.is_summed or not wanted & ~HIDDEN:
         # The rows of a weight's gradient are summed as they come, so each row's tangent must be known but for a factor.
         function = _Early
@@ -167,7 +170,7 @@ class _Late(torch.autograd.Function):
         read += [(each, each is not None) for each in (bias, job.factors, job.rows, job.labels, job.weights)]
         saved = [chunks.PRIVATE_COPY(each) if copied else each for each, copied in read]
         results, _ = _run(job._replace(wanted=0))
-        ctx.constants = job.kernel, job.wanted, job.exact & ~HIDDEN, job.slices_late, job.keeps_logits
+        ctx.constants = job.kernel, job.wanted, job.exact & ~HIDDEN, job.slices_late, True, job.is_one_chunk
         ctx.save_for_backward(*call.to_check(results), *saved, job.order, None if job.taken is None else results.taken)
         return call.result(results.losses)
 
@@ -176,5 +179,5 @@ class _Late(torch.autograd.Function):
         saved = ctx.saved_tensors
         watched, job = saved[:4], Job(*saved[4:], *ctx.constants)
         tangent = _checked(_checked(tangent, watched, HIDDEN), watched, WEIGHT)  # The logits are computed from both.
-        results, unit = _run(job._replace(weights=torch.where(job.weights != 0, tangent, 0)))
+        results, unit = _run(job._replace(weights=torch.where(job.weights != 0, tangent * job.weights, 0)))
         return _times(ctx, (results.for_hidden, results.for_weight, results.for_bias), [unit] * 3)

@@ -63,7 +63,19 @@ class Head:
     @property
     def has_few_rows(self) -> bool:
         """Whether its logits were no larger than its weight, in the call that was traced."""
-        return (hint(example(self.arguments["target"]).numel()) or math.inf) <= self.linear.width
+        return self._rows <= self.linear.width
+
+    @property
+    def is_one_chunk(self) -> bool:
+        """Whether its bfloat16 logits were no larger than a float32 sum over chunks of its weight's gradient."""
+        linear = self.linear
+        is_bfloat16 = example(linear.weight).dtype == example(linear.node).dtype == torch.bfloat16
+        is_trained = self.is_differentiable and example(linear.weight).requires_grad
+        return is_bfloat16 and is_trained and self._rows <= 2 * linear.width
+
+    @property
+    def _rows(self) -> float:
+        return hint(example(self.arguments["target"]).numel()) or math.inf
 
     @property
     def cost(self) -> HeadCost:

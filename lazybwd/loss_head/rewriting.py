@@ -31,7 +31,7 @@ def by_chunks(
     twins = frame.originals_to_copies(module, copied, only)
     for head in heads:
         options = {"skips_rows": not settings.cudagraphs, "holds_logits": head in holding}
-        options |= {"slices_late": head.path.slices_late}
+        options |= {"slices_late": head.path.slices_late, "is_one_chunk": head.is_one_chunk and not settings.cudagraphs}
         _replace(head, twins, kernel=_kernel_of(head, settings), exposed=_exposed(module, head), **options)
     copied.recompile()
     return copied
@@ -61,7 +61,7 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     name = kernel.register(formula, settings)
     labels, classes = hint(example(head.arguments["target"]).numel()) or 0, head.linear.classes
     rows = chunks.rows_per_chunk(labels, classes, logits.device)
-    for with_gradient in {head.is_differentiable, head.is_differentiable and not head.is_late}:
+    for with_gradient in {head.is_differentiable, head.is_differentiable and not (head.is_late or head.is_one_chunk)}:
         kernel.KERNELS[name].prepare(rows, classes, with_gradient)
     return name
 

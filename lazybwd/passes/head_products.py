@@ -13,6 +13,8 @@ from torch import Tensor
 
 _WITH_CUBLAS = ("cuda",)
 _ALIGNMENT = 16
+_BLOCK = 1024
+"""Without cuBLAS, a product is widened by so many rows at a time, so that no temporary has the weight's size."""
 _SWITCH_LOCK = threading.Lock()
 
 
@@ -60,11 +62,15 @@ def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool, exact: b
         with _summing_in_float32() if left.dtype is torch.float16 else contextlib.nullcontext():
             torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
     else:
-        # A product in float16 might overflow, since it has not been scaled to its real size yet.
-        result = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
-        total.add_(result) if adds else total.copy_(result)
-        if exact and result.dtype != total.dtype:
-            total.add_(result.addmm_(left, right, beta=-1))
+        if (
+            left.dtype is torch.float16
+        ):  # Its product might overflow, since it has not been scaled to its real size yet.
+            right = right.float()
+        for part, rows in zip(total.split(_BLOCK), left.split(_BLOCK)):
+            result = rows.to(right.dtype) @ right
+            part.add_(result) if adds else part.copy_(result)
+            if exact and result.dtype != total.dtype:
+                part.add_(result.addmm_(rows, right, beta=-1))
 
 
 @contextlib.contextmanager

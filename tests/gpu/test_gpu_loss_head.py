@@ -133,9 +133,9 @@ def test_a_float16_head_runs_under_float16_accumulation(inductor):
     assert_errors_are_of_eagers_size(errors)
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_a_bfloat16_gradient_is_rounded_no_more_often_than_eagers(inductor, autocast):
-    assert max(head_error_ratios(inductor, "mean", autocast=autocast, device=DEVICE)) < 1.1
+@pytest.mark.parametrize(("autocast", "rows"), [(False, 150), (False, 100), (True, 150)])
+def test_a_bfloat16_gradient_is_rounded_no_more_often_than_eagers(inductor, autocast, rows):
+    assert max(head_error_ratios(inductor, "mean", autocast=autocast, device=DEVICE, rows=rows)) < 1.1
 
 
 @pytest.mark.parametrize("loss", ["mean", "masked"])

@@ -134,6 +134,14 @@ def test_a_tied_weight_has_one_gradient(unpadded, has_grad):
     assert memory(lambda: forward(*batch)[0].backward()).peak < 1.5 * model.head.weight.nbytes
 
 
+def test_a_bfloat16_head_with_few_rows_holds_its_logits_and_no_float32_gradient(debug):
+    model = LanguageModel(returned=False, width=256, classes=CLASSES).bfloat16()
+    forward, batch = settled(debug, model), model.batch(0.5, 100)
+    forward(*batch)[0].backward()
+    assert memory(lambda: forward(*batch)).held < model.head.weight.nbytes
+    assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] >= 0).sum() * 256 / WIDTH
+
+
 def test_a_kept_loss_holds_nothing_of_its_step(debug, small_heads):
     model = LanguageModel(width=WIDTH, classes=CLASSES)
     forward = settled(debug, model)

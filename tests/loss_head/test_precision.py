@@ -41,11 +41,11 @@ def test_the_generated_kernel_is_as_precise(inductor, precision):
     assert_precise(inductor, precision, "smoothed", 200)
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("loss", ["mean", "squared by token"])
-def test_a_bfloat16_gradient_is_rounded_no_more_often_than_eagers(debug, loss, autocast):
+@pytest.mark.parametrize(("autocast", "rows"), [(False, 150), (False, 100), (True, 150)])
+@pytest.mark.parametrize("loss", ["masked", "squared by token"])
+def test_a_bfloat16_gradient_is_rounded_no_more_often_than_eagers(debug, loss, autocast, rows):
     """One more rounding makes the error 1.3 times eager's."""
-    assert max(head_error_ratios(debug, loss, autocast=autocast)) < 1.1
+    assert max(head_error_ratios(debug, loss, autocast=autocast, rows=rows)) < 1.1
 
 
 def test_a_rare_class_keeps_its_gradient_in_float16(debug):

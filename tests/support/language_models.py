@@ -126,7 +126,7 @@ def errors_when_added_in_place(compile, model, autocast):
     return _errors(results(forward), results(cast(model)), results(model.double()))
 
 
-def head_error_ratios(compile, loss, *, autocast, device="cpu", rows=60):
+def head_error_ratios(compile, loss, *, autocast, device="cpu", rows=150):
     """For the two gradients of a bare head in bfloat16, its error against float64 over eager's."""
     hidden, weight = (
         torch.randn(rows, 64, device=device).bfloat16(),
