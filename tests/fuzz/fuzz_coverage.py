@@ -15,6 +15,8 @@ class Coverage:
         self.ran_in_stages = False
         self.watched_an_output = False
         self.deferred = self.computed_late = self.chunked = False
+        self.chunked_several = False
+        """One region computed several heads by chunks."""
         self.began_with_a_bet = None
         self._regions = []
 
@@ -40,6 +42,7 @@ class Coverage:
         self.deferred |= any(region["deferred_forwards"] for region in regions)
         self.computed_late |= any(region["deferred_computed"] for region in regions)
         self.chunked |= any(region["chunked_forwards"] for region in regions)
+        self.chunked_several |= any(len(region["chunked_heads"]) > 1 for region in regions)
         self._regions = regions
 
 

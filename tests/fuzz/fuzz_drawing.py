@@ -8,7 +8,7 @@ from fuzz_backwards import BACKWARDS, LOSSES
 from fuzz_batches import BATCHES
 from fuzz_comparison import EXACT, difference
 from fuzz_forwards import FORWARDS
-from fuzz_heads import with_a_head
+from fuzz_heads import with_heads, with_users_operators
 from fuzz_layers import LAYERS
 from fuzz_models import Architecture, Model, Node
 from fuzz_programs import Phase, Program, Write
@@ -29,7 +29,7 @@ def draw(seed, heads=False):
     (rows, width), forward = rng.choice(SHAPES), by_share(rng, FORWARDS)
     architecture, towers = draw_architecture(rng, width, FORWARDS[forward].runs_twice)
     if heads:
-        architecture = with_a_head(seed, architecture, towers)
+        architecture = with_heads(seed, with_users_operators(seed, architecture), towers)
     program = Program(
         seed,
         architecture,

@@ -1,25 +1,34 @@
-"""The ways to write the loss of a head. To add one, add an entry to `HEAD_LOSSES`."""
+"""The ways to write the loss of a head, from its labels and its logits. To add one, add an entry to `HEAD_LOSSES`."""
 
+import fuzz_namesakes as users
 import torch
 import torch.nn.functional as F
 
 
-def labels_for(logits):
+def labels_for(logits, shift):
     """About a third are ignored."""
-    labels = torch.arange(logits.shape[0]) * 7 % (logits.shape[1] * 3 // 2)
+    labels = (torch.arange(logits.shape[0]) * 7 + shift) % (logits.shape[1] * 3 // 2)
     return labels.masked_fill(labels >= logits.shape[1], -100)
 
 
-def by_token(logits):
-    return F.cross_entropy(logits, labels_for(logits), reduction="none")
+def by_token(logits, labels):
+    return F.cross_entropy(logits, labels, reduction="none")
 
 
 HEAD_LOSSES = {
-    "mean_loss": lambda z: F.cross_entropy(z, labels_for(z)),
-    "shifted_loss": lambda z: F.cross_entropy(z[:-1].contiguous(), labels_for(z)[1:], reduction="sum") / z.shape[0],
-    "capped_loss": lambda z: F.cross_entropy((z / 2).tanh() * 2, labels_for(z), label_smoothing=0.25),
-    "middle_loss": lambda z: F.nll_loss(z.t()[None].log_softmax(1), labels_for(z)[None]),
-    "weighted_loss": lambda z: (by_token(z) * (labels_for(z) % 4)).mean(),
-    "token_losses": lambda z: by_token(z)[:, None],
-    "every_token_loss": lambda z: F.cross_entropy(z, labels_for(z).clamp_min(0), reduction="none")[:, None],
+    "mean_loss": lambda y, z: F.cross_entropy(z, y),
+    "shifted_loss": lambda y, z: F.cross_entropy(z[:-1].contiguous(), y[1:], reduction="sum") / z.shape[0],
+    "capped_loss": lambda y, z: F.cross_entropy((z / 2).tanh() * 2, y, label_smoothing=0.25),
+    "middle_loss": lambda y, z: F.nll_loss(z.t()[None].log_softmax(1), y[None]),
+    "weighted_loss": lambda y, z: (by_token(z, y) * (y % 4)).mean(),
+    "token_losses": lambda y, z: by_token(z, y)[:, None],
+    "every_token_loss": lambda y, z: by_token(z, y.clamp_min(0))[:, None],
+}
+
+USERS_LOSSES = {
+    "function_called_cross_entropy": lambda y, z: users.cross_entropy(z, y),
+    "function_called_mul": lambda y, z: F.cross_entropy(users.mul(z, 2.0), y),
+    "function_called_mean": lambda y, z: users.mean(by_token(z, y)),
+    "operator_called_tanh": lambda y, z: F.cross_entropy(users.OPERATORS.tanh(z), y),
+    "operator_called_clone": lambda y, z: F.cross_entropy(users.OPERATORS.clone(z), y),
 }

@@ -7,6 +7,7 @@ import collections
 from collections.abc import Callable
 from typing import NamedTuple
 
+import fuzz_namesakes as users
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -40,6 +41,15 @@ class LayerKind(NamedTuple):
 LAYERS = {}
 TIED_LOGITS = LayerKind(lambda p, x: x @ p.tied.t(), ("tied",), True)
 """Only a head has it."""
+USERS_LINEARS = {
+    "function_called_linear": LayerKind(lambda p, x: users.linear(x, p.weight), ("weight",), True),
+    "operator_called_linear": LayerKind(lambda p, x: users.OPERATORS.linear(x, p.weight), ("weight",), True),
+}
+USERS_LAYERS = USERS_LINEARS | {
+    f"operator_called_{name}": LayerKind(lambda p, x, curve=curve: curve(x * p.gain), ("gain",), True)
+    for name, curve in users.CURVES.items()
+}
+"""They take the place of other layers, so that a new one changes no seed that has none."""
 
 
 def layer(*tensors, repeatable=True):
@@ -53,7 +63,7 @@ def layer(*tensors, repeatable=True):
 class Layer(nn.Module):
     def __init__(self, kind, index, width, tied):
         super().__init__()
-        self.function, tensors, _ = TIED_LOGITS if kind == "tied_logits" else LAYERS[kind]
+        self.function, tensors, _ = (LAYERS | USERS_LAYERS | {"tied_logits": TIED_LOGITS})[kind]
         self.index = index
         for name in tensors:
             if name in BUFFERS:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from fuzz_batches import BATCHES
-from fuzz_head_losses import HEAD_LOSSES
-from fuzz_layers import Layer
+from fuzz_head_losses import HEAD_LOSSES, USERS_LOSSES, labels_for
+from fuzz_layers import USERS_LAYERS, Layer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +29,17 @@ class Architecture:
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
     """Code, such as `h2.t()`."""
+    heads: tuple[tuple[str, int], ...] = ()
+    """The loss of each head, and the N of the `labelsN` that it takes."""
+
+    @property
+    def shares_labels(self):
+        return len({labels for _, labels in self.heads}) < len(self.heads)
+
+    @property
+    def has_users_operators(self):
+        kinds = [*(node.kind for node in self.nodes), *(loss for loss, _ in self.heads)]
+        return any(kind in USERS_LAYERS or kind in USERS_LOSSES for kind in kinds)
 
     def source(self):
         """Straight-line code, because Dynamo gives up on a whole function when its graph breaks inside a loop."""
@@ -36,6 +47,7 @@ class Architecture:
         lines = [f"def forward(self, {', '.join(arguments)}):"]
         for index, kind in enumerate(self.batches):
             lines.append(f"x{index} = {BATCHES[kind].entry.format(x=arguments[index])}  # {kind}")
+        lines += [f"labels{index} = labels_for(x0, {index})" for index in sorted({each for _, each in self.heads})]
         for index, node in enumerate(self.nodes):
             if node.after_graph_break:
                 lines.append("torch._dynamo.graph_break()")
@@ -52,7 +64,8 @@ class Model(nn.Module):
         self.stem = nn.Parameter(torch.rand(width) + 0.5)  # It is used outside the region, by computed batches.
         for index, node in enumerate(architecture.nodes):
             self.add_module(f"layer{index}", Layer(node.kind, index, width, self.tied))
-        namespace = {"__name__": __name__, "torch": torch, "F": F, "checkpoint": checkpoint, **HEAD_LOSSES}
+        namespace = {"__name__": __name__, "torch": torch, "F": F, "checkpoint": checkpoint, "labels_for": labels_for}
+        namespace |= HEAD_LOSSES | USERS_LOSSES
         exec(architecture.source(), namespace)
         self.forward = namespace["forward"].__get__(self)
 

@@ -7,7 +7,9 @@ from fuzz_habits import with_habits
 from fuzz_reading import with_reads
 from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
+from lazybwd._torch.dynamo.probe import name_of
 from lazybwd.cut.exposure import Exposure
+from lazybwd.loss_head import kept_logits
 
 ONCE_FAILED = [40, 250, 329, 332, 341, 472]
 """Without their habits."""
@@ -57,9 +59,32 @@ def test_the_fuzzer_finds_a_deferred_output_that_reads_a_changed_tensor(monkeypa
     assert any(check(with_reads(draw(seed)), "lazybwd_eager").has(*FINDINGS) for seed in range(23, 123))
 
 
+def with_heads(seed):
+    return with_reads(with_habits(draw(seed, heads=True)))
+
+
 def test_programs_with_a_head_give_eagers_gradients():
-    coverages = passing_coverages(with_reads(with_habits(draw(seed, heads=True))) for seed in (256, 651))
-    assert all(each.chunked and each.computed_late for each in coverages)
+    programs = [with_heads(seed) for seed in (170, 195)]
+    assert all(each.chunked and each.computed_late for each in passing_coverages(programs))
+    assert all(each.architecture.has_users_operators for each in programs)
+
+
+def test_heads_that_share_their_labels_give_eagers_gradients():
+    program = with_heads(389)
+    assert program.architecture.shares_labels and passing_coverages([program])[0].chunked_several
+
+
+def test_the_fuzzer_finds_heads_that_share_their_kept_logits(monkeypatch):
+    key = torch.empty(1)
+    for name in ("new", "take"):
+        monkeypatch.setattr(kept_logits, name, lambda _, real=getattr(kept_logits, name): real(key))  # noqa: B008
+    assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(389, 489))
+
+
+def test_the_fuzzer_finds_an_operator_that_is_matched_by_its_name(monkeypatch):
+    for module in ("layers", "steps", "losses"):
+        monkeypatch.setattr(f"lazybwd.loss_head.{module}.pytorch_name", name_of)
+    assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(241, 341))
 
 
 def test_programs_that_change_at_a_warm_start_give_eagers_gradients():

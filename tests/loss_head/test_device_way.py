@@ -72,7 +72,7 @@ def test_the_rows_are_counted_before_the_body_and_the_count_is_read_after_it(deb
 
 
 def test_inductor_leaves_the_count_before_the_body(inductor):
-    forward = settled(inductor, LanguageModel(returned=False))
+    forward = settled(inductor, LanguageModel(LOSSES["masked"], returned=False))
     forward()
     run = operators_run(forward)
     assert run.index("lazybwd::count_rows") < run.index("aten::addmm") < run.index("lazybwd::choose_rows")

@@ -26,13 +26,13 @@ REGIONS = {
 }
 
 
-def training(region, call=lambda forward, *inputs: forward(*inputs)):
+def training(region, call=lambda forward, *inputs: forward(*inputs), uses=((0, 1), (0,))):
     """Every row is labelled, so each head keeps all its logits."""
 
     def program(compile):
         forward, found = compile(region), []
         inputs = leaf(ROWS, WIDTH), leaf(CLASSES, WIDTH), leaf(CLASSES, WIDTH)
-        for used in ((0, 1), (1,)):
+        for used in uses:
             losses = call(forward, *inputs, torch.randint(CLASSES, (ROWS,)))
             total = sum(losses[index] @ torch.randn(ROWS) for index in used)
             found.append(torch.autograd.grad(total, inputs, allow_unused=True))
@@ -57,7 +57,7 @@ def test_each_has_it_from_the_disk_cache(inductor):
         torch.compiler.reset()
         KERNELS.clear()
         before = counters["aot_autograd"].copy()
-        check(training(REGIONS["two weights"]), inductor, 1e-4)
+        check(training(REGIONS["two weights"], uses=[(0, 1)]), inductor, 1e-4)
     found = counters["aot_autograd"] - before
     assert found["autograd_cache_hit"] and not found["autograd_cache_miss"] + found["autograd_cache_bypass"]
 
