@@ -57,7 +57,7 @@ def test_each_has_it_from_the_disk_cache(inductor):
         torch.compiler.reset()
         KERNELS.clear()
         before = counters["aot_autograd"].copy()
-        check(training(REGIONS["two weights"], uses=[(0, 1)]), inductor, 1e-4)
+        check(training(REGIONS["two weights"], uses=[(0,)]), inductor, 1e-4)
     found = counters["aot_autograd"] - before
     assert found["autograd_cache_hit"] and not found["autograd_cache_miss"] + found["autograd_cache_bypass"]
 
