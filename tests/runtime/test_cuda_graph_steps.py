@@ -265,3 +265,34 @@ def test_a_loop_that_clears_grad_after_its_forward_pays_for_one_copy_only(graphe
         x.grad = None
         loss.backward()
     assert moved == [True] + [False] * (STEPS - 1)
+
+
+WEIGHTS = 24
+
+
+def test_moving_gradients_out_of_the_pool_looks_at_each_address_once(trees, graphed):
+    """The graphs that leave them there are warmed up, then recorded, and then replayed."""
+    weights = [leaf(4) for _ in range(WEIGHTS)]
+    forward = graphed(lambda x: torch.cat([x * weight for weight in weights]))
+    for _ in range(3):
+        first, second = torch.randn(2, 4)
+        forward(first).sum().backward()
+        trees.addresses_read = 0
+        forward(second).sum().backward()
+        assert 0 < trees.addresses_read <= 2 * WEIGHTS
+        for weight in weights:
+            assert_same(weight.grad, first + second)
+            weight.grad = None
+
+
+def test_a_backward_after_a_later_step_looks_at_each_address_once(trees, graphed):
+    """It saves only inputs, which lie outside the pool, so it must check them all and may then run."""
+    weights = [leaf(4) for _ in range(WEIGHTS)]
+    forward = graphed(lambda: [weight.sin() for weight in weights])
+    outputs = forward()
+    torch.compiler.cudagraph_mark_step_begin()
+    graphed(lambda x: x.cos())(leaf(4))
+    trees.addresses_read = 0
+    gradients = torch.autograd.grad(outputs, weights, [torch.ones(4)] * WEIGHTS)
+    assert 0 < trees.addresses_read <= 2 * WEIGHTS
+    assert_same(gradients, [weight.cos() for weight in weights])

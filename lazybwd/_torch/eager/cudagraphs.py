@@ -6,7 +6,7 @@ and the first graph of the next step takes over the pool. A step can only end on
 Private APIs:
 - `cudagraph_trees.get_manager`, and the manager's `current_node`, `current_gen`, `update_generation`,
   `can_start_new_generation` and `running_forwards_with_pending_backwards`: where a step stands, and when it ends.
-- a node's `parent` and `_is_cuda_graph_recorded_tensor`; `_is_cached_tensor`: which memory is the pool's.
+- a node's `parent`, `path_weakrefs` and `path_live_weakrefs`; `_is_cached_tensor`: which memory is the pool's.
 """
 
 import sys
@@ -53,7 +53,15 @@ def about_to_be_overwritten(device: int | None) -> Callable[[torch.Tensor], bool
     manager = None if device is None else _manager(device)
     if not manager or manager.current_node is None or not manager.can_start_new_generation():
         return None
-    return manager.current_node._is_cuda_graph_recorded_tensor
+    return _lies_in_the_pool_of(manager.current_node)
+
+
+def _lies_in_the_pool_of(node: Any) -> Callable[[torch.Tensor], bool]:
+    """The node's own `_is_cuda_graph_recorded_tensor` would search all the outputs of its path for each tensor."""
+    # A recorded graph keeps its addresses. One that only warms up gives them back when its outputs die.
+    by_graph = node.path_weakrefs if hasattr(node, "path_weakrefs") else [node.path_live_weakrefs()]
+    addresses = {storage.data_ptr() for storages in by_graph for storage in storages if storage is not None}
+    return lambda tensor: tensor.untyped_storage().data_ptr() in addresses
 
 
 class Graphed:
@@ -70,7 +78,8 @@ class Graphed:
         """Raises if any of `values` lies in the pool, and a later step has taken the pool over."""
         if self._node is None or self._is_in_current_step():
             return
-        if any(isinstance(each, torch.Tensor) and self._node._is_cuda_graph_recorded_tensor(each) for each in values):
+        is_pooled = _lies_in_the_pool_of(self._node)
+        if any(isinstance(each, torch.Tensor) and is_pooled(each) for each in values):
             raise RuntimeError(
                 "This backward reads activations that CUDA graphs have since overwritten: a graphed forward that "
                 "follows a backward starts a new step. If the two belong to one step, call "

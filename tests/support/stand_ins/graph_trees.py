@@ -26,6 +26,17 @@ def _tensors(values):
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+class _Output:
+    """In place of a `StorageWeakRefWrapper`. Each look at an address is counted."""
+
+    def __init__(self, trees, storage):
+        self.trees, self.storage = trees, storage
+
+    def data_ptr(self):
+        self.trees.addresses_read += 1
+        return torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata).data_ptr()
+
+
 class _Node:
     path_user_visible_storage_groups = ()
 
@@ -56,8 +67,13 @@ class _Node:
     def all_outputs_are_dead(self):
         return not self.live()
 
+    def pooled(self):
+        """Only live storages, since a CPU gives the address of a dead one to any other tensor."""
+        return [_Output(self.trees, storage) for storage in self.ever_made if not storage.expired()]
+
     def _is_cuda_graph_recorded_tensor(self, tensor):
-        return any(storage.cdata == _address(tensor) for node in self._path_from_root for storage in node.ever_made)
+        address = tensor.untyped_storage().data_ptr()
+        return any(output.data_ptr() == address for node in self._path_from_root for output in node.pooled())
 
     def clear_path_state(self):
         for storage in self.live():
@@ -69,6 +85,7 @@ class Trees:
 
     def __init__(self):
         self.calls = []
+        self.addresses_read = 0
         with mock.patch.multiple(torch, cuda=mock.MagicMock(), accelerator=mock.MagicMock()):
             self.manager = CUDAGraphTreeManager(0)
         self.manager.dealloc_current_path_weakrefs = lambda: self.manager.current_node.clear_path_state()
@@ -82,9 +99,16 @@ class Trees:
             def run(self, inputs):
                 return self.call(inputs, "warm up")[0]
 
+            def path_live_weakrefs(self):
+                return (output for node in self._path_from_root for output in node.pooled())
+
         class Recorded(_Node):
             def __init__(self, function, id, parent, *_):
                 super().__init__(trees, function, parent, id)
+
+            @property
+            def path_weakrefs(self):
+                return [[None, *node.pooled()] for node in self._path_from_root]
 
             def run_first_inputs(self, inputs):
                 outputs, self.died = self.call(inputs, "record")
