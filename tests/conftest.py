@@ -18,6 +18,12 @@ if os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1") == "1":
 collect_seldom()
 
 
+def pytest_configure(config):
+    """Unless the CUDA tests are asked for by their marker, they run without a device."""
+    if "gpu" not in config.option.markexpr:
+        os.environ.setdefault("LAZYBWD_TEST_DEVICE", "none")
+
+
 def pytest_itemcollected(item):
     """Lets `-k "not inductor"` leave out every test that asks for Inductor, whatever its name."""
     if "inductor" in item.fixturenames:

@@ -1,11 +1,15 @@
-"""The device under test. `LAZYBWD_TEST_DEVICE=cpu` checks the tests themselves on a machine without a GPU."""
+"""The device under test, which `LAZYBWD_TEST_DEVICE` names.
+
+`cpu` checks the tests themselves on a machine without a GPU. `none` does so on the debug backend, for `make test`.
+"""
 
 import os
 
 import pytest
 import torch
 
-DEVICE = torch.device(os.environ.get("LAZYBWD_TEST_DEVICE", "cuda"))
+_NAME = os.environ.get("LAZYBWD_TEST_DEVICE", "cuda")
+DEVICE, BACKEND = (torch.device("cpu"), "lazybwd_eager") if _NAME == "none" else (torch.device(_NAME), "lazybwd")
 ON_CUDA = DEVICE.type == "cuda"
 
 MARKS = [pytest.mark.gpu, pytest.mark.skipif(ON_CUDA and not torch.cuda.is_available(), reason="needs a CUDA device")]

@@ -209,6 +209,7 @@ def test_max_autotune_is_right_whichever_of_copying_and_reading_wins(inductor, m
     check(backward_under(*["transposed", "sliced and misaligned"] * 3), functools.partial(inductor, mode=mode))
 
 
+@pytest.mark.keeps_inductor
 def test_a_variant_is_compiled_under_the_configuration_of_the_thread_that_called_backward(inductor):
     tags = []
     options = {"post_grad_custom_post_pass": lambda _: tags.append(torch.compiler.config.cache_key_tag)}

@@ -1,11 +1,13 @@
 """`mode="reduce-overhead"`, and capture by hand. A graph is warmed up, recorded, and only then replayed."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 import torch.utils.checkpoint
 from gpu_support import (
+    BACKEND,
     COLUMNS,
     DEVICE,
     MARKS,
@@ -21,6 +23,7 @@ from gpu_support import (
     take_gradients,
 )
 from support import SETTLING_STEPS, Heads, assert_same, backwards_served, check, eager
+from support.stand_ins.graph_trees import graph_trees
 from torch._inductor import cudagraph_trees
 
 import lazybwd
@@ -28,11 +31,14 @@ import lazybwd
 pytestmark = MARKS
 
 ROUNDS = 4
+STANDS_IN = BACKEND == "lazybwd_eager"
 
 
 @pytest.fixture
 def graphed(inductor):
-    return functools.partial(inductor, mode="reduce-overhead")
+    """The debug backend knows nothing of CUDA graphs, so `make test` has the stand-in for them instead."""
+    with graph_trees() if STANDS_IN else contextlib.nullcontext():
+        yield functools.partial(inductor, backend="lazybwd", mode="reduce-overhead")
 
 
 def recordings():
@@ -135,24 +141,35 @@ def test_create_graph_between_ordinary_steps(graphed):
 
 
 def test_a_replay_never_reads_an_input_whose_memory_a_later_graph_has_reused(graphed):
-    """A CUDA graph's output stays alive as a Python object after its memory is given away. Refusing is right too."""
+    """A CUDA graph's output stays alive as a Python object after its memory is given away.
+
+    So the first such backward has only the saved tensors, and refuses a second derivative. Later forwards keep their
+    inputs.
+    """
     weight = leaf(COLUMNS, COLUMNS)
 
-    def slope(compile, ordinary_steps):
+    def regions(compile):
         first, second, third = compile(lambda x: x * 3), compile(lambda x: (x + 1) @ weight), compile(lambda x: x * x)
-        for _ in range(ordinary_steps):
-            third(second(first(leaf(ROWS, COLUMNS)))).mean().backward()
-            weight.grad = None
-        torch.manual_seed(1)
-        return torch.autograd.grad(third(second(first(leaf(ROWS, COLUMNS)))).mean(), weight, create_graph=True)
+        return lambda: third(second(first(leaf(ROWS, COLUMNS)))).mean()
 
-    expected = slope(eager, 0)
-    try:
-        actual = slope(graphed, ROUNDS)
-    except RuntimeError as refusal:
-        assert "keep_inputs" in str(refusal)
-    else:
-        assert_same(actual, expected)
+    def slope(loss):
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.manual_seed(1)
+        return torch.autograd.grad(loss(), weight, create_graph=True)[0]
+
+    def curvature(slope):
+        return torch.autograd.grad(slope.mean(), weight)
+
+    loss, expected = regions(graphed), slope(regions(eager))
+    for _ in range(ROUNDS):
+        loss().backward()
+        weight.grad = None
+    with pytest.warns(lazybwd.FallbackWarning, match="has been freed"):
+        actual = slope(loss)
+    assert_same(actual, expected)
+    with pytest.raises(RuntimeError, match="keep_inputs"):
+        curvature(actual)
+    assert_same(curvature(slope(loss)), curvature(expected))
     assert backwards_served() >= 3 * ROUNDS
 
 
@@ -237,7 +254,7 @@ def test_a_backward_never_reads_what_a_later_step_has_overwritten(graphed, marke
 
     for _ in range(ROUNDS):
         step(forward, interrupted=False)
-    if ON_CUDA and not marked:
+    if (ON_CUDA or STANDS_IN) and not marked:
         with pytest.raises(RuntimeError, match="cudagraph_mark_step_begin"):
             step(forward, interrupted=True)
     else:

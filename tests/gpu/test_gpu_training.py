@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from gpu_support import DEVICE, MARKS, ON_CUDA
+from gpu_support import BACKEND, DEVICE, MARKS, ON_CUDA
 from support import SETTLING_STEPS
 from torch.profiler import profile
 
@@ -20,7 +20,7 @@ pytestmark = MARKS
     ("workload", "mode"), [("small_llama", None), ("small_llama", "reduce-overhead"), ("small_cait", None)]
 )
 def test_training_follows_eager(workload, mode):
-    settings = Settings(device=str(DEVICE), mode=mode)
+    settings = Settings(BACKEND, device=str(DEVICE), mode=mode)
     task = suites.find(workload).prepare(settings)
     runners = [Contender(role, task, settings) for role in (EAGER, TESTED)]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
