@@ -1,5 +1,6 @@
 """Takes one graph from Dynamo, and makes it a region or leaves it to stock."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import capture, inductor
-from lazybwd._torch.dynamo import frame, functions, logs, origins
+from lazybwd._torch.dynamo import as_eager, earlier_graphs, forward_mode, frame, functions, logs, origins
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import lazy_tensor
 from lazybwd.compiler.region_graph import RegionGraph
@@ -30,6 +31,10 @@ from lazybwd.runtime.region import compile_region
 def compile_graph(
     module: GraphModule, examples: list[Any], settings: Settings, options: Options, name: str | None, check: SelfCheck
 ) -> Callable[..., Any]:
+    if forward_mode.guard_and_ask_if_on():
+        records.register(record := origins.describe_region(module, name))
+        record.fall_back("it runs uncompiled under forward-mode AD, whose tangents a compiled graph would drop")
+        return functools.partial(as_eager.run, module)
     if options.defer_outputs and (uncompiled := casts.in_eager(module, examples)):
         return uncompiled
     start, record, note = time.perf_counter(), origins.describe_region(module, name), Note.of(module, settings)
@@ -58,13 +63,10 @@ def compile_graph(
         tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
         if not any(tensor.requires_grad for tensor in tensors):
             return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, _: stock(module))
-        if frame.compiled_autograd_takes_over():  # The user asked for that, so it is no fallback.
-            record.leave_to_stock("compiled autograd compiles its backward", warn=False, is_fallback=False)
-            return stock(module)
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
         functions.trace_again_if_unrecorded(module)
-        frame.leave_earlier_sizes_to_their_graphs()
+        earlier_graphs.leave_them_their_calls()
         frame.keep_lstms_differentiable(module)
         spare = frame.copy_for_later(module)
         try:

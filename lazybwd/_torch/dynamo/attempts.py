@@ -2,12 +2,14 @@
 
 A backend never hears of a frame that Dynamo gives up on. Dynamo's metrics do, but they name no backend, keep only the
 last 64 and outlive a reset. So a hook, which Dynamo offers for labelling those metrics, notes which are ours. Another
-backend's compile gets only an empty label. Ours run with `single_warnings`, since no backend is asked before a trace.
+backend's compile gets only an empty label. Ours run with the patches of `tracing`, since no backend is asked before a
+trace.
 
 Private APIs:
 - `register_hook_for_recompile_user_context`, and the locals of `convert_frame._compile`, which calls that hook.
 - `MetricsContext._metrics`, `graph_break_reasons`, `counters`: what Dynamo records while it compiles a frame.
-- `callback_handler`, `real_stack`: the start and end of one of our compiles, and the source of its error.
+- `callback_handler`, `real_stack`: the start and end of one of our compiles, and the source of its error. Also the
+  handler's count of compiles in progress.
 - `eval_frame.cached_backends`, `._stance`, `config.disable`: why it may never have looked at one.
 """
 
@@ -26,7 +28,7 @@ import torch
 from torch._dynamo import eval_frame, utils
 from torch._dynamo.callback import callback_handler
 
-from lazybwd._torch.dynamo import logs, origins, single_warnings
+from lazybwd._torch.dynamo import logs, origins, tracing
 from lazybwd.core.records import summary
 
 
@@ -73,6 +75,7 @@ class _Open(NamedTuple):
     first_break: int
     unsupported: dict[str, int]
     context: Any
+    backend: Any
     error_stack: list[traceback.FrameSummary]
     met: list[str]
     """What Dynamo could not trace in this frame."""
@@ -140,17 +143,20 @@ class Attempts:
             origin = origins.Origin.of(backend, known["code"], known["locals"])
             attempt = Attempt(Function.of(known["code"]), origin, known["recompile_reason"])
             self._open = _Open(
-                attempt, context._metrics, len(utils.graph_break_reasons), _unsupported(), context, [], []
+                attempt, context._metrics, len(utils.graph_break_reasons), _unsupported(), context, backend, [], []
             )
             callback_handler.register_end_callback(self._on_end)
-            if (getattr(backend, "kwargs", {}).get("options") or {}).get("chunk_loss", True):
+            # Dynamo announces a start only if nothing else is compiling, such as a backward on another thread.
+            if callback_handler._CompilationCallbackHandler__pending_callbacks_counter:  # type: ignore[attr-defined]
+                self._patches.enter_context(tracing.patched(backend))
+            else:
                 callback_handler.register_start_callback(self._on_start)
 
     def _on_start(self, _: Any) -> None:
         """A compile that starts will also end, while one that the recompile limit forbids does neither."""
         callback_handler.start_callbacks = [each for each in callback_handler.start_callbacks if each != self._on_start]
-        if self._open and self._open.is_in_progress():
-            self._guarded(lambda: self._patches.enter_context(single_warnings.logged_while_tracing()))
+        if (current := self._open) and current.is_in_progress():
+            self._guarded(lambda: self._patches.enter_context(tracing.patched(current.backend)))
 
     def _on_end(self, _: Any) -> None:
         """It leaves by a new list. Dynamo is going through the old one, and would pass over the next callback."""
@@ -172,7 +178,7 @@ class Attempts:
             callback_handler.remove_end_callback(self._on_end)
         if self._open is None:
             return
-        (attempt, metrics, first_break, _, _, stack, met), self._open = self._open, None
+        (attempt, metrics, first_break, _, _, _, stack, met), self._open = self._open, None
         # DDP's splitter calls its cuts graph breaks, though nothing runs in eager between them.
         stop, breaks = None, [e for e in utils.graph_break_reasons[first_break:] if "DDPOptimizer" not in e.reason]
         if metrics.get("fail_reason") is not None:
