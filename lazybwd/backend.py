@@ -54,13 +54,19 @@ class Backend:
             announcements.ANNOUNCER.stop_if_idle()
 
 
+def _is_ours(backend: object) -> bool:
+    return isinstance(backend, Backend)
+
+
 def _watch_dynamo() -> tuple["Attempts | None", str]:
     """This cannot wait for the first graph, which may never come. If it fails, the report says why."""
     try:
         from lazybwd._torch.dynamo.attempts import Attempts
+        from lazybwd._torch.patches import wrappers
 
-        watched = Attempts(lambda backend: isinstance(backend, Backend))
+        watched = Attempts(_is_ours)
         watched.start()
+        wrappers.mend_those_of(_is_ours)
     except Exception as error:
         return None, records.summary(error)
     return watched, ""

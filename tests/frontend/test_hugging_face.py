@@ -56,7 +56,7 @@ def pad(rows):
     return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": tokens.masked_fill(tokens == 0, -100)}
 
 
-def run_trainer(directory, *, lora=False, lengths=(6,) * 6, **arguments):
+def run_trainer(directory, *, lora=False, lengths=(6,) * 6, wrap=eager, **arguments):
     forget_accelerates_state()
     model = with_lora(llama()) if lora else llama()
     arguments = transformers.TrainingArguments(
@@ -73,7 +73,7 @@ def run_trainer(directory, *, lora=False, lengths=(6,) * 6, **arguments):
         **arguments,
     )
     trainer = transformers.Trainer(
-        model, arguments, data_collator=pad, train_dataset=sentences(lengths), eval_dataset=sentences([4, 6])
+        wrap(model), arguments, data_collator=pad, train_dataset=sentences(lengths), eval_dataset=sentences([4, 6])
     )
     trainer.train()
     return model, [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
@@ -104,6 +104,23 @@ def test_the_trainer_ends_with_eagers_weights(tmp_path, backend, features):
     assert_same_weights(model, expected)
     assert len(losses) == (3 if "eval_steps" in features else 0)
     assert losses == pytest.approx(expected_losses, rel=1e-5)
+    assert_lazybwd_ran()
+
+
+def test_smoothed_labels_are_shifted_for_a_peft_model_that_the_trainer_compiles(tmp_path):
+    features = {"label_smoothing_factor": 0.1, "lora": True, "lengths": (6, 6)}
+    expected, _ = run_trainer(tmp_path, **features)
+    with lazybwd.enable(backend=DEBUG):
+        model, _ = run_trainer(tmp_path, torch_compile=True, **features)
+    assert_same_weights(model, expected)
+    assert_lazybwd_ran()
+
+
+def test_smoothed_labels_are_shifted_for_a_model_that_was_compiled_beforehand(tmp_path):
+    features = {"label_smoothing_factor": 0.1, "remove_unused_columns": False, "lengths": (6, 6)}
+    expected, _ = run_trainer(tmp_path, **features)
+    model, _ = run_trainer(tmp_path, wrap=lambda model: torch.compile(model, backend=DEBUG), **features)
+    assert_same_weights(model, expected)
     assert_lazybwd_ran()
 
 
