@@ -1,6 +1,5 @@
 """Call a function in a process of its own, with a time limit."""
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -10,8 +9,11 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from models import keeper
 
 LOG_LINES = 30
 
@@ -40,51 +42,62 @@ def environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
-def call(function: str, *args: Any, timeout: float, log: Path | None = None) -> Any:
-    """What `module:name` returns for these arguments. Its output goes to `log`, if any, and with a failure."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        log = log or folder / "log"
+class Child:
+    """Calls `module:name` with these arguments. Nothing that it starts outlives it, or this process."""
+
+    def __init__(self, function: str, *args: Any, variables: Mapping[str, str] | None = None) -> None:
+        self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._folder = folder = Path(self._temporary.name)
         (folder / "job").write_bytes(pickle.dumps((function, args)))
-        with log.open("wb") as file:
-            status = _wait(folder, file, timeout)
-        output = log.read_text(errors="replace")
-        if status == -signal.SIGALRM:
-            raise ProcessFailed("timeout", "still compiling when the others had to be timed", output)
-        if status is None:
-            raise ProcessFailed("timeout", f"still running after {timeout:.0f} s", output)
+        command = [sys.executable, "-u", "-X", "faulthandler", "-m", "models.isolate", str(folder)]
+        with (folder / "log").open("wb") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", keeper.__file__, str(folder / "status"), *command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**environment(), **(variables or {})},
+                start_new_session=True,
+            )
+
+    def has_ended(self, within: float = 0) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(within)
+        return self._keeper.returncode is not None
+
+    def signal_all(self, number: int) -> None:
+        if not self.has_ended():
+            keeper.signal_descendants(self._keeper.pid, number)
+
+    def output(self) -> str:
+        return (self._folder / "log").read_text(errors="replace")
+
+    def result(self) -> Any:
+        """Once it has ended, what the function returned."""
+        folder = self._folder
+        status = int((folder / "status").read_text()) if (folder / "status").exists() else self._keeper.returncode
         if status == 0 and (folder / "result").exists():
             return pickle.loads((folder / "result").read_bytes())
-        if (folder / "error").exists():
-            raise ProcessFailed("fail_to_run", (folder / "error").read_text(), output)
-        raise ProcessFailed("fail_to_run", exit_reason(status), output)
+        reason = (folder / "error").read_text() if (folder / "error").exists() else exit_reason(status)
+        raise ProcessFailed("fail_to_run", reason, self.output())
+
+    def kill(self) -> None:
+        """It does not wait, so that several can end side by side."""
+        assert self._keeper.stdin is not None
+        self._keeper.stdin.close()
+
+    def close(self) -> None:
+        self.kill()
+        self._keeper.wait()
+        self._temporary.cleanup()
 
 
-def _wait(folder: Path, log: Any, timeout: float) -> int | None:
-    child = subprocess.Popen(
-        [sys.executable, "-u", "-X", "faulthandler", "-m", "models.isolate", str(folder)],
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        env=environment(),
-        start_new_session=True,
-    )
-
-    def stop() -> None:
-        if child.poll() is None:
-            # Its whole group, or the compilers that it started would disturb the next measurement.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-
-    atexit.register(stop)  # Ctrl-C interrupts only the main thread, and this may be another.
-    try:
-        return child.wait(timeout)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        stop()
-        atexit.unregister(stop)
+def call(function: str, *args: Any, timeout: float) -> Any:
+    """What `module:name` returns for these arguments. Its output comes with a failure."""
+    with contextlib.closing(Child(function, *args)) as child:
+        if not child.has_ended(within=timeout):
+            raise ProcessFailed("timeout", f"still running after {timeout:.0f} s", child.output())
+        return child.result()
 
 
 def _serve(folder: Path) -> int:

@@ -137,7 +137,7 @@ def measure(
     task: Task, settings: Settings, runners: list[Contender], rows: dict[str, Row], warm_ups: dict[str, WarmUp]
 ) -> list[Row]:
     """Completes what `warmed_up` began. `runners` is emptied."""
-    # Eager needs the most memory, so it has waited until no other process is using the device.
+    # Eager needs the most memory, so it has waited until every other process is paused.
     meters.time_steps(next(runner for runner in runners if runner.role == EAGER), EAGER_WARMUP * task.cycle)
     # A full collection of what the compilers left would land in somebody's sample.
     gc.freeze()

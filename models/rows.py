@@ -107,6 +107,9 @@ class Row:
     warm_kernels: int | None = None
     warm_settled_step: int | None = None
 
+    machine: str = ""
+    """Where it ran, in the results of `make gpu-check`, which may come from several."""
+
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """Run workloads, each in its own process, so that a crash costs one row."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +11,11 @@ from models import isolate, suites
 from models.rows import Row
 from models.settings import Settings
 from models.trainers import catalog
-from models.turns import Turn
 
 
-def run_here(name: str, settings: Settings, accuracy: bool, blank: Row) -> list[Row]:
-    turn = Turn(settings.sharing)
+def run_here(
+    name: str, settings: Settings, accuracy: bool, blank: Row, before_timing: Callable[[], None] | None = None
+) -> list[Row]:
     # Imported late: only the child processes need the compiler.
     from models import performance
     from models.accuracy import check
@@ -25,21 +25,28 @@ def run_here(name: str, settings: Settings, accuracy: bool, blank: Row) -> list[
     if accuracy:
         return check(task, settings, blank)
     warm = performance.warmed_up(task, settings, blank)
-    turn.wait_until_alone()
+    if before_timing:
+        before_timing()
     return performance.measure(task, settings, *warm)
 
 
-def run_apart(name: str, settings: Settings, accuracy: bool, log: Path | None = None) -> list[Row]:
+def blank_row(name: str, settings: Settings) -> Row:
     workload = suites.find(name)
-    blank = Row(settings.device, name, suite=workload.suite, group=workload.group, flags=settings.flags)
-    blank.contender, blank.backend = "tested", settings.backend
+    row = Row(settings.device, name, suite=workload.suite, group=workload.group, flags=settings.flags)
+    return replace(row, contender="tested", backend=settings.backend)
+
+
+def failed_row(blank: Row, accuracy: bool, failure: isolate.ProcessFailed) -> Row:
+    return replace(blank, status=failure.status, reason=failure.reason, accuracy=failure.status if accuracy else "")
+
+
+def run_apart(name: str, settings: Settings, accuracy: bool) -> list[Row]:
+    blank = blank_row(name, settings)
     try:
-        arguments = (name, settings, accuracy, blank)
-        return isolate.call("models.runner:run_here", *arguments, timeout=settings.timeout, log=log)
+        return isolate.call("models.runner:run_here", name, settings, accuracy, blank, timeout=settings.timeout)
     except isolate.ProcessFailed as failure:
         tqdm.write(failure.tail(name), file=sys.stderr)
-        verdict = failure.status if accuracy else ""
-        return [replace(blank, status=failure.status, reason=failure.reason, accuracy=verdict)]
+        return [failed_row(blank, accuracy, failure)]
 
 
 def run(names: Sequence[str], settings: Settings, accuracy: bool, logs: Path) -> Iterator[list[Row]]:

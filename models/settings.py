@@ -10,15 +10,6 @@ DEBUG_BACKENDS = ("lazybwd_eager", "aot_eager", "eager")
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """Processes that name the same file compile side by side, and are timed one at a time."""
-
-    lock_file: str
-    compile_until: float
-    """By `time.monotonic`. A process that is still compiling then is stopped, so that the others can be timed."""
-
-
-@dataclass(frozen=True)
 class Settings:
     backend: str = "lazybwd"
     options: dict[str, Any] = field(default_factory=dict)
@@ -35,7 +26,6 @@ class Settings:
     """With none, compiles are not timed, and the contenders share their caches."""
     warmup: int = 12
     timeout: float = 1200
-    sharing: Sharing | None = None
     settling_steps: int | None = None
     """Of a training job, instead of its own number."""
 
