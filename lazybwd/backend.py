@@ -61,8 +61,8 @@ def _is_ours(backend: object) -> bool:
 def _watch_dynamo() -> tuple["Attempts | None", str]:
     """This cannot wait for the first graph, which may never come. If it fails, the report says why."""
     try:
+        from lazybwd._torch.dynamo import wrappers
         from lazybwd._torch.dynamo.attempts import Attempts
-        from lazybwd._torch.patches import wrappers
 
         watched = Attempts(_is_ours)
         watched.start()

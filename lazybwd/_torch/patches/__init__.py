@@ -1,1 +1,1 @@
-"""Changes to torch.compile that the user asks for. Only `frontend/` and `backend.py` import them."""
+"""Changes to torch.compile that the user asks for. Only `frontend/` imports them."""
