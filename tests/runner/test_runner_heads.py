@@ -44,7 +44,13 @@ def results(role, task, settings=DEBUG):
 
 
 @pytest.mark.parametrize("role", [HAND_TUNED, PEER])
-@pytest.mark.parametrize("build", [heads.instruction_tuning, heads.lora, heads.masked_lm, heads.pretraining])
+@pytest.mark.parametrize(
+    "build",
+    [
+        heads.instruction_tuning,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (heads.lora, heads.masked_lm, heads.pretraining)),
+    ],
+)
 def test_a_rewrite_gives_eagers_loss_and_gradients(build, role):
     task = small(build)
     torch.testing.assert_close(results(role, task), results(EAGER, task))
@@ -52,6 +58,7 @@ def test_a_rewrite_gives_eagers_loss_and_gradients(build, role):
 
 @pytest.mark.parametrize("role", [HAND_TUNED, PEER])
 @pytest.mark.parametrize(("build", "precision"), [(heads.masked_lm, "amp"), (heads.instruction_tuning, "bfloat16")])
+@pytest.mark.slow
 def test_in_low_precision_a_rewrite_is_as_accurate_as_eager(build, precision, role):
     task = small(build).to("cpu", torch.bfloat16 if precision == "bfloat16" else None)
     got, eager = (results(each, task, replace(DEBUG, **{precision: True})) for each in (role, EAGER))

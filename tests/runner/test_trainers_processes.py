@@ -42,6 +42,7 @@ def folder(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monkeypatch):
     eager, stock, tested = rows = read_csv(folder / "out.csv")
     assert [row.backend for row in rows] == ["", "aot_eager", "lazybwd_eager"]
@@ -76,7 +77,11 @@ def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monke
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("abort", "eager: killed by a signal: Abort"), ("raise", "eager: ValueError: no more data")]
+    ("fault", "reason"),
+    [
+        pytest.param("abort", "eager: killed by a signal: Abort", marks=pytest.mark.slow),
+        ("raise", "eager: ValueError: no more data"),
+    ],
 )
 def test_a_crash_has_its_reason_and_its_workers_are_ended(fault, reason, tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "ROLES", ["eager"])
