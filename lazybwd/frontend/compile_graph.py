@@ -35,6 +35,13 @@ def compile_graph(
         records.register(record := origins.describe_region(module, name))
         record.fall_back("it runs uncompiled under forward-mode AD, whose tangents a compiled graph would drop")
         return functools.partial(as_eager.run, module)
+    if frame.compiled_autograd_takes_over() and torch.is_grad_enabled() and _needs_gradients(module, examples):
+        # It cannot trace our backward, and stock's takes zeros for unused outputs. It was asked for, so is no fallback.
+        functions.trace_again_if_unrecorded(module)
+        records.register(record := origins.describe_region(module, name))
+        reason = "compiled autograd compiles its backward, and its forward runs in eager"
+        record.leave_to_stock(reason, warn=False, is_fallback=False)
+        return functools.partial(as_eager.run, module)
     if options.defer_outputs and (uncompiled := casts.in_eager(module, examples)):
         return uncompiled
     start, record, note = time.perf_counter(), origins.describe_region(module, name), Note.of(module, settings)
@@ -60,8 +67,7 @@ def compile_graph(
         return compile_region(module, examples, settings, options, record, Role.REGION, observed, note=note)[0]
 
     def region_or_stock() -> Callable[..., Any]:
-        tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
-        if not any(tensor.requires_grad for tensor in tensors):
+        if not _needs_gradients(module, examples):
             return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, _: stock(module))
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
@@ -91,6 +97,11 @@ def compile_graph(
     if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
         run = _with_plain_inputs(run)
     return _with_traced_strides(run, relaxed) if relaxed else run
+
+
+def _needs_gradients(module: GraphModule, examples: list[Any]) -> bool:
+    tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
+    return any(tensor.requires_grad for tensor in tensors)
 
 
 def _with_plain_inputs(run: Callable[..., Any]) -> Callable[..., Any]:

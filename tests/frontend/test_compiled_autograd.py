@@ -1,15 +1,17 @@
-"""Under compiled autograd a region is still lazybwd's, so an unused output gets no zeros."""
+"""Under compiled autograd a region leaves eager's own nodes, so an unused output gets no zeros."""
 
 import contextlib
 
 import pytest
 import torch
-from support import check, eager, grads, leaf, mlp
+from support import check, eager, leaf
 from torch._dynamo import compiled_autograd
 
 
 def switched_on(compile):
-    return contextlib.nullcontext() if compile is eager else compiled_autograd._enable(torch.compile(backend="eager"))
+    if compile is eager:
+        return contextlib.nullcontext()
+    return compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True))
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -28,17 +30,16 @@ def test_an_unused_output_gives_none_and_no_nan(debug, hooked):
             compile(region)(*leaves[:2], leaves[2].exp() - 2)[0].sum().backward()
         return [each.grad for each in leaves]
 
-    check(program, lambda function: debug(function, fullgraph=False))
+    check(program, debug, reaches_backward=False)
 
 
-def test_micro_batches_accumulate_and_call_their_hooks(debug, at_any_size):
+def test_an_output_that_feeds_another_has_its_hook_called(debug):
     def program(compile):
-        model, seen = mlp(8, 3), []
-        model[0].weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.clone()))
-        forward = compile(model)
+        x = leaf(3)
         with switched_on(compile):
-            for _ in range(3):
-                forward(torch.randn(4, 8)).square().sum().backward()
-        return grads(model), seen
+            features, scores = compile(lambda x: ((features := x.sin()), features.exp()))(x)
+            features.register_hook(lambda gradient: 2 * gradient)
+            scores.sum().backward()
+        return x.grad
 
-    check(program, debug)
+    check(program, debug, reaches_backward=False)
