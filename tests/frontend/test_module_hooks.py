@@ -126,6 +126,19 @@ def test_that_holds_while_a_backward_is_being_compiled_elsewhere():
         check(comes_and_goes(HOOKS["forward"], last_layer), plainly)
 
 
+@pytest.mark.parametrize("prepends", [(False, True), (True, False)])
+def test_hooks_that_are_put_back_in_another_order_run_in_that_order(prepends):
+    def program(compile):
+        model, x, found = Net(), leaf(2, 4), []
+        forward, layer = compile(model), model.inner[1]
+        for prepend in prepends:
+            with HOOKS["forward"](layer), layer.register_forward_hook(lambda *args: args[-1] + 1, prepend=prepend):
+                found.append(torch.autograd.grad(forward(x).sum(), x))
+        return found
+
+    check(program, plainly)
+
+
 def test_a_hook_on_a_compiled_module_runs_inside_another():
     def program(compile):
         inner, x = compile(Net()), leaf(2, 4)

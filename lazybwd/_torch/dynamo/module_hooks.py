@@ -5,6 +5,7 @@ compiled module inside the frame, and past the hooks that were put on that wrapp
 
 Private APIs:
 - `GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT`, `.SEQUENCE_LENGTH`: the guard that Dynamo skips, and what it stands for.
+- `GuardBuilder.get`, `.get_guard_manager`, `add_lambda_guard`: a guard of our own.
 - `VariableBuilder.wrap_module`, `DelayGraphBreakVariable`: where Dynamo looks through an `OptimizedModule`.
 - `UnspecializedNNModuleVariable.call_function`, `import_source`: the call of a module.
 - a module's `_forward_hooks` and its other dicts of hooks, and their global counterparts.
@@ -49,6 +50,8 @@ def guarded() -> Iterator[None]:
 
     def call_module(module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         _guard_counts(tx.import_source("torch.nn.modules.module"), prefix="_global")
+        if module.source and any(len(getattr(module.value, name, ())) > 1 for name in _HOOKS):
+            install_guard(module.source.make_guard(_guard_order))
         return stocks_call(module, tx, args, kwargs)
 
     with (
@@ -57,6 +60,20 @@ def guarded() -> Iterator[None]:
         mock.patch.object(VariableBuilder, "wrap_module", wrap_module),
     ):
         yield
+
+
+def _order(module: Any) -> list[int]:
+    """For each hook in the order that they run, its place in the order that they were added in."""
+    every = [getattr(module, name, {}) for name in _HOOKS]
+    return [list(dict.keys(hooks)).index(key) for hooks in every for key in hooks]
+
+
+def _guard_order(builder: Any, guard: Any) -> None:
+    """Dynamo guards hooks in the order that they were added in, which `prepend=True` does not change."""
+    expected = _order(builder.get(guard))
+    builder.get_guard_manager(guard).add_lambda_guard(
+        lambda module: _order(module) == expected, [f"the order of the hooks of {guard.name}"], guard.user_stack
+    )
 
 
 def _guard_counts(owner: Any, prefix: str = "") -> None:
