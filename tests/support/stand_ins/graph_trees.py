@@ -34,7 +34,10 @@ class _Output:
 
     def data_ptr(self):
         self.trees.addresses_read += 1
-        return torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata).data_ptr()
+        # A CPU gives the address of a dead storage to any other tensor, which a pool would not.
+        return (
+            None if self.storage.expired() else torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata).data_ptr()
+        )
 
 
 class _Node:
@@ -68,8 +71,8 @@ class _Node:
         return not self.live()
 
     def pooled(self):
-        """Only live storages, since a CPU gives the address of a dead one to any other tensor."""
-        return [_Output(self.trees, storage) for storage in self.ever_made if not storage.expired()]
+        latest = set(map(id, self.outputs))
+        return [_Output(self.trees, each) for each in self.ever_made if id(each) in latest or not each.expired()]
 
     def _is_cuda_graph_recorded_tensor(self, tensor):
         address = tensor.untyped_storage().data_ptr()
