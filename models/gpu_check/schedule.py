@@ -25,7 +25,7 @@ class Work(Protocol):
     needs: Needs
 
     def start(self, folder: Path) -> isolate.Child:
-        """`folder` is its own, and empty."""
+        """`folder` is its own, and empty. Its parent is shared by all the work of this call, and removed after it."""
 
     def poll(self) -> bool:
         """Whether it has added to the results since it was last asked."""

@@ -23,10 +23,18 @@ HUNG_TEST_SECONDS = 300
 _NO_TESTS_RAN = 5
 
 
-def _variables(compile_threads: int) -> dict[str, str]:
-    """Each process would otherwise start a compile worker and a thread for every core."""
-    threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads), "OMP_NUM_THREADS": "1"}
-    return {**threads, "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0"}  # They take g++ a twentieth of its time.
+def _variables(folder: Path, compile_threads: int) -> dict[str, str]:
+    return {
+        # Each process would otherwise start a compile worker and a thread for every core.
+        "TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads),
+        "OMP_NUM_THREADS": "1",
+        # A compiler that is killed leaves half a library or header, which Inductor would load in any later run.
+        "TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "inductor"),
+        "TMPDIR": str(folder.parent),
+        # These spare the C++ compiler a trial of the CPU's vector instructions, and tables that nothing reads.
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+        "AOT_INDUCTOR_ENABLE_LINE_TABLES": "0",
+    }
 
 
 def _first_line(text: str) -> str:
@@ -73,7 +81,7 @@ class Tests:
         (folder / "done").write_text(json.dumps(self._done))
         self._news = folder / "news"
         self._news.touch()
-        variables = {**_variables(1), "GPU_CHECK_FOLDER": str(folder), "LAZYBWD_TEST_DEVICE": self._device}
+        variables = {**_variables(folder, 1), "GPU_CHECK_FOLDER": str(folder), "LAZYBWD_TEST_DEVICE": self._device}
         return isolate.Child("pytest:main", self._arguments, variables=variables)
 
     def poll(self) -> bool:
@@ -148,7 +156,7 @@ class Workload:
     def start(self, folder: Path) -> isolate.Child:
         self._folder = folder
         arguments = (self.job.workload, self._settings, self.job.part == ACCURACY, self._blank)
-        wait, variables = partial(_wait_for_turn, folder), _variables(self._compile_threads)
+        wait, variables = partial(_wait_for_turn, folder), _variables(folder, self._compile_threads)
         return isolate.Child("models.runner:run_here", *arguments, wait, variables=variables)
 
     def poll(self) -> bool:

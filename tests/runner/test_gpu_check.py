@@ -234,6 +234,8 @@ here = pathlib.Path(__file__).parent
 
 def test_passes():
     (here / "ran").touch(exist_ok=False)
+    # What a killed compiler leaves in a cache must not reach a later run.
+    assert all(pathlib.Path(os.environ[name]).is_relative_to(here) for name in ("TORCHINDUCTOR_CACHE_DIR", "TMPDIR"))
 
 def test_skips():
     pytest.skip()
