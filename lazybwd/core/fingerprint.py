@@ -5,40 +5,44 @@ import functools
 import torch
 
 _WORD = 8
-_COLUMNS = 509
-"""The words are laid out in rows of this width, and each row and column is summed. It is prime, so that values which
-change places also change columns."""
-_AS_IT_IS = 1024
-"""Up to so many bytes are their own fingerprint, which is quicker."""
+_COLUMNS, _ROWS = 4093, 255
+"""The words are laid out in blocks of this shape, and each column of a block is summed. The width is prime, so that
+values which change places also change columns. The height is odd, so that flipped signs do not cancel."""
 _SAMPLES = 64
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """It depends on every bit of every element, and on their order. Compare two of tensors with the same strides.
+    """One integer, from one pass over every bit in its place. Compare those of tensors with the same strides.
 
     Integers add up exactly in any order, and as bits a NaN or an infinity equals itself and hides nothing else.
     """
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.nbytes <= _AS_IT_IS:
-        return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-    data = _in_memory_order(tensor).view(torch.uint8)
-    end = len(data) - len(data) % (_WORD * _COLUMNS)
-    rows = data[:end].view(torch.int64).view(-1, _COLUMNS)
-    sums = torch.cat([rows.sum(0).view(torch.int32), rows.sum(1).view(torch.int32), data[end:]])
-    return sums.cumsum(0).pow_(3).sum()  # Not linear, so that changes which balance each other do not cancel.
+    data = _in_memory_order(_plain(tensor)).view(torch.uint8)
+    if end := len(data) - len(data) % (_WORD * _COLUMNS):
+        rows = data[:end].view(torch.int64).view(-1, _COLUMNS)
+        last = len(rows) - len(rows) % _ROWS
+        sums = rows[:last].view(-1, _ROWS, _COLUMNS).sum(1).view(-1), rows[last:].sum(0)
+        data = torch.cat([*(each.view(torch.int32) for each in sums), data[end:]])
+    return data.cumsum(0).pow_(3).sum()  # Not linear, so that changes which balance each other do not cancel.
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg()
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """Its elements as an aligned vector. That is a view, unless there are gaps between them."""
+    if not tensor.numel():
+        return tensor.new_empty(0)
     dims = sorted(((step, size) for step, size in zip(tensor.stride(), tensor.shape) if step), reverse=True)
     vector = tensor.as_strided([size for _, size in dims], [step for step, _ in dims]).contiguous().view(-1)
     is_aligned = vector.stride() == (1,) and not vector.storage_offset() * vector.element_size() % _WORD
     return vector if is_aligned else vector.clone(memory_format=torch.contiguous_format)
 
 
-def thinned(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a few elements that span every dimension, for where a pass over all would take as long as the work."""
-    return tensor.as_strided(*_grid(tensor.shape, tensor.stride()))
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a few elements from every dimension, for where a pass over all would take as long as the work."""
+    few = _plain(tensor.as_strided(*_grid(tensor.shape, tensor.stride())))
+    return few.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 @functools.lru_cache(256)

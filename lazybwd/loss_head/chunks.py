@@ -56,7 +56,7 @@ class Job(NamedTuple):
     is_one_chunk: bool
     """Then it keeps them all, and the weight's gradient needs no wider type to be summed in."""
     watched: int = 0
-    """`HIDDEN` and `WEIGHT`, for those whose sums to take. An operator of its own would be moved into the backward."""
+    """`HIDDEN` and `WEIGHT`, for those to fingerprint. An operator of its own would be moved into the backward."""
 
 
 class Results(NamedTuple):
@@ -70,8 +70,9 @@ class Results(NamedTuple):
     """With `LOGITS`, the row of `hidden` for each row of their gradient."""
     taken: Tensor
     """How many rows it took. Its memory is the key of any kept logits, and no other call's result shares it."""
-    hidden_sums: Tensor
-    weight_sums: Tensor
+    of_hidden: Tensor
+    of_weight: Tensor
+    """These two are fingerprints."""
 
 
 def _head(*arguments: Any) -> tuple[Tensor, ...]:
@@ -89,9 +90,9 @@ def _head(*arguments: Any) -> tuple[Tensor, ...]:
             if job.wanted & HIDDEN:
                 is_sliced_off = job.rows.new_ones(len(job.hidden), dtype=torch.bool).index_fill_(0, job.rows, False)
                 results.for_hidden[is_sliced_off] += (job.weight * 0).sum(0)
-    for bit, matrix, sums in ((HIDDEN, job.hidden, results.hidden_sums), (WEIGHT, job.weight, results.weight_sums)):
+    for bit, matrix, before in ((HIDDEN, job.hidden, results.of_hidden), (WEIGHT, job.weight, results.of_weight)):
         if job.watched & bit:
-            sums.copy_(silent_writes.note(matrix))
+            before.copy_(silent_writes.note(matrix))
     return tuple(results)
 
 
@@ -193,7 +194,7 @@ def _empty_results(job: Job) -> Results:
         weights.new_empty(weight.shape[0] if wanted & BIAS else 0),
         hidden.new_empty((weights.shape[0], hidden.shape[1]) if wanted & LOGITS else 0),
         (job.labels if job.taken is None else job.taken).new_empty(()),
-        *(job.labels.new_empty(silent_writes.SUMS if job.watched & bit else 0) for bit in (HIDDEN, WEIGHT)),
+        *(job.labels.new_empty(() if job.watched & bit else 0) for bit in (HIDDEN, WEIGHT)),
     )
 
 

@@ -86,14 +86,14 @@ class _Call:
     def to_check(self, results: Results) -> list[Tensor | None]:
         """What to save for `_checked`."""
         job = self.job
-        weight = [job.weight, results.weight_sums] if job.watched & WEIGHT else [None, None]
-        return [*weight, *([job.hidden, results.hidden_sums] if job.watched & HIDDEN else [None, None])]
+        weight = [job.weight, results.of_weight] if job.watched & WEIGHT else [None, None]
+        return [*weight, *([job.hidden, results.of_hidden] if job.watched & HIDDEN else [None, None])]
 
 
 def _checked(tangent: Tensor, watched: Sequence[Any], reader: int) -> Tensor:
     """The tangent for the gradient of `reader`, which eager would multiply by the other of the two matrices."""
-    matrix, sums, what = (*watched[:2], "weight") if reader == HIDDEN else (*watched[2:], "hidden state")
-    return tangent if matrix is None else silent_writes.CHECK(tangent, matrix, sums, what)
+    matrix, before, what = (*watched[:2], "weight") if reader == HIDDEN else (*watched[2:], "hidden state")
+    return tangent if matrix is None else silent_writes.CHECK(tangent, matrix, before, what)
 
 
 def _run(job: Job) -> tuple[Results, Tensor | None]:

@@ -10,36 +10,23 @@ import torch
 from torch import Tensor
 
 from lazybwd._torch.fx import operators
+from lazybwd.core.fingerprint import fingerprint
 
-_WORD = 8
-SUMS = 4093
-"""A prime, so that the words of rows which change places go into other sums."""
-
-_summed: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_noted: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 """A saved-tensor hook may hand the backward other memory, with rounded values. No write has reached that."""
 
 
-def _sums(matrix: Tensor) -> Tensor:
-    """Integers add up exactly in any order, and a NaN equals itself."""
-    data = (matrix.t() if matrix.t().is_contiguous() else matrix).contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % _WORD:
-        data = data.clone()
-    end = len(data) - len(data) % (_WORD * SUMS)
-    rest = torch.nn.functional.pad(data[end:], (0, end + _WORD * SUMS - len(data)))
-    return data[:end].view(torch.int64).view(-1, SUMS).sum(0) + rest.view(torch.int64)
-
-
 def note(matrix: Tensor) -> Tensor:
-    """The sums that `CHECK` takes."""
-    _summed.add(matrix.untyped_storage())
-    return _sums(matrix)
+    """The fingerprint that `CHECK` takes."""
+    _noted.add(matrix.untyped_storage())
+    return fingerprint(matrix)
 
 
-def _check(tangent: Tensor, matrix: Tensor, sums: Tensor, what: str) -> Tensor:
+def _check(tangent: Tensor, matrix: Tensor, before: Tensor, what: str) -> Tensor:
     """Returns the tangent, so that the check runs only for a gradient that needs it. Zeros stand for no tangent."""
-    if matrix.untyped_storage() in _summed:
+    if matrix.untyped_storage() in _noted:
         operators.ASSERT_TENSOR(
-            (_sums(matrix) == sums).all() | (tangent == 0).all(),
+            (fingerprint(matrix) == before) | (tangent == 0).all(),
             f"lazybwd computed a loss head by chunks, and its {what} has been changed in place since that forward. "
             "Change it after the backward, or pass the option chunk_loss=False.",
         )
@@ -48,7 +35,7 @@ def _check(tangent: Tensor, matrix: Tensor, sums: Tensor, what: str) -> Tensor:
 
 CHECK = operators.define(
     "check_values",
-    "(Tensor tangent, Tensor matrix, Tensor sums, str what) -> Tensor",
+    "(Tensor tangent, Tensor matrix, Tensor before, str what) -> Tensor",
     _check,
     lambda tangent, *_: tangent.new_empty(tangent.shape),
 )

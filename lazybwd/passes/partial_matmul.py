@@ -8,22 +8,13 @@ from torch import Tensor
 
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx import operators
-
-
-def product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool) -> Tensor:
-    """Adds to `total` or replaces it. It may be in float32 where the factors are in half precision."""
-    if total.dtype == left.dtype:
-        return total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
-    if total.is_cuda:
-        return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
-    # A product in float16 might overflow, since it has not been scaled to its real size yet.
-    result = left.float() @ right.float() if left.dtype is torch.float16 else left @ right
-    return total.add_(result) if adds else total.copy_(result)
+from lazybwd.passes import head_products
 
 
 def _into(total: Tensor, left: Tensor, right: Tensor, count: Tensor, *, adds: bool) -> Tensor:
     with thread_state.autocast_off():
-        return product(total, left[: int(count)].t(), right[: int(count)], adds=adds)
+        head_products.for_weight(total, left[: int(count)], right[: int(count)], adds=adds, exact=False)
+    return total
 
 
 def _empty(left: Tensor, right: Tensor, count: Tensor, dtype: torch.dtype) -> Tensor:

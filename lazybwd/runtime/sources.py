@@ -12,7 +12,7 @@ import torch
 
 from lazybwd._torch.eager import cudagraphs
 from lazybwd.compiler.plan import Plan
-from lazybwd.core.fingerprint import fingerprint, thinned
+from lazybwd.core.fingerprint import fingerprint, sample
 from lazybwd.core.signature import SavedIndex
 
 CHANGED = "has changed since the forward, perhaps through .data, NumPy or a fused optimiser"
@@ -29,7 +29,7 @@ class Sources:
     def _fingerprint(self, index: SavedIndex, tensor: torch.Tensor) -> torch.Tensor:
         """What stock recomputes too is bound by memory, so a pass over its source at every step would lose to stock."""
         is_whole = self._expects_a_check or self._plan.sources[index].for_a_lost_bet
-        return fingerprint(tensor if is_whole else thinned(tensor))
+        return fingerprint(tensor) if is_whole else sample(tensor)
 
     def changed(self, saved: Sequence[Any], among: Iterable[SavedIndex]) -> list[str]:
         """Their names. This waits for the device. What a saved-tensor hook has copied is out of the user's reach."""

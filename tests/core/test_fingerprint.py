@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from lazybwd.core.fingerprint import fingerprint, thinned
+from lazybwd.core.fingerprint import fingerprint, sample
 
 TENSORS = {
     "small": lambda: torch.randn(4, 6),
     "a batch": lambda: torch.randn(512, 64),
     "float64": lambda: torch.randn(64, 509).double(),
-    "rows as long as the fingerprint's": lambda: torch.randn(32, 1018),
-    "one-hot": lambda: torch.eye(64).bool()[torch.randperm(64)],
+    "several blocks": lambda: torch.randn(4096, 1024),
+    "one-hot": lambda: torch.eye(512).bool()[torch.randperm(512)],
     "bfloat16, at an odd offset": lambda: torch.randn(64 * 99 + 1).bfloat16()[1:].view(64, 99),
     "with gaps": lambda: torch.randn(64, 200)[:, :99],
     "channels_last": lambda: torch.randn(8, 32, 3, 3).contiguous(memory_format=torch.channels_last),
@@ -48,10 +48,10 @@ def test_it_takes_a_nan_an_expanded_tensor_and_an_empty_one():
 
 
 @pytest.mark.parametrize("shape", [(8, 4096), (4096, 2), (256, 256, 3, 3), (1, 99999), (2,) * 8])
-def test_a_thinned_tensor_spans_every_dimension(shape):
+def test_a_sample_spans_every_dimension(shape):
     for dim, size in enumerate(shape):
         indices = torch.arange(size).view([size if each == dim else 1 for each in range(len(shape))]).expand(shape)
-        few = thinned(indices.contiguous())
+        few = sample(indices.contiguous()).view(torch.int64)
         assert few.min() == 0
         assert few.max() >= size // 2
         assert few.numel() <= 256

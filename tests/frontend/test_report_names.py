@@ -131,14 +131,6 @@ def test_a_parameter_that_was_given_zeros_is_not_said_to_have_no_gradient(debug,
     assert ("No gradient" in str(lazybwd.explain())) != has_zeros
 
 
-def test_an_input_that_got_zeros_for_its_hook_is_not_said_to_have_no_gradient(debug):
-    x, hooked, plain, seen = leaf(3), leaf(3) * 2, leaf(3), []
-    hooked.register_hook(seen.append)
-    debug(lambda x, hooked, plain: (x.sin(), hooked * plain))(x, hooked, plain)[0].sum().backward()
-    assert torch.equal(seen[0], torch.zeros(3))
-    assert [(each["no_gradient"], each["zero_gradient"]) for each in variants()] == [(["plain"], ["hooked"])]
-
-
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()

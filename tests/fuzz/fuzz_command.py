@@ -72,6 +72,9 @@ def summary(results):
         (sum(each.deferred for each in coverages), "", "deferred an output"),
         (sum(each.computed_late for each in coverages), "", "computed a deferred output"),
         (sum(each.chunked for each in coverages), "", "computed a head by chunks"),
+        (sum(each.chunked_several for each in coverages), "", "computed several in one region"),
+        (sum(each.program.architecture.shares_labels for each in results), "", "had heads that share their labels"),
+        (sum(each.program.architecture.has_users_operators for each in results), "", "called a user's operator"),
         (sum(bool(each.began_with_a_bet) for each in coverages), "", "began with the last run's bet"),
     ]
     return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)

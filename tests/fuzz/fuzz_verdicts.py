@@ -20,7 +20,7 @@ from lazybwd.cut.exposure import SMALL_BYTES
 
 STOCK = {"lazybwd_eager": "aot_eager", "lazybwd": "inductor"}
 """For each of our backends, the stock one that it is held against."""
-CHANGED = ("modified by an inplace operation", "has changed since the forward")
+CHANGED = ("modified by an inplace operation", "has changed since the forward", "changed in place since that forward")
 MISSES_A_WATCHER = ("as a hook has replaced it", "eager's backward would pass through that output")
 
 

@@ -12,6 +12,7 @@ from support.language_models import (
     errors_when_added_in_place,
 )
 from support.runs import as_in_a_new_process, keeping_notes
+from support.stand_ins.head_device import as_on_a_gpu
 
 WIDTH = 64
 SIZES = {"width": WIDTH, "classes": 200}
@@ -118,6 +119,13 @@ def test_a_nan_in_an_ignored_row_spoils_its_weights_gradient(debug):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_its_errors_in_bfloat16_are_of_eagers_size(debug, autocast):
     assert_errors_are_of_eagers_size(errors_when_added_in_place(debug, LanguageModel(**SIZES), autocast))
+
+
+def test_on_a_gpu_it_adds_the_last_classes_of_an_odd_vocabulary_apart(debug):
+    with as_on_a_gpu() as log:
+        errors = errors_when_added_in_place(debug, LanguageModel(width=WIDTH, classes=203), autocast=True)
+    assert_errors_are_of_eagers_size(errors)
+    assert [len(total) for _, _, total in log[-2:]] == [3, 200]
 
 
 def test_no_second_gradient_of_the_weight_exists(unpadded):

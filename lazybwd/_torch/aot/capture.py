@@ -87,12 +87,17 @@ def compile_apart(
         return frame.unwrap_disabled(compile_stock(module, inputs, settings))
 
 
+def _uncompiled(graph: GraphModule, examples: Any) -> Callable[..., Any]:
+    """The `forward` of a lazy module calls the module, which would run the user's global hooks on this graph."""
+    return boxed_nop(GraphModule(graph, graph.graph), examples)
+
+
 def _without_inductor(module: GraphModule, inputs: Sequence[Any], compiler: Any = None) -> Callable[..., Any]:
     with functorch_config.patch(unlift_effect_tokens=True):
         return aot_autograd(
-            fw_compiler=compiler or boxed_nop,
-            bw_compiler=(lambda *args: compiler(*args, is_backward=True)) if compiler else boxed_nop,
-            inference_compiler=boxed_nop,
+            fw_compiler=compiler or _uncompiled,
+            bw_compiler=(lambda *args: compiler(*args, is_backward=True)) if compiler else _uncompiled,
+            inference_compiler=_uncompiled,
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
         )(module, inputs)
@@ -120,7 +125,7 @@ def compile_forward(
         if not arguments.get("is_inference"):
             forwards.append(ForwardFacts.of(graph))
             cutting.pin_strides_saved_in_place(graph.graph)
-        return compile_fx_inner(graph, examples, **arguments) if settings.inductor else boxed_nop(graph, examples)  # type: ignore[arg-type]
+        return compile_fx_inner(graph, examples, **arguments) if settings.inductor else _uncompiled(graph, examples)  # type: ignore[arg-type]
 
     # Graph-safe generators need stock's backward; they only matter to CUDA graphs.
     graphsafe = functorch_config.graphsafe_rng_functionalization and settings.cudagraphs

@@ -2,14 +2,11 @@
 
 Private APIs:
 - `InstructionTranslator.current_tx()`: the frame being compiled, and the strides that will be guarded.
-- `OutputGraph.frame_state`, `.tracked_fakes`, `_top_saved_tensors_default_hooks`: the sizes of its earlier graphs.
-- a placeholder's `_dynamo_source` and `example_value`; `_has_storage`, `_is_alias_of`: which input a value views.
+- a placeholder's `_dynamo_source` and `example_value`: which input it is, and what it was traced with.
 - `torch._dynamo.disable`, `compiled_autograd`, `BackwardState`, `torch._dynamo.exc`.
 """
 
 import copy
-import functools
-import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -47,7 +44,7 @@ def why_stock_only(inputs: Sequence[Any]) -> str | None:
 
 
 def compiled_autograd_takes_over() -> bool:
-    """Compiled autograd traces the whole backward when it runs, from stock's graphs."""
+    """Compiled autograd traces the whole backward when it runs."""
     return bool(
         torch._dynamo.config.compiled_autograd
         or compiled_autograd.compiled_autograd_enabled
@@ -81,20 +78,6 @@ def traced_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         node.meta.get("example_value", value) if isinstance(value, torch.Tensor) and not is_fake(value) else value
         for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs)
     ]
-
-
-def cloned_inputs(module: GraphModule) -> list[int]:
-    """The inputs that the user's code clones, whole or through a view."""
-
-    def tensors(nodes: Sequence[Node]) -> list[tuple[int, torch.Tensor]]:
-        values = enumerate(node.meta.get("example_value") for node in nodes)
-        return [(i, value) for i, value in values if isinstance(value, torch.Tensor) and torch._C._has_storage(value)]
-
-    graph = module.graph
-    calls = [node for node in graph.nodes if pytorch_name(node) == "clone"]
-    sources = tensors([source for call in calls for source in call.all_input_nodes])
-    inputs = tensors(graph.find_nodes(op="placeholder"))
-    return [index for index, value in inputs if any(torch._C._is_alias_of(value, source) for _, source in sources)]  # type: ignore[attr-defined]
 
 
 def is_one_of_ddps_parts(inputs: Sequence[Any]) -> bool:
@@ -134,23 +117,6 @@ def module_with(module: GraphModule, graph: torch.fx.Graph) -> GraphModule:
     if hasattr(module, "_param_name_to_source"):
         result._param_name_to_source = module._param_name_to_source
     return result
-
-
-def leave_earlier_sizes_to_their_graphs() -> None:
-    """Under saved-tensor hooks, guards this graph against the sizes for which its frame already has a more static one.
-
-    Dynamo tries its newest graph first. A checkpoint's recomputation would then run another graph than its forward did.
-    """
-    if (output := current_output()) is None:
-        return
-    tensors = [each for each in output.tracked_fakes if isinstance(each.fake, torch.Tensor)]
-    sizes = {(each.source, dim): n for each in tensors for dim, n in enumerate(each.fake.shape)}
-    earlier = output.frame_state.setdefault("lazybwd_static_sizes", [])
-    for static in earlier if torch._C._autograd._top_saved_tensors_default_hooks(True) else ():
-        differences = [sizes[key] != n for key, n in static.items() if key in sizes]
-        if not any(each is True for each in differences):
-            bool(functools.reduce(operator.or_, differences, False))  # Asking for the value installs the guard.
-    earlier.append({key: n for key, n in sizes.items() if isinstance(n, int)})
 
 
 def keep_lstms_differentiable(module: GraphModule) -> None:
