@@ -13,7 +13,7 @@ import torch
 
 from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import logs
-from lazybwd._torch.eager import cudagraphs, subclasses
+from lazybwd._torch.eager import cudagraphs, subclasses, thread_state
 from lazybwd.cache import TwinCache, VariantCache
 from lazybwd.compiler import autotune, backward_costs, input_layouts
 from lazybwd.compiler.backward_args import SavedMetadata
@@ -102,7 +102,7 @@ class Dispatcher:
         addable: int = 0,
     ) -> PreparedCall:
         """The variant may run by `staging`, and may add the gradients with a bit in `addable`. Its signature tells."""
-        if self.plan.traced.nondeterministic:
+        if thread_state.is_deterministic():
             self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]

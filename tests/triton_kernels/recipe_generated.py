@@ -11,7 +11,8 @@ from triton_harness import write_report
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.loss_head.kernel import KERNELS, register, row_stride
 
-ROWS = 24
+ROWS = 520
+"""Above 32 KiB, so that the backward recomputes from the inputs themselves, as it does in a real model."""
 
 
 def interpreted(region, *layouts):
