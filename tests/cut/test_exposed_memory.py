@@ -233,6 +233,14 @@ def test_a_bias_may_change_although_a_checkpoint_ends_with_it(debug):
     check(program, debug, 1e-4)
 
 
+def test_changing_a_weight_that_a_checkpoint_recomputes_from_is_an_error(debug):
+    w = leaf(8, 8)
+    y = debug(lambda x: checkpoint(lambda x: (x @ w).sin(), x, use_reentrant=False).sum())(torch.randn(4, 8))
+    WRITES["in place"](w)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
 def test_cloning_two_rows_copies_only_those(both):
     def program(compile):
         table, w = torch.randn(65536, 16), leaf(16)

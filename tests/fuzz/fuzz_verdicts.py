@@ -166,6 +166,10 @@ class Judge:
         """A backward of every gradient reads all that eager has saved for the step's outputs."""
         program = self.without_hooks.program
         phase = program.steps()[index][0]
+        # A checkpoint's recomputation reads its layer's tensors as they are now, even if no gradient depends on one.
+        inside = [f"layer{n}." for n, node in enumerate(program.architecture.nodes) if node.checkpointed]
+        if any(name.startswith(tuple(inside)) for name in phase.targets):
+            return True
         if not phase.write or not BACKWARDS[phase.backward].chooses:
             return False
         phases = (replace(each, backward="plain") if each is phase else each for each in program.phases)
