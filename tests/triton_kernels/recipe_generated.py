@@ -9,10 +9,10 @@ from triton_cases import HEADS, TANGENTS, accumulating, against_eager, normalise
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
+from lazybwd.cut import exposure
 from lazybwd.loss_head.kernel import KERNELS, register, row_stride
 
-ROWS = 520
-"""Above 32 KiB, so that the backward recomputes from the inputs themselves, as it does in a real model."""
+ROWS = 24
 
 
 def interpreted(region, *layouts):
@@ -61,5 +61,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    # The interpreter is too slow for inputs of a real size, which a backward recomputes from without a copy.
+    exposure.SMALL_BYTES = 0
     triton_stubs.interpret_on_the_cpu()
     write_report(CASES)
