@@ -1,6 +1,5 @@
 """The entry points that `torch.compile` finds by name. They need no private API until the self-check has passed."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -50,8 +49,6 @@ class Backend:
         if attempts:
             attempts.clear()
         stock.reset_cudagraphs()
-        if announcements := sys.modules.get("lazybwd._torch.eager.announcements"):
-            announcements.ANNOUNCER.stop_if_idle()
 
 
 def _is_ours(backend: object) -> bool:

@@ -34,19 +34,13 @@ def first_plan(
 
 
 def later_plan(
-    graph: RegionGraph,
-    first: Plan,
-    scope: Scope,
-    inputs: Sequence[Any],
-    tangents: Any,
-    settings: Settings,
-    sizes: Sequence[int] = (),
+    graph: RegionGraph, first: Plan, scope: Scope, inputs: Sequence[Any], tangents: Any, settings: Settings
 ) -> Plan:
     """`tangents` are only read where `scope.tangent_types` names a subclass. May raise NoGain."""
     is_whole = first.has_backward and not scope.tangent_types
     serves = Scope(ALL, ALL, scope.autocast) if is_whole else scope
     chooser = Chooser(Bet(*first.in_joint_graph(scope)) if serves != scope else None, settings.private)
-    shapes, _, examples = graph.examples(inputs, sizes)
+    shapes, _, examples = graph.examples(inputs)
     wrapped = [slot for slot, type_ in scope.tangent_types if not isinstance(type_, subclasses.Batched)]
     with settings.compiling(shapes, "plan"), settings.as_in_the_forward():
         fakes = {slot: shapes.example_like(tangents[slot]) for slot in wrapped}

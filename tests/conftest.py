@@ -36,9 +36,7 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    # A test must not begin with what it settled on when it last ran.
-    monkeypatch.setattr("lazybwd._torch.dynamo.disk.folder", lambda _: None)
+def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
     yield
@@ -75,7 +73,7 @@ def at_any_size(monkeypatch):
 @pytest.fixture
 def small_heads(monkeypatch):
     """Even a small head goes by chunks, of at most 16 rows."""
-    for name in ("LEAST_LOGITS", "LEAST_CLASSES", "LEAST_DEFERRED"):
+    for name in ("LEAST_LOGITS", "LEAST_CLASSES"):
         monkeypatch.setattr(f"lazybwd.planning.worth.{name}", 0)
     for name in ("_CPU_ROWS", "_DEVICE_ROWS"):
         monkeypatch.setattr(f"lazybwd.loss_head.chunks.{name}", (16, 16))

@@ -49,11 +49,11 @@ class RegionGraph:
     def copy_to_compile(self) -> GraphModule:
         return frame.copy_for_later(self.module)
 
-    def examples(self, inputs: Sequence[Any], sizes: Sequence[int] = ()) -> tuple[FreshShapes, Bindings, list[Any]]:
-        """Fake inputs as dynamic as the first ones were, in a new ShapeEnv with `sizes` or those of `inputs`."""
+    def examples(self, inputs: Sequence[Any]) -> tuple[FreshShapes, Bindings, list[Any]]:
+        """Fake inputs as dynamic as the first ones were, in a new ShapeEnv with the sizes of `inputs`."""
         if not self.traceable:
             raise CannotTrace("one of its inputs is a tensor subclass of dynamic size")
-        shapes = FreshShapes(sizes or self.symbols.read(inputs))
+        shapes = FreshShapes(self.symbols.read(inputs))
         bindings = self.symbols.bind(shapes.symints)
         shapes.assume(self._facts, bindings)
         examples = []

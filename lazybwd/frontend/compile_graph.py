@@ -12,19 +12,13 @@ from lazybwd._torch.aot import capture, inductor
 from lazybwd._torch.dynamo import as_eager, earlier_graphs, forward_mode, frame, functions, logs, origins
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import lazy_tensor
-from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.restride import restrided
-from lazybwd.deferral import casts, consumers
-from lazybwd.deferral.deferrer import Deferrer
-from lazybwd.deferral.splitting import has_costly_outputs
 from lazybwd.frontend.heads import Heads
 from lazybwd.frontend.metering import meter
 from lazybwd.frontend.selfcheck import SelfCheck
-from lazybwd.loss_head.matching import find_heads
 from lazybwd.planning.compile_budget import Role
-from lazybwd.planning.notes import Note
 from lazybwd.runtime.region import compile_region
 
 
@@ -42,9 +36,7 @@ def compile_graph(
         reason = "compiled autograd compiles its backward, and its forward runs in eager"
         record.leave_to_stock(reason, warn=False, is_fallback=False)
         return functools.partial(as_eager.run, module)
-    if options.defer_outputs and (uncompiled := casts.in_eager(module, examples)):
-        return uncompiled
-    start, record, note = time.perf_counter(), origins.describe_region(module, name), Note.of(module, settings)
+    start, record = time.perf_counter(), origins.describe_region(module, name)
 
     def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Callable[..., Any]:
         run = capture.compile_stock(module, examples, settings)
@@ -53,22 +45,16 @@ def compile_graph(
             record.leave_to_stock(reason, warn=warn)
         return run
 
-    def with_heads(compile_module: Callable[[GraphModule, bool], Callable[..., Any]]) -> Callable[..., Any]:
-        """`compile_module` is also told whether a `Deferrer` will stand before its result."""
+    def with_heads(compile_module: Callable[[GraphModule], Callable[..., Any]]) -> Callable[..., Any]:
         heads = Heads.of(module, settings, options, record)
-        if not (options.defer_outputs and has_costly_outputs(heads.module)):
-            return heads.counted(compile_module(heads.module, False), record)
-        graph = RegionGraph(heads.module, examples, record.inputs)
-        waiting = find_heads(graph.module, record, settings.cudagraphs) if heads.any_waits else []
-        deferrer = Deferrer(compile_module(heads.module, True), graph, waiting, settings, options, record, note)
-        return heads.counted(deferrer, record)
+        return heads.counted(compile_module(heads.module), record)
 
-    def region(module: GraphModule, observed: bool) -> Callable[..., Any]:
-        return compile_region(module, examples, settings, options, record, Role.REGION, observed, note=note)[0]
+    def region(module: GraphModule) -> Callable[..., Any]:
+        return compile_region(module, examples, settings, options, record, Role.REGION)[0]
 
     def region_or_stock() -> Callable[..., Any]:
         if not _needs_gradients(module, examples):
-            return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, _: stock(module))
+            return stock(module) if frame.why_stock_only(examples) else with_heads(stock)
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
         functions.trace_again_if_unrecorded(module)
@@ -87,7 +73,6 @@ def compile_graph(
         # If the fault is the program's, stock raises it here.
         return stock(spare, failure) if check.passes(thorough=True) else stock(spare, check.failure, warn=False)
 
-    consumers.note_inputs(examples)
     metered = meter(module, examples, record)
     relaxed = frame.relax_size_one_strides(module, examples)
     with COMPILE_LOCK:

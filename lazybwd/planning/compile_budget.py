@@ -24,7 +24,6 @@ class Role(enum.Enum):
     """What is compiled. The value is its name in logs and reports."""
 
     REGION = "region"
-    TRUNK = "trunk"
     PLAN = "plan"
     DERIVATIVE = "derivative"
     RESIDUAL_FORWARD = "forward with residuals"

@@ -6,7 +6,7 @@ from typing import Any
 from lazybwd import partition
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import compiling, cudagraphs, engine
+from lazybwd._torch.eager import cudagraphs, engine
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
@@ -14,7 +14,6 @@ from lazybwd.core.signature import ALL, Scope
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import CompileBudget, Role
-from lazybwd.planning.notes import Note
 from lazybwd.planning.policy import REMEMBERED_SCOPES, Policy
 
 _MAX_OPTIONAL_PLANS = 5
@@ -22,14 +21,9 @@ _MAX_OPTIONAL_PLANS = 5
 
 
 class Planner:
-    def __init__(
-        self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int, note: Note
-    ) -> None:
+    def __init__(self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int) -> None:
         self._graph, self._full_scope, self._record, self._max_variants = graph, full, record, max_variants
-        tangents, gradients, self._noted_bytes = note.read(3) or (0, 0, 0)
-        scope = Scope(tangents, gradients)
-        self._note, self._noted = note, scope if tangents and full.covers(scope) and first.has_backward else None
-        self.policy, self.budget = Policy(self._noted), CompileBudget(record, full)
+        self.policy, self.budget = Policy(), CompileBudget(record, full)
         self.first = self._active = self._dispatcher(first)
         self._all = [self.first]
         self._chosen: dict[Scope, Dispatcher] = {}
@@ -37,12 +31,10 @@ class Planner:
 
     @property
     def stock_saves(self) -> int:
-        """The bytes that the first plan saves. After a warm start it may never have run."""
-        return self.first.record.saved_bytes or self._noted_bytes
+        """The bytes that the first plan saves."""
+        return self.first.record.saved_bytes
 
     def for_forward(self, inputs: Sequence[Any]) -> Dispatcher:
-        if self._noted and compiling.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
-            return self.first
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if self.policy.step() and not engine.is_recomputing() and not cudagraphs.is_capturing():
             self._reconsider(inputs)
@@ -68,32 +60,20 @@ class Planner:
             self._active = self._chosen[scope]
         elif not self._active.plan.scope.covers(scope):
             self._active = self._narrowest(self._all, scope) or self._active
-        if settled or (self._noted and not self._noted.covers(scope)):
-            self._note_for_the_next_run()
-
-    def _note_for_the_next_run(self) -> None:
-        """Only a bet that saves for an ordinary backward too, so that losing it needs no replay."""
-        plan = self._active.plan
-        is_safe = plan.is_bet and plan.scope.traces_like(self._full_scope)
-        scope = plan.scope if is_safe and self.policy.held_from_the_start(plan.scope) else None
-        if scope != self._noted:
-            self._noted = scope
-            self._note.write(scope and (scope.defined_tangents, scope.needed_grads, self.stock_saves))
 
     def _choose(self, scope: Scope, inputs: Sequence[Any]) -> Dispatcher:
         serving = self._narrowest(self._all, scope)
         if scope.tangent_types or len(self._all) + self._without_gain >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
-        if serving and scope != self._noted and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope):
+        if serving and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope):
             return serving
 
         def find() -> Dispatcher | None:
             return next((each for each in self._all if each.plan.scope == scope), None)
 
         def build() -> Dispatcher:
-            sizes = self._note.on("sizes").sizes_to_trace_with(self._graph.symbols.read(inputs), scope == self._noted)
             try:
-                return self._build(scope, inputs, (), self.first.plan.settings, sizes)
+                return self._build(scope, inputs, (), self.first.plan.settings)
             except partition.NoGain:
                 self._without_gain += 1
                 return serving or self.first
@@ -108,7 +88,6 @@ class Planner:
         """The loop changes what a lost bet has to recompute from."""
         self._all = [each for each in self._all if not each.plan.is_bet]
         self._active, self._chosen, self._without_gain = self.first, {}, _MAX_OPTIONAL_PLANS
-        self._note_for_the_next_run()
 
     def for_replay(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any]) -> Dispatcher:
         def find() -> Dispatcher | None:
@@ -133,16 +112,9 @@ class Planner:
 
         return min((each for each in candidates if each.plan.scope.covers(scope)), key=width, default=None)
 
-    def _build(
-        self,
-        scope: Scope,
-        inputs: Sequence[Any],
-        tangents: Sequence[Any],
-        settings: Settings,
-        sizes: Sequence[int] = (),
-    ) -> Dispatcher:
+    def _build(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any], settings: Settings) -> Dispatcher:
         first = self.first.plan
-        plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings, sizes)
+        plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings)
         if not first.traced.forward.same_rng_ops(plan.traced.forward):
             raise CannotTrace("another plan would draw other random numbers than its first")
         if plan.traced.slots != first.traced.slots:

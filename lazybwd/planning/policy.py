@@ -73,8 +73,7 @@ class _History:
 
 
 class Policy:
-    def __init__(self, expected: Scope | None = None) -> None:
-        """An `expected` scope is the settled target from the first forward on."""
+    def __init__(self) -> None:
         self._backward_ran = False
         self._step = 0
         self._next_review = 0
@@ -84,15 +83,6 @@ class Policy:
         self._latest: Scope | None = None
         self._latest_from = self._latest_until = 0
         """The steps in which the latest scope came. They enter its history only when that is needed."""
-        self._opening: set[Scope] = set()
-        """The targets of the first steps, which a run without an expectation takes with its first plan."""
-        if expected is not None:
-            self.observe(expected)
-            self._target, self._grew_at = expected, -HORIZON
-
-    def held_from_the_start(self, scope: Scope) -> bool:
-        """Whether a bet on this scope would have won in the first steps too."""
-        return all(map(scope.covers, self._opening))
 
     def observe(self, scope: Scope) -> None:
         self._backward_ran = True
@@ -135,8 +125,6 @@ class Policy:
             self._target = target = live[max(live, key=lambda kind: histories[kind].last_seen)]
         if before is None or not before.covers(target):
             self._grew_at = self._step - 1
-        if self._step <= HORIZON:
-            self._opening.update(live.values())
         settled = self._step - self._grew_at >= HORIZON
         # Only time can shrink the target, and only if it is more than the latest scope.
         can_shrink = len(live) > 1 or target != self._latest

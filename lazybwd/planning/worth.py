@@ -9,18 +9,10 @@ LEAST_ADDED = 256 * 1024
 SMALLEST_STAGE = 256 * 1024
 """A stage is filled with gradients or with saved tensors up to this size, or up to `STAGE_SHARE` of them all."""
 STAGE_SHARE = 1 / 16
-LEAST_DEFERRED = 256 * 1024
-"""The work that only unread outputs need must touch this much, or they are not even looked at."""
-LEAST_FLOPS_DEFERRED = 50_000_000
-"""Deferring must spare a CPU this much work, which takes about half a millisecond, and `LEAST_SHARE` of the forward."""
 FLOPS_PER_BYTE = 16
 """What writing a byte costs a CPU."""
 DEVICE_FLOPS_FACTOR, DEVICE_BYTE_FACTOR = 256, 8
 """Any other device is taken to compute so much faster, and to find a byte so much dearer beside a FLOP."""
-COPIED_WEIGHTS = 4 * 1024 * 1024
-"""The weights behind deferred outputs are copied in the forward if they come to no more than this."""
-HELD_MARGIN = 1.25
-"""What is held for deferred outputs may be this much of what computing them writes, as a head is beside its logits."""
 LEAST_CLASSES, CLASSES_PER_FEATURE = 512, 2
 """A linear layer is wide if it has so many outputs, and so many for each of its inputs."""
 LEAST_LOGITS, DEVICE_LOGITS_FACTOR = 2 * 1024 * 1024, 32

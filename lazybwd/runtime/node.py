@@ -43,9 +43,6 @@ class CompiledFunction(torch.autograd.Function):
             before = cudagraphs.position(dispatcher.plan.traced.cudagraph_device)
         results = dispatcher.plan.run_forward(ctx, arguments)
         ctx.forward_state = ForwardState(ctx, start, results, before and cudagraphs.Graphed(before))
-        if region.observer and (outputs := region.observer.replaced(results[0])):
-            ctx.forward_state.on_outputs_replaced(outputs)
-            return outputs
         return results[0]
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Builds a region from one graph, and picks what runs each of its forwards."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -16,20 +16,18 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.dispatch import Dispatcher
 from lazybwd.higher_order.selector import HigherOrderSelector
 from lazybwd.planning.compile_budget import Role
-from lazybwd.planning.notes import Note
 from lazybwd.planning.planner import Planner
 from lazybwd.planning.policy import HORIZON
 from lazybwd.runtime import feeding_outputs, node
 from lazybwd.runtime.accumulation import Accumulation
 from lazybwd.runtime.nested_views import NestedViews
-from lazybwd.runtime.observer import Observer
 from lazybwd.runtime.pooled_grads import PooledGrads
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.retention import Retention
 from lazybwd.runtime.stage_chain import Stager
 from lazybwd.runtime.state import RegionState
 
-_STREAK_NEEDED = {Role.REGION: HORIZON, Role.TRUNK: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
+_STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
 """By a region's role, after how many `create_graph` steps in a row it takes the residual form. The others never do."""
 
 
@@ -40,13 +38,11 @@ def compile_region(
     options: Options,
     record: RegionRecord,
     role: Role,
-    observed: bool = False,
-    whole: RegionInfo | None = None,
-    note: Note | None = None,
+    idle_inputs: Collection[int] = (),
 ) -> tuple[Callable[..., Any], Plan | None]:
     """What runs the region, and its first plan. One that needs no backward has none, and runs exactly as in stock.
 
-    If it is `observed`, it has an `Observer`. A trunk is given the region that it is a part of.
+    `idle_inputs` keep their autograd edges even if no output depends on them.
     """
     graph = RegionGraph(module, examples, record.inputs)
     nested = NestedViews(module)
@@ -54,34 +50,24 @@ def compile_region(
     records.register(record)
     if not isinstance(first, Plan):
         return functools.partial(nested.run, first) if nested else first, None
-    info = RegionInfo(graph, first, nested, role in (Role.REGION, Role.TRUNK), whole)
-    return Region(info, options, record, role, Observer(first.traced) if observed else None, note or Note()), first
+    info = RegionInfo(graph, first, nested, role is Role.REGION, idle_inputs)
+    return Region(info, options, record, role), first
 
 
 class Region:
-    def __init__(
-        self,
-        info: RegionInfo,
-        options: Options,
-        record: RegionRecord,
-        role: Role,
-        observer: Observer | None,
-        note: Note,
-    ) -> None:
+    def __init__(self, info: RegionInfo, options: Options, record: RegionRecord, role: Role) -> None:
         graph, first, traced = info.graph, info.first, info.first.traced
         can_retrace = options.repartition and info.can_replay and graph.traceable
         self._can_repartition = can_retrace and not (info.has_effects or info.cudagraphs)
         has_residual_form = self._can_repartition and first.has_backward and traced.flat and traced.is_functional
         has_residual_form = has_residual_form and not info.output_levels  # Its outputs could not be watched.
-        planner = Planner(graph, first, info.full_scope, record, options.max_variants, note)
+        planner = Planner(graph, first, info.full_scope, record, options.max_variants)
         streak_needed = _STREAK_NEEDED.get(role) if has_residual_form else None
         selector = HigherOrderSelector(graph, planner, record, self._compile_related, streak_needed)
         retention, stager = Retention(info, options.keep_inputs), Stager(info, record, options.stages)
         accumulation = Accumulation(info, record, options.fuse_accumulation)
         pooled = PooledGrads(info.edges) if info.cudagraphs else None
-        self.state = RegionState(
-            info, retention, planner, selector, accumulation, stager, pooled, observer, options, record
-        )
+        self.state = RegionState(info, retention, planner, selector, accumulation, stager, pooled, options, record)
         self._forward_of = functools.cache(self._bind)
 
     def __call__(self, *inputs: Any) -> Any:

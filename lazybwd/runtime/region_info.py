@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ from lazybwd.runtime.output_levels import OutputLevels
 
 class RegionInfo:
     def __init__(
-        self, graph: RegionGraph, first: Plan, nested: NestedViews, has_users_outputs: bool, whole: "RegionInfo | None"
+        self, graph: RegionGraph, first: Plan, nested: NestedViews, has_users_outputs: bool, idle: Collection[int]
     ) -> None:
-        """A derivative's outputs are not the user's, so nobody can watch them. A trunk is cut from a `whole`."""
+        """A derivative's outputs are not the user's, so nobody can watch them."""
         self.output_levels = OutputLevels.of(first) if has_users_outputs else None
         self.nested_views = nested
         self.graph, self.first, traced = graph, first, first.traced
@@ -30,10 +31,9 @@ class RegionInfo:
             tensors = [i for i in range(traced.num_inputs) if not traced.flat or isinstance(flat[i], TensorSpec)]
         self.detached = frozenset(traced.detached if first.has_backward else ())
         """The inputs that no output depends on differentiably. Without an edge, the engine never visits them."""
-        self.has_idle_edges = whole is not None
-        """A trunk keeps the edges of the whole, so that DDP's reducer hears of the same weights in either."""
-        if whole:
-            self.detached &= whole.detached
+        self.has_idle_edges = not self.detached.isdisjoint(idle)
+        """The weights of a head that has been split off keep theirs, so that DDP's reducer hears of them as in stock."""
+        self.detached -= frozenset(idle)
         differentiable = traced.requires_grad - self.detached
         self.edges = [(edge, index) for edge, index in enumerate(tensors) if index in differentiable]
         """For each differentiable input, its position in `ctx.next_functions` and among the inputs."""

@@ -23,8 +23,6 @@ def gradients(ctx: Any, forward: ForwardState, tangents: list[Any], watch: Watch
             defined |= 1 << slot
             plain = plain and subclasses.is_plain(tangent)
     tangent = None  # Only the list may hold a tangent, so that the variant can free it.
-    if observer := forward.region.observer:
-        observer.on_backward(defined)
     if watch and watch.asked:
         needed = ALL
     elif engine.all_grads_are_needed():

@@ -7,7 +7,6 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.higher_order.selector import HigherOrderSelector
 from lazybwd.planning.planner import Planner
 from lazybwd.runtime.accumulation import Accumulation
-from lazybwd.runtime.observer import Observer
 from lazybwd.runtime.pooled_grads import PooledGrads
 from lazybwd.runtime.region_info import RegionInfo
 from lazybwd.runtime.retention import Retention
@@ -24,7 +23,5 @@ class RegionState:
     stager: Stager
     pooled_grads: PooledGrads | None
     """Only under CUDA graphs."""
-    observer: Observer | None
-    """Only if some of its outputs are costly enough to be deferred."""
     options: Options
     record: RegionRecord

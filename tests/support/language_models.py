@@ -4,13 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lazybwd.deferral.history import QUIET_STEPS, WATCHED_STEPS
 from support.comparison import eager
 from support.profiling import operators_run
 from support.reports import counts
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 14, 8, 50
-STEPS = QUIET_STEPS + WATCHED_STEPS
 
 
 def flat(logits, labels, **keywords):
@@ -75,12 +73,8 @@ class LanguageModel(nn.Module):
 
 
 def settled(compile, model, **arguments):
-    """Every further forward goes by chunks."""
+    """Every forward must go by chunks."""
     forward = compile(model, **arguments)
-    for _ in range(STEPS if model.returned else 0):
-        model.zero_grad()
-        forward(*model.batch())[0].sum().backward()
-    model.zero_grad()
 
     def by_chunks(*batch):
         before = counts("chunked_forwards")
@@ -120,7 +114,7 @@ def errors_when_added_in_place(compile, model, autocast):
         return [loss.detach().double(), *(each.grad.double() for each in model.parameters())]
 
     forward = cast(compile(model))
-    for _ in range(STEPS + 1):
+    for _ in range(2):
         results(forward)
     assert "lazybwd::add_partial_matmul" in operators_run(lambda: results(forward))
     return _errors(results(forward), results(cast(model)), results(model.double()))
