@@ -27,9 +27,11 @@ class Kind(enum.Enum):
     PLAN = enum.auto()
     """The `PlanCost` of the plan that ran the forward, and the values of its symbols."""
     DEFERRED = enum.auto()
-    """The `TailCost` of what the forward left out."""
+    """The bytes that lazy logits own."""
     COMPUTED = enum.auto()
-    """A `TailCost` that was paid after all."""
+    """The `HeadCost` of logits that were computed whole, in the forward or for a reader."""
+    HEAD_BACKWARD = enum.auto()
+    """The `HeadCost` of logits that got a tangent."""
     CHUNKS = enum.auto()
     """The FLOPs of one call of a head, the bytes of logits that it wrote, and the most that it held."""
     BACKWARD = enum.auto()
@@ -46,7 +48,7 @@ _FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
 
 
 class Activity:
-    """There is one for each region, which its trunks share."""
+    """There is one for each region."""
 
     def __init__(self) -> None:
         self._passes: deque[tuple[int, list[Event]]] = deque(maxlen=PASSES_KEPT)

@@ -47,24 +47,15 @@ class ForwardCost:
 
 @dataclass(frozen=True, eq=False)
 class HeadCost:
-    """Of a loss head as stock runs it, in Dynamo's symbols."""
+    """Of a head as stock runs it, in Dynamo's symbols."""
 
     flops: Amount
     """Of one matmul over all its rows."""
     logits: Amount
     gradients: int
     """How many matmuls its backward has."""
-
-
-@dataclass(frozen=True, eq=False)
-class TailCost:
-    """Of what a trunk leaves out, in Dynamo's symbols."""
-
-    work: Work
-    outputs: Amount
-    kept: Amount
-    """The values that the forward holds or copies, to compute the outputs from."""
-    heads: tuple[HeadCost, ...]
+    has_loss: bool
+    is_returned: bool
 
 
 @dataclass(frozen=True, eq=False)

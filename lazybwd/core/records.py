@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazybwd.core.activity import Activity, Kind
-from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost, TailCost
+from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost
 
 INTERNAL = {"internal": True}
 """Marks the fields that `Report.regions` leaves out."""
@@ -77,8 +77,6 @@ class RegionRecord:
     inputs: list[str] = field(default_factory=list, metadata=INTERNAL)
     outputs: list[str] = field(default_factory=list, metadata=INTERNAL)
     """The user's names for them. All the other fields call one by its number, as in "output 3"."""
-    whole: "RegionRecord | None" = field(default=None, metadata=INTERNAL)
-    """For a trunk, the region that it is a part of."""
     origin: Any = field(default=None, metadata=INTERNAL)
     """Tells which compiled objects run the region."""
     plans: list[PlanRecord] = field(default_factory=list)
@@ -100,12 +98,12 @@ class RegionRecord:
     not_staged: list[str] = field(default_factory=list)
     """Why backwards that hooks were watching ran in one piece."""
     deferred_outputs: list[str] = field(default_factory=list)
-    """The outputs that some forward has left to be computed when they are read."""
+    """The logits that some forward has returned lazy."""
     deferred_forwards: int = 0
     deferred_computed: int = 0
-    """Those forwards whose outputs were computed after all."""
+    """Those of them that were read."""
     not_deferred: dict[str, list[str]] = field(default_factory=dict)
-    """For each reason, the outputs that got no tangent and that the forward computes all the same."""
+    """For each reason, the logits that a forward has computed at once."""
     chunked_heads: list[str] = field(default_factory=list)
     """The weights of the heads that some forward has computed by chunks."""
     chunked_forwards: int = 0
@@ -115,22 +113,18 @@ class RegionRecord:
     cost: ForwardCost | None = field(default=None, metadata=INTERNAL)
     """Only a graph from Dynamo has one."""
     heads: tuple[HeadCost, ...] = field(default=(), metadata=INTERNAL)
-    """Those that go by chunks in every forward."""
-    activity: Activity = field(init=False, metadata=INTERNAL)
+    """Those that go by chunks, or that have been split from the body."""
+    activity: Activity = field(default_factory=Activity, init=False, metadata=INTERNAL)
     _latest: VariantRecord | None = field(default=None, init=False, metadata=INTERNAL)
 
-    def __post_init__(self) -> None:
-        self.activity = self.whole.activity if self.whole else Activity()
-
     def in_users_words(self, text: str) -> str:
-        """Names the output that `text` begins with. A trunk returns its whole's outputs, and then its frontier."""
-        outputs = (self.whole or self).outputs
+        """Names the output that `text` begins with. A body may return more than its region, for its heads."""
 
         def name(found: re.Match[str]) -> str:
-            index = int(found[2])
-            if self.whole and index >= len(outputs):
-                return f"{found[1] or ''}value {index - len(outputs)} behind the deferred outputs"
-            return f"{found[1] or ''}{outputs[index]}" if index < len(outputs) else found[0]
+            index, known = int(found[2]), len(self.outputs)
+            if index < known:
+                return f"{found[1] or ''}{self.outputs[index]}"
+            return f"{found[1] or ''}value {index - known} for the head" if self.heads else found[0]
 
         return _OUTPUT.sub(name, text)
 
@@ -182,13 +176,14 @@ class RegionRecord:
         if reason not in self.not_staged:
             self.not_staged.append(reason)
 
-    def note_deferred(self, names: Iterable[str]) -> None:
-        self.deferred_outputs = list(dict.fromkeys([*self.deferred_outputs, *names]))
+    def count_deferred(self, output: str, owned_bytes: int) -> None:
+        self.activity.note(Kind.DEFERRED, owned_bytes)
+        self.deferred_forwards += 1
+        if output not in self.deferred_outputs:
+            self.deferred_outputs.append(output)
 
-    def count_deferred(self, cost: TailCost, *, forwards: int = 0, computed: int = 0) -> None:
-        self.activity.note(Kind.DEFERRED if forwards else Kind.COMPUTED, cost)
-        self.deferred_forwards += forwards
-        self.deferred_computed += computed
+    def count_read(self) -> None:
+        self.deferred_computed += 1
 
     def note_not_deferred(self, reason: str, names: Iterable[str]) -> None:
         self.not_deferred[reason] = list(dict.fromkeys([*self.not_deferred.get(reason, ()), *names]))

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from lazybwd._torch.eager import lazy_tensor
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.restride import restrided
-from lazybwd.frontend.heads import Heads
+from lazybwd.frontend.heads import Compile, Heads
 from lazybwd.frontend.metering import meter
 from lazybwd.frontend.selfcheck import SelfCheck
+from lazybwd.logits import casts
 from lazybwd.planning.compile_budget import Role
 from lazybwd.runtime.region import compile_region
 
@@ -36,6 +37,8 @@ def compile_graph(
         reason = "compiled autograd compiles its backward, and its forward runs in eager"
         record.leave_to_stock(reason, warn=False, is_fallback=False)
         return functools.partial(as_eager.run, module)
+    if uncompiled := casts.in_eager(module, examples):
+        return uncompiled
     start, record = time.perf_counter(), origins.describe_region(module, name)
 
     def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Callable[..., Any]:
@@ -45,16 +48,15 @@ def compile_graph(
             record.leave_to_stock(reason, warn=warn)
         return run
 
-    def with_heads(compile_module: Callable[[GraphModule], Callable[..., Any]]) -> Callable[..., Any]:
-        heads = Heads.of(module, settings, options, record)
-        return heads.counted(compile_module(heads.module), record)
+    def with_heads(compile_body: Compile) -> Callable[..., Any]:
+        return Heads.of(module, examples, settings, options, record).compile(compile_body, settings, record)
 
-    def region(module: GraphModule) -> Callable[..., Any]:
-        return compile_region(module, examples, settings, options, record, Role.REGION)[0]
+    def region(module: GraphModule, settings: Settings, idle_inputs: Sequence[int]) -> Callable[..., Any]:
+        return compile_region(module, examples, settings, options, record, Role.REGION, idle_inputs)[0]
 
     def region_or_stock() -> Callable[..., Any]:
         if not _needs_gradients(module, examples):
-            return stock(module) if frame.why_stock_only(examples) else with_heads(stock)
+            return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, *_: stock(module))
         if reason := frame.why_stock_only(examples):
             return stock(module, reason)
         functions.trace_again_if_unrecorded(module)

@@ -12,7 +12,7 @@ from typing import Any
 
 from lazybwd._torch.fx.shapes import evaluate, symbols_in
 from lazybwd.core.activity import Activity, Event, Kind
-from lazybwd.core.costs import Amount, BackwardCost, HeadCost, PlanCost, TailCost, Work
+from lazybwd.core.costs import Amount, BackwardCost, HeadCost, PlanCost, Work
 from lazybwd.core.records import RegionRecord
 from lazybwd.frontend.steady_step import Pass
 from lazybwd.planning import worth
@@ -92,6 +92,12 @@ def _measure(bindings: Mapping[Any, int]) -> Measure:
     return lambda amount: amount.at(value_of)
 
 
+def _bill_heads_backward(bill: Bill, head: HeadCost, measure: Measure) -> None:
+    if head.gradients:
+        bill.add(flops=head.gradients * measure(head.flops), moved=2 * measure(head.logits))
+        bill.need("the gradient of logits", measure(head.logits))
+
+
 @dataclass
 class _Forward:
     bindings: dict[Any, int]
@@ -100,14 +106,15 @@ class _Forward:
     is_recomputation: bool
     plan: PlanCost | None = None
     saved: int = 0
-    tail: TailCost | None = None
+    owned: int = 0
+    """The bytes that its lazy logits own."""
     has_chunks: bool = False
 
     def on_plan(self, plan: PlanCost, symbols: Sequence[int]) -> None:
         self.plan, self.saved = plan, _measure(dict(zip(plan.symbols, symbols)))(plan.saved)
 
-    def on_deferred(self, tail: TailCost) -> None:
-        self.tail = tail
+    def on_deferred(self, size: int) -> None:
+        self.owned += size
 
     def on_chunks(self) -> None:
         self.has_chunks = True
@@ -161,8 +168,10 @@ class _Tally:
             elif kind is Kind.DEFERRED:
                 forward.on_deferred(*facts)
             elif kind is Kind.COMPUTED:
-                self.ours.pay(facts[0].work, _measure(forward.bindings))
-                self.ours.need("read", _measure(forward.bindings)(facts[0].outputs))
+                self._bill_logits(*facts, _measure(forward.bindings))
+            elif kind is Kind.HEAD_BACKWARD:  # Stock has it in the backward of a region that has a plan.
+                for bill in [self.ours] if self._first else [self.ours, self.stock]:
+                    _bill_heads_backward(bill, *facts, _measure(forward.bindings))
             elif kind is Kind.CHUNKS:
                 forward.on_chunks()
                 self.ours.add(flops=facts[0], moved=2 * facts[1])
@@ -178,7 +187,7 @@ class _Tally:
                 self._backwards[-1].on_zeros(*facts)
 
     def _bill_forward(self, forward: _Forward) -> None:
-        cost, tail, measure = self._record.cost, forward.tail, _measure(forward.bindings)
+        cost, measure = self._record.cost, _measure(forward.bindings)
         assert cost is not None
         # Stock's backward is not seen, and is taken to cost twice its forward.
         times = 3 if self._record.left_to_stock else 1
@@ -188,17 +197,18 @@ class _Tally:
         stock_saves = saved = forward.saved
         if self._first and forward.plan is not self._first:
             stock_saves = measure(self._first.saved)
-        if tail:
-            self.ours.pay(tail.work, measure, -1)
-            self.ours.add(moved=measure(tail.kept))
-            outputs += measure(tail.kept) - measure(tail.outputs)
-        for head in self._record.heads:  # No plan has ever had these whole.
-            self.ours.add(flops=-measure(head.flops))
-            self.ours.add(moved=-2 * measure(head.logits))
-            stock_saves += measure(head.logits) if head.gradients else 0
-            stocks_outputs += 0 if head.gradients else measure(head.logits)
+        self.ours.add(moved=2 * forward.owned)
+        outputs += forward.owned
+        for head in self._record.heads:  # No plan has these whole.
+            logits = measure(head.logits)
+            self.ours.add(flops=-measure(head.flops), moved=-(2 + head.is_returned) * logits)
+            outputs -= logits * head.is_returned
+            if head.has_loss and head.gradients:
+                stock_saves += logits
+            elif not head.is_returned:
+                stocks_outputs += logits
         if not forward.has_chunks:  # A CUDA graph replays a head without its Python, and on every row.
-            for head in self._heads_of(forward):
+            for head in (each for each in self._record.heads if each.has_loss):
                 self.ours.add(flops=(1 + head.gradients) * measure(head.flops))
                 self.ours.add(moved=2 * (1 + bool(head.gradients)) * measure(head.logits))
                 self.ours.need("chunks", measure(head.logits) // 4)
@@ -209,8 +219,9 @@ class _Tally:
             else:
                 bill.add(held=its_saved)
 
-    def _heads_of(self, forward: _Forward) -> tuple[HeadCost, ...]:
-        return (*self._record.heads, *(forward.tail.heads if forward.tail else ()))
+    def _bill_logits(self, head: HeadCost, measure: Measure) -> None:
+        self.ours.add(flops=measure(head.flops), moved=3 * measure(head.logits))
+        self.ours.need("whole logits", measure(head.logits))
 
     def _stocks(self, backward: _Backward) -> tuple[BackwardCost, Measure]:
         """Stock's is the first plan's, whole. A derivative has none in stock, so it is compared with itself."""
@@ -229,12 +240,9 @@ class _Tally:
         besides = max(0, stocks(whole.tangents) - tangents) + backward.not_copied + added
         self.stock.add(moved=besides + backward.not_copied + added)
         self.ours.add(moved=backward.zeros)
-        in_dynamos = _measure(backward.forward.bindings)
         for head in self._record.heads:
-            self.stock.add(flops=head.gradients * in_dynamos(head.flops))
-            self.stock.add(moved=2 * bool(head.gradients) * in_dynamos(head.logits))
-        logits = sum(in_dynamos(head.logits) for head in self._heads_of(backward.forward) if head.gradients)
-        self.stock.need("backward", tangents + besides + logits)
+            _bill_heads_backward(self.stock, head, _measure(backward.forward.bindings))
+        self.stock.need("backward", tangents + besides)
         self.ours.need("backward", tangents)
 
     def _bill_unpacking(self) -> None:

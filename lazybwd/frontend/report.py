@@ -47,15 +47,14 @@ def _belongs(origin: Any, compiled: Any) -> bool:
 
 
 def _estimates(records: list[RegionRecord]) -> tuple[dict[str, Any] | None, list[dict[str, Any] | None]]:
-    """For the step, and for each region's part in it. A trunk's is counted with its whole."""
-    wholes = {record.activity: record for record in records if record.whole is None}
-    passes = steady_step(list(wholes))
+    """For the step, and for each region's part in it."""
+    by_activity = {record.activity: record for record in records}
+    passes = steady_step(list(by_activity))
     if not passes:
         return None, [None] * len(records)
     from lazybwd.frontend.estimate import estimate  # It imports PyTorch, which `import lazybwd` must not.
 
-    shares = [None if each.whole else estimate(passes, {each.activity: each}) for each in records]
-    return estimate(passes, wholes), shares
+    return estimate(passes, by_activity), [estimate(passes, {each.activity: each}) for each in records]
 
 
 def _not_compiled(compiled: Any, has_regions: bool) -> list[dict[str, Any]]:

@@ -108,7 +108,7 @@ def _lines(region: Data) -> list[str]:
     if region["step"] and region["gains"]:
         calls = count(region["step"]["forwards"], "forward")
         lines.append(f"  In a steady step it has {calls}, and spares {_spared(region['step'])}.")
-    elif not (region["step"] or region["name"].startswith("the trunk of ")):
+    elif not region["step"]:
         lines.append("  It is no part of the steady step.")
     for number, plan in enumerate(region["plans"], 1):
         lines.append(
@@ -124,9 +124,7 @@ def _lines(region: Data) -> list[str]:
     lines += [f"  Not run in stages, because {reason}." for reason in region["not_staged"]]
     if region["deferred_forwards"]:
         forwards, late = count(region["deferred_forwards"], "forward"), region["deferred_computed"]
-        lines.append(
-            f"  Deferred in {forwards}, and computed after all in {late}: {listed(region['deferred_outputs'])}"
-        )
-    lines += [f"  Not deferred, because {why}: {listed(names)}" for why, names in region["not_deferred"].items()]
+        lines.append(f"  Lazy in {forwards}, and read in {late}: {listed(region['deferred_outputs'])}")
+    lines += [f"  Not lazy, because {why}: {listed(names)}" for why, names in region["not_deferred"].items()]
     lines += [f"  Not by chunks, because {why}: {listed(names)}" for why, names in region["not_chunked"].items()]
     return lines + [f"  Fallback, {count(n, 'time')}: {reason}" for reason, n in region["fallbacks"].items()]

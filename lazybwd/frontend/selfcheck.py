@@ -34,7 +34,7 @@ class SelfCheck:
 
 
 def _run(thorough: bool) -> None:
-    import lazybwd.runtime.region  # noqa: F401  It imports them all.
+    import lazybwd.logits.split  # noqa: F401  It imports them all.
     from lazybwd._torch.eager import thread_state
 
     with thread_state.put_aside():

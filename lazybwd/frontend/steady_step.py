@@ -53,7 +53,7 @@ def _without_evaluation(passes: list[Pass]) -> list[Pass]:
 
 def _pattern(each: Pass) -> Hashable:
     """What ran, whatever the sizes were."""
-    with_costs = Kind.PLAN, Kind.DEFERRED, Kind.COMPUTED, Kind.BACKWARD
+    with_costs = Kind.PLAN, Kind.COMPUTED, Kind.BACKWARD
     events = ((activity, event) for activity, events in each.items() for event in events)
     return frozenset(Counter((key, *event[: 1 + (event[0] in with_costs)]) for key, event in events).items())
 

@@ -61,6 +61,7 @@ def _loss(
     slices_late: bool,
     is_one_chunk: bool,
     exposed: int,
+    number: int,
     differentiable: bool,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -73,7 +74,7 @@ def _loss(
         bias: Any = sum(each.reshape(-1).to(one.dtype) for each in biases) if biases else None
         factors = torch.stack([functools.reduce(_scaled, each, one) for each in scales]) if formula.is_scaled else None
         states = hidden.reshape(-1, hidden.shape[-1]).to(formula.dtype)
-        way = Way(kernel, skips_rows, reduction != "none", holds_logits, slices_late, is_one_chunk, exposed)
+        way = Way(kernel, skips_rows, reduction != "none", holds_logits, slices_late, is_one_chunk, exposed, number)
         result = compute(states, weight, bias, factors, known, way)
         if reduction == "none":
             return result.to(dtype).view(target.shape)

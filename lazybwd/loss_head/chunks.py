@@ -8,7 +8,7 @@ from torch import Tensor
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx import operators
 from lazybwd.core import activity
-from lazybwd.loss_head import counting, kept_logits, silent_writes
+from lazybwd.loss_head import counting, kept_logits, silent_writes, whole_logits
 from lazybwd.loss_head.kernel import KERNELS, row_stride
 from lazybwd.loss_head.skipped_rows import Spoiled
 from lazybwd.passes import head_products
@@ -18,6 +18,8 @@ HIDDEN, WEIGHT, BIAS, LOGITS = 1, 2, 4, 8
 
 _CPU_ROWS, _DEVICE_ROWS = (256, 512), (2048, 4096)
 """The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
+_WITHOUT_A_MATMUL = 16
+"""A chunk that goes into no matmul is so many times smaller."""
 _MOST_ELEMENTS = 2**30
 """So that a kernel's indices fit in 32 bits."""
 
@@ -57,6 +59,8 @@ class Job(NamedTuple):
     """Then it keeps them all, and the weight's gradient needs no wider type to be summed in."""
     watched: int = 0
     """`HIDDEN` and `WEIGHT`, for those to fingerprint. An operator of its own would be moved into the backward."""
+    number: int = -1
+    """By which `whole_logits` tells it from the region's other heads."""
 
 
 class Results(NamedTuple):
@@ -81,12 +85,13 @@ def _head(*arguments: Any) -> tuple[Tensor, ...]:
     operators.ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
     used = len(labels) if job.taken is None else int(job.taken)
     with thread_state.autocast_off():
-        results = _by_chunks(job, used)
+        whole = whole_logits.if_requested(job.number, job.hidden, job.weight)
+        results = _by_chunks(job, used, whole)
         if not counting.is_queued(labels) and (results.losses.sum() + results.for_hidden.sum()).isnan():
             # The weight may be to blame, and then it spoils the skipped rows too.
             if used < len(labels):
                 del results
-                results = _by_chunks(job, len(labels))
+                results = _by_chunks(job, len(labels), whole)
             if job.wanted & HIDDEN:
                 is_sliced_off = job.rows.new_ones(len(job.hidden), dtype=torch.bool).index_fill_(0, job.rows, False)
                 results.for_hidden[is_sliced_off] += (job.weight * 0).sum(0)
@@ -96,10 +101,12 @@ def _head(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(results)
 
 
-def _by_chunks(job: Job, used: int) -> Results:
+def _by_chunks(job: Job, used: int, whole: Tensor | None) -> Results:
+    """The chunks are copied from the `whole` logits, if those exist."""
     hidden, weight, wanted, kernel = job.hidden, head_products.aligned(job.weight), job.wanted, KERNELS[job.kernel]
     classes, width = weight.shape
-    chunks = -(-used // rows_per_chunk(len(job.labels), classes, hidden.device))
+    rows = rows_per_chunk(len(job.labels), classes, hidden.device)
+    chunks = -(-used // (rows if whole is None or wanted or job.keeps_logits else max(4, rows // _WITHOUT_A_MATMUL)))
     chunks = min(chunks, 1) if job.is_one_chunk else chunks
     spoiled = Spoiled.of(hidden, job.rows, bool(kernel.formula.cap), job.slices_late)
     results = _for_skipped_rows(job, used, spoiled)
@@ -113,7 +120,7 @@ def _by_chunks(job: Job, used: int) -> Results:
         to_keep = 1 if job.is_one_chunk else kept_logits.chunks_to_keep(chunks, used, len(hidden))
     elif job.keeps_logits and job.taken is not None and used == int(job.taken):
         kept = kept_logits.take(job.taken)
-    _note_cost(weight, used, chunks, wanted, len(kept), to_keep)
+    _note_cost(weight, used, chunks, wanted, len(kept) if whole is None else chunks, to_keep)
     more = [each.contiguous() for each in (job.bias, job.factors) if each is not None]
     logits: Any = None
     start = 0
@@ -130,7 +137,10 @@ def _by_chunks(job: Job, used: int) -> Results:
             elif number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
                 logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
             logits = logits[: len(read)]
-            head_products.for_logits(logits, states, weight)
+            if whole is None:
+                head_products.for_logits(logits, states, weight)
+            else:
+                torch.index_select(whole, 0, its_rows, out=logits)
         if number < to_keep:
             kept[number] = logits
         losses = kernel(bool(wanted), logits, job.labels[read], job.weights[read], *more)
@@ -202,7 +212,7 @@ HEAD = operators.define(
     "head",
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
     "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, bool keeps_logits, "
-    f"bool is_one_chunk, int watched) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
+    f"bool is_one_chunk, int watched, int number) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
     _head,
     lambda *arguments: tuple(_empty_results(Job(*arguments))),
 )

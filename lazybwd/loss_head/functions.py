@@ -38,6 +38,7 @@ class Way(NamedTuple):
     """These two are as in `Job`."""
     exposed: int
     """`HIDDEN` and `WEIGHT`, for those that lie in the user's memory and are multiplied there."""
+    number: int
 
 
 def by_chunks(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, way: Way) -> Tensor:
@@ -53,7 +54,7 @@ def by_chunks(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: La
     operands = states, weight, bias, factors, known.rows, known.labels, known.weights, order, taken
     # Eager's backward reads the weight for the hidden state's gradient, and the hidden state for the weight's.
     watched = way.exposed & (WEIGHT * bool(wanted & HIDDEN) | HIDDEN * bool(wanted & WEIGHT))
-    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, False, watched)
+    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, False, watched, way.number)
     can_hold = way.skips_rows and way.is_summed and wanted & WEIGHT and states.dtype is not torch.float16
     function: Any = _Late
     if way.holds_logits and can_hold and weight.dtype in (states.dtype, chunks.wide(states.dtype)):

@@ -3,12 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.flops import bytes_of, work_of
 from lazybwd._torch.fx.shapes import hint
+from lazybwd.core.costs import Amount, HeadCost
 from lazybwd.loss_head.steps import OtherForm, is_tensor
 from lazybwd.planning import worth
 
@@ -40,29 +41,29 @@ class Linear(NamedTuple):
             return None
         return Linear(node, hidden, weight, name != "linear", given.get("bias"), width, classes)
 
+    def cost(self, is_differentiable: bool, *, has_loss: bool, is_returned: bool) -> HeadCost:
+        gradients = sum(example(each).requires_grad for each in (self.hidden, self.weight)) * is_differentiable
+        flops, logits = work_of([self.node], {}, ()).flops, Amount.of(bytes_of([self.node]))
+        return HeadCost(flops, logits, gradients, has_loss, is_returned)
 
-def returned_logits(module: GraphModule) -> list[Linear]:
-    """The wide layers whose results are returned."""
-    return [found[0] for node in frame.outputs_of(module) if is_tensor(node) and (found := _from_a_linear(node))]
 
-
-def _size(node: Node) -> int:
+def elements(node: Node) -> int:
     return hint(example(node).numel()) or 0
 
 
 def back_to_a_linear(loss: Node) -> tuple[Linear, list[Node]] | None:
     logits: Any = loss.args[0] if loss.args else loss.kwargs.get("input")
-    return _from_a_linear(logits) if is_tensor(logits) else None
+    return from_a_linear(logits) if is_tensor(logits) else None
 
 
-def _from_a_linear(node: Node) -> tuple[Linear, list[Node]] | None:
+def from_a_linear(node: Node) -> tuple[Linear, list[Node]] | None:
     """With the nodes after it, up to this one. It follows each node's largest input, whatever the node does."""
     nodes: list[Node] = []
     while not (linear := Linear.of(node)):
-        source = max(filter(is_tensor, node.all_input_nodes), key=_size, default=None)
+        source = max(filter(is_tensor, node.all_input_nodes), key=elements, default=None)
         if (
             source is None
-            or _size(source) < _size(node)
+            or elements(source) < elements(node)
             or len(nodes) > _LONGEST_PATH
             or pytorch_name(node) == "linear"
         ):

@@ -11,22 +11,19 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example, name_of
 from lazybwd._torch.fx.callees import home_of, pytorch_name
-from lazybwd._torch.fx.flops import bytes_of, work_of
 from lazybwd._torch.fx.shapes import hint
-from lazybwd.core.costs import Amount, HeadCost
+from lazybwd.core.costs import HeadCost
 from lazybwd.core.records import RegionRecord
-from lazybwd.core.signature import mask_of
 from lazybwd.cut.joint_graph import ancestors
 from lazybwd.loss_head import steps
-from lazybwd.loss_head.layers import Linear, back_to_a_linear, check_worth, returned_logits
+from lazybwd.loss_head.layers import Linear, back_to_a_linear, check_worth, from_a_linear
 from lazybwd.loss_head.losses import arguments_of, summing_of
-from lazybwd.loss_head.steps import OtherForm, Path, is_size
+from lazybwd.loss_head.steps import OtherForm, Path, is_size, is_tensor
 from lazybwd.loss_head.writes import check_unchanged
+from lazybwd.planning import worth
 
 _LOSSES = ("cross_entropy", "nll_loss")
 _SOFTMAXES = ("log_softmax", "logsumexp")
-_MLP_FACTOR = 4
-"""Without a loss, a layer that widens by no more than this is taken for a part of an MLP."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +36,12 @@ class Head:
     """Those of the loss, by name."""
     summing: list[Node]
     """The nodes that make one weighted sum of unreduced losses, if that is all that becomes of them."""
-    readers: set[Node]
-    """All else that is computed from the logits."""
-    logit_outputs: int
-    """A bit for each output that needs the logits."""
-    loss_outputs: int
-    """And for each that needs the loss."""
+    why_whole: str
+    """If an output needs its logits: why they are computed, unless they can be lazy."""
+
+    @property
+    def is_returned(self) -> bool:
+        return bool(self.why_whole)
 
     @property
     def result(self) -> Node:
@@ -79,9 +76,7 @@ class Head:
 
     @property
     def cost(self) -> HeadCost:
-        linear = self.linear
-        gradients = sum(example(each).requires_grad for each in (linear.hidden, linear.weight)) * self.is_differentiable
-        return HeadCost(work_of([linear.node], {}, ()).flops, Amount.of(bytes_of([linear.node])), gradients)
+        return self.linear.cost(self.is_differentiable, has_loss=True, is_returned=self.is_returned)
 
 
 def find_heads(module: GraphModule, record: RegionRecord, cudagraphs: bool) -> list[Head]:
@@ -106,9 +101,10 @@ def find_heads(module: GraphModule, record: RegionRecord, cudagraphs: bool) -> l
                 heads.append(head)
             except OtherForm as reason:
                 reasons[name] = str(reason)
-    for linear in returned_logits(module):
-        if linear.classes > _MLP_FACTOR * linear.width:
-            reasons.setdefault(name_for(linear), "its logits leave the region before any loss")
+    for node in frame.outputs_of(module):
+        found = from_a_linear(node) if is_tensor(node) else None
+        if found and found[0].classes > worth.CLASSES_PER_FEATURE_WITHOUT_A_LOSS * found[0].width:
+            reasons.setdefault(name_for(found[0]), "its logits leave the region before any loss")
     for name, why in reasons.items():
         if all(head.name != name for head in heads):
             record.note_not_chunked(why, name)
@@ -141,20 +137,19 @@ def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], los
         raise OtherForm("a gradient ends at its loss")
     summing = summing_of(loss) if arguments["reduction"] == "none" and example(loss).grad_fn else []
     result, own = [loss, *summing][-1], {*path.nodes, loss}
-    readers = _descendants(user for node in path.nodes for user in node.users if user not in own and not is_size(user))
-    after = _descendants([result])
-    outputs = frame.outputs_of(module)
-    returned = ancestors(each for each in outputs if isinstance(each, Node))
-    if shared := (readers & {loss, *summing, *after}) | (readers - returned):
+    readers = descendants(user for node in path.nodes for user in node.users if user not in own and not is_size(user))
+    after = descendants([result])
+    returned_nodes = {each for each in frame.outputs_of(module) if isinstance(each, Node)}
+    if shared := (readers & {loss, *summing, *after}) | (readers - ancestors(returned_nodes)):
         first = min(each for each in ancestors(shared) & readers if not own.isdisjoint(each.all_input_nodes))
         raise OtherForm(f"its logits also go into {name_of(first)}")
     check_unchanged(linear, path, arguments["target"], loss, result)
-    logit_outputs = mask_of(i for i, each in enumerate(outputs) if each in readers or each in path.nodes)
-    loss_outputs = mask_of(i for i, each in enumerate(outputs) if each in after)
-    return Head(name, linear, path, loss, arguments, summing, readers, logit_outputs, loss_outputs)
+    why_whole = "its logits are returned" if not returned_nodes.isdisjoint(path.nodes) else ""
+    why_whole = f"its logits also go into {name_of(min(readers))}" if readers else why_whole
+    return Head(name, linear, path, loss, arguments, summing, why_whole)
 
 
-def _descendants(nodes: Iterable[Node]) -> set[Node]:
+def descendants(nodes: Iterable[Node]) -> set[Node]:
     """With `nodes` themselves, and without the graph's output node."""
     found, stack = set[Node](), list(nodes)
     while stack:

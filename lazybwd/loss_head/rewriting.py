@@ -1,6 +1,6 @@
 """Copies Dynamo's graph with calls of `calls.py` in the place of its heads."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,18 +19,21 @@ def by_chunks(
     module: GraphModule,
     heads: Sequence[Head],
     settings: Settings,
-    only: Container[Node] | None = None,
-    outputs: Any = None,
-    holding: Container[Head] = (),
+    only: Container[Node] | None,
+    outputs: Any,
+    holding: Container[Head],
+    numbers: Mapping[Head, int],
 ) -> GraphModule:
     """`only` and `outputs` are as in `copy_for_later`. Nothing else that is copied may read the heads' logits.
 
-    The heads in `holding` hold the gradient of their logits for the backward, and not that of their weight.
+    The heads in `holding` hold the gradient of their logits for the backward, and not that of their weight. Those in
+    `numbers` can be asked for their `whole_logits`.
     """
     copied = frame.copy_for_later(module, only, outputs)
     twins = frame.originals_to_copies(module, copied, only)
     for head in heads:
-        options = {"skips_rows": not settings.cudagraphs, "holds_logits": head in holding}
+        options: dict[str, Any] = {"skips_rows": not settings.cudagraphs, "holds_logits": head in holding}
+        options["number"] = numbers.get(head, -1)
         options |= {"slices_late": head.path.slices_late, "is_one_chunk": head.is_one_chunk and not settings.cudagraphs}
         _replace(head, twins, kernel=_kernel_of(head, settings), exposed=_exposed(module, head), **options)
     copied.recompile()

@@ -21,7 +21,7 @@ COPIES = {"contiguous", "clone", "float", "double", "to", "type", "type_as"}
 PRODUCTS = {"mul", "imul", "mul_", "multiply"}
 QUOTIENTS = {"truediv", "itruediv", "div", "div_", "divide", "true_divide"}
 _SIZES = ("size", "sym_size", "numel", "sym_numel", "dim")
-_SUMS = {"add", "iadd", "add_"}
+SUMS = {"add", "iadd", "add_"}
 
 
 class OtherForm(Exception):
@@ -106,7 +106,7 @@ class Path:
         if len(node.args) != 2 or node.args.count(source) != 1:
             return False
         other: Any = node.args[1 - node.args.index(source)]
-        if name in _SUMS and self._is_a_bias(other, source):
+        if name in SUMS and self._is_a_bias(other, source):
             self.biases.append(other)
             return True
         if name in PRODUCTS or (name in QUOTIENTS and node.args[0] is source):

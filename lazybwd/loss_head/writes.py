@@ -1,4 +1,4 @@
-"""Makes sure that nothing which a head reads is changed in place on the way to its loss."""
+"""Makes sure that nothing which a head reads is changed in place before the head has read it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from lazybwd._torch.dynamo import probe
 from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd.loss_head import steps
 from lazybwd.loss_head.layers import Linear
 from lazybwd.loss_head.steps import OtherForm, Path, is_size, is_tensor
@@ -25,6 +26,22 @@ def check_unchanged(linear: Linear, path: Path, target: Node, loss: Node, result
         between = [node for node in _between(max(start, operand), result) if node not in path.nodes]
         if _may_be_written(operand, between):
             raise OtherForm("one of its inputs may be changed in place before the loss")
+
+
+def is_written_from(first: Node, operand: Node) -> bool:
+    """Whether that node or a later one may write to the operand's memory."""
+    if not probe.times_written(example(operand)):
+        return False
+    nodes = [first, *_between(first, first.graph.output_node())]
+    return _may_be_written(operand, [node for node in nodes if not _only_reads(node, operand)])
+
+
+def _only_reads(node: Node, operand: Node) -> bool:
+    """One that writes returns what it has written to, as `relu` does if it is told to work in place."""
+    if not probe.is_simple(node) or steps.is_in_place(node):
+        return False
+    is_a_view = pytorch_name(node) in {*steps.VIEWS, *steps.RESHAPES, *steps.COPIES}
+    return is_a_view or not any(probe.shares_memory(each, example(operand)) for each in probe.tensors_in(example(node)))
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:

@@ -15,8 +15,11 @@ DEVICE_FLOPS_FACTOR, DEVICE_BYTE_FACTOR = 256, 8
 """Any other device is taken to compute so much faster, and to find a byte so much dearer beside a FLOP."""
 LEAST_CLASSES, CLASSES_PER_FEATURE = 512, 2
 """A linear layer is wide if it has so many outputs, and so many for each of its inputs."""
+CLASSES_PER_FEATURE_WITHOUT_A_LOSS, CLASSES_PER_FEATURE_AT_A_BREAK = 4, 8
+"""One that widens by no more than this is taken for a part of an MLP, unless a loss shows that it is a head. A graph
+break may come in the middle of a gated MLP, which is wider."""
 LEAST_LOGITS, DEVICE_LOGITS_FACTOR = 2 * 1024 * 1024, 32
-"""A head goes by chunks if its logits take this much in float32. On any device but a CPU, so many times more."""
+"""A head goes by chunks, and its logits are lazy, if they take this much in float32. On a GPU, so many times more."""
 ROWS_PER_FEATURE = 0.5
 """With fewer rows for each of its inputs, a trained head's gradient would be more than twice the size of its logits."""
 DYNAMIC_ROWS = 1024

@@ -32,7 +32,7 @@ class RegionInfo:
         self.detached = frozenset(traced.detached if first.has_backward else ())
         """The inputs that no output depends on differentiably. Without an edge, the engine never visits them."""
         self.has_idle_edges = not self.detached.isdisjoint(idle)
-        """The weights of a head that has been split off keep theirs, so that DDP's reducer hears of them as in stock."""
+        """The weights of a split head keep theirs, so that DDP's reducer hears of them as in stock."""
         self.detached -= frozenset(idle)
         differentiable = traced.requires_grad - self.detached
         self.edges = [(edge, index) for edge, index in enumerate(tensors) if index in differentiable]

@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops import invoke_subgraph, wrap
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter
 
 from lazybwd._torch.dynamo import functions
-from lazybwd._torch.eager import thread_state
 
 WRAPPERS = (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint, wrap.wrap)
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
@@ -30,11 +29,6 @@ def substitute(function: Any, differentiable: Callable[..., Any]) -> None:
 
 def run(module: GraphModule, *inputs: Any) -> Any:
     return AsEager(module).run(*inputs)
-
-
-def run_part(module: GraphModule, *inputs: Any) -> Any:
-    """For nodes that have been cut out of a graph. Each has a `state`: the grad mode and autocast that it ran under."""
-    return _InTheirStates(module).run(*inputs)
 
 
 def why_only_first_order(module: GraphModule) -> str | None:
@@ -64,16 +58,6 @@ class AsEager(Interpreter):
         if target is functions.APPLY and (function := functions.recorded(args[1])):
             return _apply(function, args[0], args[1], args[2:], kwargs)
         return _SUBSTITUTES.get(target, target)(*args, **kwargs)
-
-
-class _InTheirStates(AsEager):
-    def run_node(self, node: Node) -> Any:
-        grad_enabled, autocast = node.meta.get("state", (False, ()))
-        with (
-            torch.set_grad_enabled(grad_enabled and torch.is_grad_enabled()),
-            thread_state.autocast_set_to(autocast, cached=False),
-        ):
-            return super().run_node(node)
 
 
 class _InCallersGradMode(AsEager):

@@ -12,7 +12,7 @@ import contextlib
 import copy
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,10 +79,10 @@ def _is_indirect(entry: Any) -> bool:
 
 
 class Private(NamedTuple):
-    """The inputs and outputs of a graph of our own that are what eager would have saved, and so need no copies."""
+    """The inputs and outputs of a graph of our own that need no copies: eager saves them, or no user has them."""
 
     inputs: range = range(0)
-    outputs: range = range(0)
+    outputs: Sequence[int] = ()
 
 
 class Settings:

@@ -5,7 +5,6 @@ Private APIs:
   which gradients are wanted, whether the graph is retained, and which backward is running.
 - `_current_autograd_node`: the node whose tangents a hook is being given.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
-- the closures of `torch.utils.checkpoint`'s pack hooks: which forward a recomputation repeats.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Node._input_metadata`, `_functions.AccumulateGrad`: the zeros that a node needs, and the nodes of leaves.
 - the frames of `_engine_run_backward`: which threads run a backward, and which gradients each was asked for.
@@ -15,7 +14,6 @@ Private APIs:
 
 import contextlib
 import functools
-import inspect
 import operator
 import sys
 import weakref
@@ -123,16 +121,6 @@ def is_checkpointing() -> bool:
         return False
     name = f"{getattr(hooks[0], '__module__', '')}.{getattr(hooks[0], '__qualname__', '')}".lower()
     return "checkpoint" in name or "recomput" in name
-
-
-def checkpoint_in_progress() -> Any:
-    """An object that a forward under PyTorch's non-reentrant checkpoint shares with its recomputation, or None."""
-    hooks = saved_tensor_hooks()
-    pack = hooks and inspect.unwrap(hooks[0])
-    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not inspect.isfunction(pack):
-        return None
-    held = dict(zip(pack.__code__.co_freevars, (cell.cell_contents for cell in pack.__closure__ or ())))
-    return held["target_frame_ref"]() if "target_frame_ref" in held else held.get("frame")
 
 
 def is_recomputing() -> bool:

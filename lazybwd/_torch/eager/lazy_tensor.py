@@ -2,30 +2,35 @@
 
 Private APIs:
 - `__torch_dispatch__`, `_make_wrapper_subclass`: a tensor without memory, whose operators come to us.
-- `__tensor_flatten__`, `__tensor_unflatten__`, `sys._getframe`: what Dynamo asks of a subclass.
-- `_higher_order_ops`, `py_impl`: a rule for this class in each operator with subgraphs.
-- `_set_throw_on_mutable_data_ptr`: native code that bypasses the dispatcher gets an error, not a null pointer.
+- `CompileContext`: a compiler looks at its storage only to describe it.
+- `_has_compatible_shallow_copy_type`: the one operator that `other.data = lazy` calls before it takes the storage.
+- `_set_throw_on_mutable_data_ptr`: native code that goes to the storage itself gets an error, not a null pointer.
 - `_functionalize_unsafe_set`, `_ExcludeDispatchKeyGuard`: give it its memory without autograd noticing.
 """
 
 import contextlib
 import copy
-import dataclasses
 import functools
-import sys
+import logging
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 import torch._dynamo
 from torch._C import DispatchKey, DispatchKeySet
+from torch._guards import CompileContext
 from torch.utils._pytree import tree_map, tree_map_only
 
-from lazybwd._torch.eager import compiling, thread_state
+from lazybwd._torch.eager import addresses, thread_state
 from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.core.restride import restrided
 
 aten = torch.ops.aten
+
+Step = Callable[[torch.Tensor], torch.Tensor]
+"""From a source's values, which it may overwrite, to those of another."""
 
 _ABOVE_THE_KERNEL = functools.reduce(
     DispatchKeySet.add,
@@ -34,82 +39,63 @@ _ABOVE_THE_KERNEL = functools.reduce(
 )
 _TAKE_ONLY_METADATA = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _TAKE_ONLY_METADATA |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
-_COPIES = (aten.clone.default, aten._to_copy.default)
 _OWN_ATTRIBUTES = ("_source", "_plain")
 _LOCK = threading.Lock()
+_unread: "weakref.WeakValueDictionary[int, LazyTensor]" = weakref.WeakValueDictionary()
+_thread = threading.local()
 
 
 class Source(Protocol):
-    @property
-    def values(self) -> torch.Tensor | None:
-        """What `read` will give, if that exists already. Looking at it is no read."""
+    """The memory of a lazy tensor, and of its views."""
 
     def read(self) -> torch.Tensor:
         """The same tensor at every call, without a history."""
 
-    def unread_copy(self, dtype: torch.dtype) -> "Source | None":
-        """The source of a clone or of a cast, unless it has been read."""
+    def then(self, step: Step, *, in_place: bool) -> "Source | None":
+        """What will be computed from it, unless it has been read."""
+
+    def on_traced(self) -> None:
+        """A compiler has guarded on the tensor's type."""
+
+
+class _OnlyOnInstances:
+    """The dispatcher looks for `__torch_dispatch__` on the tensor, and the compilers look on its class.
+
+    So they compile for a plain tensor, which it is as soon as their kernels take its address.
+    """
+
+    def __get__(self, tensor: Any, _: Any = None) -> Any:
+        return torch.Tensor.__torch_dispatch__ if tensor is None else _dispatch
+
+
+class _Hollow(torch.Tensor):
+    """PyTorch makes a tensor without memory only of a class that shows its `__torch_dispatch__`."""
+
+    __torch_dispatch__: Any = NotImplemented
 
 
 class LazyTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _source: Source
-    """It lives for as long as this does, or a view of this."""
+    __torch_dispatch__: Any = _OnlyOnInstances()
+    _source: Source | None
     _plain: torch.Tensor | None
-    _nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+    """It has one or the other."""
 
     @staticmethod
-    def of(source: Source, spec: TensorSpec) -> "LazyTensor":
-        """If the values exist already, it has their memory, so that even native code can read it."""
+    def of(source: Source | None, spec: TensorSpec) -> "LazyTensor":
         layout, kind = (spec.size, spec.stride, spec.offset), dict[str, Any](dtype=spec.dtype, device=spec.device)
-        lazy: Any = torch.Tensor._make_wrapper_subclass(LazyTensor, *layout, **kind)
-        lazy._source, lazy._plain = source, None
-        if (values := source.values) is not None:
-            _follow(lazy, values)
-        else:  # An error with a message of ours would stop the profiler too, which only looks at the address.
-            torch._C._set_throw_on_mutable_data_ptr(lazy)
+        lazy: Any = torch.Tensor._make_wrapper_subclass(_Hollow, *layout, **kind)
+        lazy.__class__, lazy._source, lazy._plain = LazyTensor, source, None
+        torch._C._set_throw_on_mutable_data_ptr(lazy)
+        _unread[addresses.key(lazy)] = lazy
+        prepare().set(lazy)
         return lazy
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        """Dynamo takes no subclass without this, and its guards call it before every run of a compiled function.
-
-        So it reads the tensor, which then has its own memory, and is compiled for as a plain one: see `announcements`.
-        Only a graph of lazybwd's needs no such read, because it reads its own inputs when it runs.
-        """
-        if compiling.is_dynamo_for_us(sys._getframe(1)):
-            return ["_nothing"], None
-        _values(self)
-        return ["_plain"], None
-
     @staticmethod
-    def __tensor_unflatten__(*_: Any) -> "LazyTensor":
-        raise NotImplementedError("A LazyTensor is traced as a plain tensor.")
-
-    @classmethod
-    @torch._dynamo.disable
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if operator is aten.detach.default:
-            return _detached(args[0])
-        if operator in _COPIES and (copied := _unread_copy(args[0], **kwargs)) is not None:
-            return copied
-        if operator.overloadpacket in _TAKE_ONLY_METADATA and type(like := args[0]) is LazyTensor:
-            hollow = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-            return operator(hollow, *args[1:], **kwargs | {"device": kwargs.get("device") or like.device})
-        given: dict[int, LazyTensor] = {}
-
-        def unwrap(value: Any) -> Any:
-            if not isinstance(value, LazyTensor):
-                return value
-            given[id(_values(value))] = value
-            return _values(value)
-
-        result = operator(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
-        if not operator._schema.is_mutable:
-            return result
-        for lazy in given.values():
-            _follow(lazy, _values(lazy))  # As after `t_` or `resize_`.
-        return tree_map(lambda value: given.get(id(value), value), result)
+    def holding(values: torch.Tensor) -> "LazyTensor":
+        """One that has been read."""
+        _take(lazy := LazyTensor.of(None, _spec(values)), values)
+        return lazy
 
     @torch._dynamo.disable
     def __repr__(self, *, tensor_contents: Any = None) -> str:
@@ -123,13 +109,88 @@ class LazyTensor(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.deepcopy(_twin(self) if self.is_leaf else with_history(self), memo)
 
+    @torch._dynamo.disable
+    def as_subclass(self, cls: Any) -> Any:
+        return with_history(self).as_subclass(cls)
+
+    @torch._dynamo.disable
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if source := self._source:
+            source.on_traced() if CompileContext.try_get() else _values(self)
+        return _storage(self)
+
     @property  # type: ignore[override]
     def data(self) -> torch.Tensor:
         return super().data
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
-        _take(self, _values(other) if type(other) is LazyTensor else other)
+        other = _values(other) if type(other) is LazyTensor else other
+        torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        _take(self, other)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """An operator that takes a lazy tensor first gives a lazy one. Its other tensors must be small: they are copied."""
+    _thread.is_recording = True
+    try:
+        yield
+    finally:
+        _thread.is_recording = False
+
+
+@torch._dynamo.disable
+def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs, first = kwargs or {}, args[0] if args and type(args[0]) is LazyTensor else None
+    if first is not None:
+        if operator is aten.detach.default:
+            return _detached(first)
+        if operator.overloadpacket in _TAKE_ONLY_METADATA:
+            return operator(_meta(first), *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
+        is_recorded = getattr(_thread, "is_recording", False) or _is_a_copy(operator, first, **kwargs)
+        if is_recorded and (recorded := _recorded(operator, first, args[1:], kwargs)) is not None:
+            return recorded
+    given: dict[int, LazyTensor] = {}
+
+    def unwrap(lazy: LazyTensor) -> torch.Tensor:
+        given[id(_values(lazy))] = lazy
+        return _values(lazy)
+
+    args, kwargs = tree_map_only(LazyTensor, unwrap, (args, kwargs))
+    result = operator(*args, **kwargs)
+    if not operator._schema.is_mutable:
+        return result
+    for lazy in given.values():
+        _follow(lazy, _values(lazy))  # As after `t_` or `resize_`.
+    return tree_map(lambda value: given.get(id(value), value), result)
+
+
+def _is_a_copy(operator: Any, lazy: LazyTensor, /, **options: Any) -> bool:
+    """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
+    if operator not in (aten.clone.default, aten._to_copy.default):
+        return False
+    same = {"memory_format": torch.preserve_format, "device": lazy.device, "layout": lazy.layout}
+    is_float = (options.pop("dtype", None) or lazy.dtype).is_floating_point
+    return is_float and all(value in (None, False, same.get(name)) for name, value in options.items())
+
+
+def _recorded(operator: Any, lazy: LazyTensor, args: Any, kwargs: dict[str, Any]) -> LazyTensor | None:
+    if (source := lazy._source) is None:
+        return None
+    before, kwargs = _spec(lazy), {name: value for name, value in kwargs.items() if name != "device"}
+    after = _spec(operator(_meta(lazy), *tree_map_only(torch.Tensor, _meta, args), **kwargs), lazy.device)
+    if operator.is_view or operator is aten._unsafe_view.default:
+        return LazyTensor.of(source, after) if after.dtype == before.dtype else None
+    copies, in_place = tree_map_only(torch.Tensor, torch.clone, args), operator._schema.is_mutable
+
+    def step(values: torch.Tensor) -> torch.Tensor:
+        result = operator(values.as_strided(before.size, before.stride, before.offset), *copies, **kwargs)
+        return values if in_place else restrided(result, after.stride)
+
+    if (following := source.then(step, in_place=in_place)) is None:
+        return None
+    return lazy if in_place else LazyTensor.of(following, after)
 
 
 def _on_a_plain_twin(name: str) -> Callable[..., Any]:
@@ -142,34 +203,49 @@ def _on_a_plain_twin(name: str) -> Callable[..., Any]:
     return functools.wraps(getattr(torch.Tensor, name))(method)
 
 
-# These reach the memory without an operator. NumPy's and CUDA's array interfaces call them.
-for _name in (
-    *("numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__", "__format__"),
-    *("apply_", "map_", "map2_", "share_memory_", "is_shared"),
-):
-    if hasattr(torch.Tensor, _name):
-        setattr(LazyTensor, _name, _on_a_plain_twin(_name))
+# These refuse a tensor that has a `__torch_dispatch__`, or go to its storage.
+for _name in ("numpy", "tolist", "__dlpack__", "__format__", "apply_", "map_", "map2_", "share_memory_", "is_shared"):
+    setattr(LazyTensor, _name, _on_a_plain_twin(_name))
 
 
-def _on_values(operator: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: operator(
-        *tree_map_only(LazyTensor, _values, args), **tree_map_only(LazyTensor, _values, kwargs)
-    )
+@functools.cache
+def prepare() -> addresses.AddressTrap:
+    """Covers the two ways to its memory that no operator of its own announces. May raise as `AddressTrap` does."""
+    trap, name, key = addresses.AddressTrap(_on_access), "aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    usual = torch.library.get_kernel(name, key)
+
+    def before_it_is_assigned(keys: Any, tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        if type(data) is LazyTensor:
+            _values(data)
+        return usual.call_boxed(keys, tensor, data)
+
+    # The operator never reaches `__torch_dispatch__`. Only tensors that have one carry this key.
+    _LIBRARY.impl(name, torch._dynamo.disable(before_it_is_assigned), key, with_keyset=True)
+    return trap
 
 
-# An operator with subgraphs, such as `cond`, refuses a subclass for which it has no rule.
-for _operator in torch._ops._higher_order_ops.values():
-    _operator.py_impl(LazyTensor)(_on_values(_operator))
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+@torch._dynamo.disable
+def _on_access(key: int) -> bool:
+    try:
+        if not CompileContext.try_get():
+            _values(_unread[key])
+    except BaseException:  # It cannot pass through the caller, which raises an error of its own.
+        logging.getLogger("lazybwd").exception("Native code asked for lazy logits, and computing them failed.")
+        return False
+    return True
 
 
 @torch._dynamo.disable
 def _values(lazy: LazyTensor) -> torch.Tensor:
     """A plain tensor without a history, whose memory `lazy` has from now on."""
-    if lazy._plain is None:
-        values = lazy._source.read()
+    if source := lazy._source:
+        values = source.read()
         with _LOCK, thread_state.put_aside():
             if lazy._plain is None:
-                _take(lazy, values)
+                _take(lazy, values.as_strided(lazy.shape, lazy.stride(), lazy.storage_offset()))
     assert lazy._plain is not None
     return lazy._plain
 
@@ -189,9 +265,10 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 def _take(lazy: LazyTensor, values: torch.Tensor) -> None:
     """Each wrapper has an alias of its own, whose layout an operator may change."""
+    prepare().release(lazy)
     _follow(lazy, values)
     with torch.inference_mode(values.is_inference()):
-        lazy._plain = values.detach()
+        lazy._plain, lazy._source = values.detach(), None
 
 
 def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
@@ -210,8 +287,15 @@ def _twin(lazy: LazyTensor) -> torch.Tensor:
     return twin
 
 
-def _spec(lazy: torch.Tensor) -> TensorSpec:
-    return TensorSpec(tuple(lazy.shape), lazy.stride(), lazy.storage_offset(), lazy.dtype, lazy.device)
+def _spec(tensor: torch.Tensor, device: torch.device | None = None) -> TensorSpec:
+    return TensorSpec(
+        tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, device or tensor.device
+    )
+
+
+def _meta(tensor: torch.Tensor) -> torch.Tensor:
+    memory = torch.empty(_storage(tensor).nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _detached(lazy: LazyTensor) -> LazyTensor:
@@ -219,19 +303,5 @@ def _detached(lazy: LazyTensor) -> LazyTensor:
     with contextlib.ExitStack() as stack:
         if lazy.is_inference() != torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(lazy.is_inference()))
-        detached = LazyTensor.of(lazy._source, _spec(lazy))
-        if lazy._plain is not None:
-            _take(detached, lazy._plain)
-        return detached
-
-
-def _unread_copy(lazy: LazyTensor, dtype: torch.dtype | None = None, **others: Any) -> LazyTensor | None:
-    """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
-    same = {"memory_format": torch.preserve_format, "device": lazy.device, "layout": lazy.layout}
-    if lazy._plain is not None or any(value not in (None, False, same.get(name)) for name, value in others.items()):
-        return None
-    spec = dataclasses.replace(_spec(lazy), dtype=dtype or lazy.dtype)
-    if spec.dtype != lazy.dtype and not (spec.dtype.is_floating_point and lazy.dtype.is_floating_point):
-        return None
-    copied = lazy._source.unread_copy(spec.dtype) if spec.dense_order() is not None and not spec.offset else None
-    return None if copied is None else LazyTensor.of(copied, spec)
+        source = lazy._source
+        return LazyTensor.of(source, _spec(lazy)) if source else LazyTensor.holding(_values(lazy))

@@ -1,0 +1,171 @@
+"""A head's linear layer, after the body. Its autograd node is the same whether its logits are lazy or plain."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazybwd._torch.dynamo import frame, logs, probe
+from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.eager import compiling, cudagraphs, engine, thread_state
+from lazybwd._torch.eager.lazy_tensor import LazyTensor
+from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.core.activity import CLOCK, Kind
+from lazybwd.core.costs import HeadCost
+from lazybwd.core.records import RegionRecord
+from lazybwd.logits.finding import Logits
+from lazybwd.logits.habit import Habit
+from lazybwd.logits.recipe import Listener, Original, Pending, Recipe
+from lazybwd.logits.room import Room
+from lazybwd.logits.tail import Values
+from lazybwd.loss_head.layers import Linear
+from lazybwd.planning import worth
+
+
+class Exposed(NamedTuple):
+    """Which factors of the matmul somebody else may write to."""
+
+    hidden: bool
+    weight: bool
+
+
+class Layer:
+    def __init__(self, logits: Logits, exposed: Exposed, room: Room, cost: HeadCost, record: RegionRecord) -> None:
+        self.exposed, self._room, self._cost, self._record = exposed, room, cost, record
+        self._linear, self._name, self._habit = logits.linear, f"output {logits.output}", Habit(bool(logits.head))
+        self._dtype, self._has_history = example(logits.linear.node).dtype, probe.has_history(logits.linear.node)
+        self._was_lazy, self._was_traced = True, False
+        self._latest: Callable[[], Tensor | None] = lambda: None
+        """The copy of the weight that the latest lazy logits own, until they die or are read."""
+
+    def factors(self, values: Values) -> Recipe:
+        """As eager's matmul takes them, with their history."""
+        linear = self._linear
+        with torch.set_grad_enabled(self._has_history):
+            weight = values[linear.weight].to(self._dtype)
+            bias = values[linear.bias].to(self._dtype) if linear.bias else None
+            return Recipe(values[linear.hidden].to(self._dtype), weight.t() if linear.is_transposed else weight, bias)
+
+    def choose(self, shape: tuple[int, ...]) -> bool:
+        """Whether the coming forward's logits, of that shape, will be lazy."""
+        if compiling.is_on_fake_tensors() or cudagraphs.is_capturing():
+            return False
+        if engine.current_backward() == -1:  # A checkpoint's recomputation is no new forward.
+            # A compiled reader that has only seen plain logits would have to be compiled again.
+            may_be_lazy = self._was_lazy or self._was_traced or logs.optional_compiles_allowed()
+            self._was_lazy = self._habit.on_forward(CLOCK.number) and may_be_lazy and self._fits(shape)
+        return self._was_lazy
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        room = (
+            self._room if self._latest() is None else Room(False, 0)
+        )  # Stock has one tangent for all the kept logits.
+        if why := why_not(self._linear, room, math.prod(shape[:-1]), shape[-1]):
+            self._record.note_not_deferred(why, [self._name])
+        return not why
+
+    def lazy(self, factors: Recipe) -> Tensor:
+        hidden, weight, bias = (None if each is None else each.detach() for each in factors[:3])
+        assert hidden is not None and weight is not None
+        recipe = Recipe(
+            hidden.clone() if self.exposed.hidden else hidden,
+            weight.clone() if self.exposed.weight else weight,
+            None if bias is None else bias.clone(),
+            Original.of(weight) if self.exposed.weight else None,
+        )
+        self._latest = weakref.ref(recipe.weight)
+        self._record.count_deferred(self._name, hidden.nbytes + weight.nbytes * self.exposed.weight)
+        number = self._habit.on_lazy() if engine.current_backward() == -1 else None
+        on_read = functools.partial(self._on_read, [number])
+        spec = TensorSpec((*hidden.shape[:-1], len(weight)), (), 0, hidden.dtype, hidden.device).contiguous()
+        return self._with_history(factors, LazyTensor.of(Pending(recipe, Listener(on_read, self._on_traced)), spec))
+
+    def plain(self, factors: Recipe, product: Tensor | None) -> Tensor:
+        """`product` is what a loss by chunks has left, if any."""
+        with torch.no_grad(), thread_state.autocast_off():
+            if product is None:
+                product = factors.compute()
+            elif factors.bias is not None:
+                product += factors.bias.reshape(-1)
+        self._record.activity.note(Kind.COMPUTED, self._cost)
+        return self._with_history(factors, product.view(*factors.hidden.shape[:-1], len(factors.weight)).detach())
+
+    def of_the_usual_type(self, logits: Tensor) -> Tensor:
+        """A function that was compiled for lazy logits would be compiled again for plain ones."""
+        if not self._was_traced or compiling.is_on_fake_tensors():
+            return logits
+        with torch.enable_grad():
+            return _Wrapped.apply(logits)
+
+    def _with_history(self, factors: Recipe, logits: Tensor) -> Tensor:
+        if not self._has_history:
+            return logits
+        on_backward = functools.partial(self._record.activity.note, Kind.HEAD_BACKWARD, self._cost)
+        with torch.enable_grad():  # The graph may have ended with grad mode off.
+            return LinearHead.apply((logits, on_backward), *factors[:3])
+
+    def _on_read(self, unread: list[int | None]) -> None:
+        """Clones and casts of one forward's logits share `unread`, which has its number until one is read."""
+        self._record.activity.note(Kind.COMPUTED, self._cost)
+        if unread:
+            self._record.count_read()
+            if (number := unread.pop()) is not None:
+                self._habit.on_read(number)
+
+    def _on_traced(self) -> None:
+        self._was_traced = True
+
+
+def why_not(linear: Linear, room: Room, rows: int, classes: int) -> str | None:
+    """Why logits of these sizes are computed at once."""
+    value = example(linear.node)
+    if 4 * rows * classes < worth.LEAST_LOGITS * (1 if value.is_cpu else worth.DEVICE_LOGITS_FACTOR):
+        return "its logits are too small for that to pay"
+    if (rows + classes) * linear.width * value.itemsize > room.beside(rows * classes * value.itemsize):
+        return "a copy of its weight would take more memory than stock does"
+    return None
+
+
+class LinearHead(torch.autograd.Function):
+    """It saves what eager's matmul saves, and its backward is eager's, so it can be differentiated to any order."""
+
+    @staticmethod
+    def forward(ctx: Any, start: tuple[Tensor, Callable[[], None]], hidden: Tensor, weight: Tensor, bias: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        logits, ctx.on_backward = start
+        ctx.save_for_backward(hidden if weight.requires_grad else None, weight if hidden.requires_grad else None)
+        ctx.is_transposed, ctx.bias_shape = weight.stride(1) != 1, None if bias is None else bias.shape
+        return logits
+
+    @staticmethod
+    @frame.untraced
+    def backward(ctx: Any, tangent: Tensor | None) -> Any:
+        if tangent is None:
+            return None, None, None, None
+        ctx.on_backward()
+        hidden, weight = ctx.saved_tensors
+        needed = [node is not None and engine.will_reach(node) for node, _ in ctx.next_functions]
+        rows, found = tangent.reshape(-1, tangent.shape[-1]), list[Any]([None] * 4)
+        if needed[0]:
+            found[1] = (rows @ weight).reshape(*tangent.shape[:-1], weight.shape[1])
+        if needed[1]:
+            states = hidden.reshape(-1, hidden.shape[-1])
+            found[2] = (states.t() @ rows).t() if ctx.is_transposed else rows.t() @ states
+        if any(needed[2:]):
+            found[3] = rows.sum(0).reshape(ctx.bias_shape)
+        return tuple(found)
+
+
+class _Wrapped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return LazyTensor.holding(logits)
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Any) -> Any:
+        return tangent

@@ -1,0 +1,102 @@
+"""What lazy logits are computed from. They own all of it, so no write can reach it and a read is never refused."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazybwd._torch.eager import thread_state
+from lazybwd._torch.eager.lazy_tensor import Step
+
+
+class Original(NamedTuple):
+    """Where the weight lay when it was copied. It keeps nothing alive."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    nbytes: int
+    offset: int
+    stride: tuple[int, ...]
+
+    @staticmethod
+    def of(weight: Tensor) -> "Original":
+        storage = weight.untyped_storage()
+        return Original(weakref.ref(storage), storage.nbytes(), int(weight.storage_offset()), weight.stride())
+
+    def in_place_of(self, copy: Tensor) -> Tensor:
+        """The weight itself if it still equals its copy, and otherwise that. FSDP frees a weight by resizing it."""
+        storage = self.storage()
+        if storage is None or storage.nbytes() != self.nbytes:
+            return copy
+        weight = copy.new_empty(0).set_(storage, self.offset, copy.shape, self.stride)
+        return weight if torch.equal(weight, copy) else copy
+
+
+class Recipe(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    original: Original | None = None
+    steps: tuple[Step, ...] = ()
+
+    def compute(self) -> Tensor:
+        rows = self.hidden.reshape(-1, self.hidden.shape[-1])
+        values = torch.nn.functional.linear(rows, self.weight, None if self.bias is None else self.bias.reshape(-1))
+        values = values.view(*self.hidden.shape[:-1], -1)
+        for step in self.steps:
+            values = step(values)
+        return values
+
+
+class Listener(NamedTuple):
+    on_read: Callable[[], None]
+    on_traced: Callable[[], None]
+
+
+class Pending:
+    """A lazy tensor's `Source`. It holds its recipe until it is read, and then only its values."""
+
+    def __init__(self, recipe: Recipe, listener: Listener) -> None:
+        self._content: Recipe | Tensor = recipe
+        self._listener, self._device, self._lock = listener, recipe.hidden.device, threading.RLock()
+
+    def on_traced(self) -> None:
+        self._listener.on_traced()
+
+    def then(self, step: Step, *, in_place: bool) -> "Pending | None":
+        with self._lock:
+            if not isinstance(self._content, Recipe):
+                return None
+            recipe = self._content._replace(steps=(*self._content.steps, step))
+            if not in_place:
+                return Pending(recipe, self._listener)
+            self._content = recipe
+            return self
+
+    def read(self) -> Tensor:
+        with self._lock:
+            if isinstance(self._content, Recipe):
+                with thread_state.as_at_the_top():
+                    self._wait_for_the_device()
+                    self._content = self._compute()
+                    self._wait_for_the_device()
+                self._listener.on_read()
+            return self._content
+
+    def _compute(self) -> Tensor:
+        """The copy of an unchanged weight is freed first, so that a read holds no more than stock does."""
+        assert isinstance(self._content, Recipe)
+        if original := self._content.original:
+            self._content = self._content._replace(weight=original.in_place_of(self._content.weight))
+        try:
+            return self._content.compute()
+        except BaseException:  # As when memory has run out. The next read may come after a change.
+            self._content = self._content._replace(weight=self._content.weight.clone())
+            raise
+
+    def _wait_for_the_device(self) -> None:
+        """The forward, a write to the weight and each reader may all have streams of their own."""
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)

@@ -1,0 +1,136 @@
+"""The autograd node of a loss that the body computes by chunks, without the logits that the user gets.
+
+In eager its gradient passes through those logits, where a hook may see it or change it. So the node has two ways back.
+While nobody looks at the logits' gradient, it hands its tangent to the body. Otherwise it takes eager's way.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.eager import engine, hooks, thread_state
+from lazybwd.core.fingerprint import fingerprint
+from lazybwd.core.signature import ALL
+from lazybwd.logits.recipe import Recipe
+from lazybwd.logits.tail import Part, Values
+from lazybwd.loss_head import silent_writes
+from lazybwd.runtime.output_watchers import Feeder
+
+
+class LongWay(NamedTuple):
+    """From the layer's result to the loss, as eager goes."""
+
+    layer: Node
+    finishing: Part
+    logits: tuple[Node, Node]
+    """Their name at the end of `finishing`, and at the start of `reducing`."""
+    reducing: Part
+    loss: Node
+    operands: dict[Node, bool]
+    """Each with whether somebody else may write to it."""
+
+
+class _Kept(NamedTuple):
+    """What one forward holds for the long way. Only the weight may be the user's, and eager's backward reads that."""
+
+    factors: Recipe
+    of_weight: Tensor | None
+    """Its fingerprint, if it is."""
+    operands: Values
+    anchor: Tensor
+    """It has the logits' history, and no memory."""
+
+
+def with_a_shortcut(
+    way: LongWay, loss: Tensor, logits: Tensor, factors: Recipe, exposed: tuple[bool, bool], values: Values
+) -> Tensor:
+    """`exposed` says of the hidden state and of the weight whether somebody else may write to them."""
+    is_read_by_eager = factors.hidden.requires_grad
+    with torch.no_grad():
+        hidden, weight = _owned(factors.hidden, exposed[0]), _owned(factors.weight, exposed[1] and not is_read_by_eager)
+        of_weight = fingerprint(weight) if exposed[1] and is_read_by_eager else None
+        operands = {node: _owned(values[node], is_exposed) for node, is_exposed in way.operands.items()}
+        owned = Recipe(hidden, weight, _owned(factors.bias, True))
+    its_hooks = hooks.OutputHooks(logits, lambda: True, lambda: None)
+    watched = Feeder(0, weakref.ref(logits), weakref.ref(its_hooks), engine.edge_of(logits))
+    with torch.enable_grad():
+        return ChunkedLoss.apply((way, _Kept(owned, of_weight, operands, _Anchor.apply(logits)), watched), loss, logits)
+
+
+def _owned(value: Any, is_exposed: bool) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.detach().clone() if is_exposed else value.detach()
+
+
+class ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, start: tuple[LongWay, _Kept, Feeder], loss: Tensor, _: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.way, ctx.kept, ctx.logits = start
+        return loss.detach()
+
+    @staticmethod
+    @frame.untraced
+    def backward(ctx: Any, tangent: Tensor | None) -> Any:
+        kept = ctx.kept
+        if not engine.graph_is_retained():  # The user may keep the loss, and with it this node, for the whole run.
+            ctx.kept = None
+        # A second derivative passes through the logits too, and their hooks may not be there yet.
+        if tangent is None or not (torch.is_grad_enabled() or _is_watched(ctx)):
+            return None, tangent, None
+        if kept is None:
+            engine.raise_second_time(ctx)
+        return None, None, _for_the_logits(ctx.way, kept, tangent)
+
+
+def _is_watched(ctx: Any) -> bool:
+    """Whether a hook, `retain_grad` or the backward in progress wants the logits' gradient."""
+    edges = () if engine.all_grads_are_needed() else engine.requested_edges()
+    is_asked_for = edges is None or ctx.logits.edge in edges
+    return is_asked_for or ctx.logits.has_watcher(ALL) or hooks.has_node_hook(ctx.next_functions[1][0])
+
+
+def _for_the_logits(way: LongWay, kept: _Kept, tangent: Tensor) -> Tensor:
+    """The logits are computed again, since the user may have changed those that were returned."""
+    with thread_state.as_at_the_top():
+        if kept.of_weight is not None and not torch.equal(fingerprint(kept.factors.weight), kept.of_weight):
+            raise RuntimeError(silent_writes.refusal("weight"))
+        values = kept.operands | {way.layer: kept.factors.compute()}
+        way.finishing.run(values, with_history=False)
+        logits = _Joined.apply(kept.anchor, [values[way.logits[0]]])
+        values = kept.operands | {way.logits[1]: logits}
+        way.reducing.run(values)
+        ends = torch.autograd.graph.get_gradient_edge(values[way.loss]), torch.autograd.graph.get_gradient_edge(logits)
+        del values, logits
+    return engine.gradients_between(ends[0], ends[1:], tangent)[0]
+
+
+class _Anchor(torch.autograd.Function):
+    """A tensor with the shape and the history of another, and without its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Any) -> Any:
+        return tangent
+
+
+class _Joined(torch.autograd.Function):
+    """The values in `box`, with the anchor's history."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return box[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Any) -> Any:
+        return tangent, None

@@ -1,0 +1,148 @@
+"""Splits a region at its heads' inputs. The body is compiled once, and each forward decides what its logits will be."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from lazybwd._torch.dynamo import frame, probe
+from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.eager import compiling, lazy_tensor
+from lazybwd.core.costs import HeadCost
+from lazybwd.core.records import RegionRecord
+from lazybwd.cut.joint_graph import ancestors
+from lazybwd.logits.finding import Logits
+from lazybwd.logits.layer import Exposed, Layer
+from lazybwd.logits.room import Room
+from lazybwd.logits.shortcut import LongWay, with_a_shortcut
+from lazybwd.logits.tail import Operands, Part, Values
+from lazybwd.loss_head import whole_logits
+from lazybwd.loss_head.steps import is_tensor
+
+
+class _Head(NamedTuple):
+    layer: Layer
+    product: Node
+    finishing: Part
+    logits: Node
+    long_way: LongWay | None
+
+
+def operands_of(module: GraphModule, found: Sequence[Logits]) -> Operands:
+    """May raise OtherForm."""
+    losses = {each.reducing[-1] for each in found if each.reducing}
+    nodes = {node for each in found for node in (each.linear.node, *each.finishing, *each.reducing)}
+    nodes = nodes.union(*(each.after_the_loss for each in found))
+    return Operands(module, nodes, losses, [example(each.linear.node).shape for each in found])
+
+
+class Split:
+    def __init__(self, module: GraphModule, found: Sequence[Logits], settings: Settings, record: RegionRecord) -> None:
+        self._module, self._found, self._in_a_pool = module, found, settings.cudagraphs
+        self._operands = operands_of(module, found)
+        self._autocast = probe.autocast_states(module, settings.autocast)
+        self._views = Part(self._operands.repeated, self._autocast)
+        after = set[Node]().union(*(each.after_the_loss for each in found))
+        self._after = Part(after, self._autocast)
+        self._moved = after.union(*([each.linear.node, *each.finishing] for each in found))
+        self.costs = [self._cost(each) for each in found]
+        self._heads = [self._head(each, cost, record) for each, cost in zip(found, self.costs)]
+
+        returned = frame.outputs_of(module)
+        self._moved_outputs = [(i, node) for i, node in enumerate(returned) if node in self._moved]
+        self._count, self.outputs = len(returned), [None if each in self._moved else each for each in returned]
+        """Those of the body. A head's input takes the place of its logits, and so their name in the report."""
+        taken = sorted(node for node in self._operands.taken if node.op != "placeholder")
+        for node in reversed(taken):
+            self._make_an_output(node)
+        self._places = [(node, self.outputs.index(node)) for node in taken]
+        self._losses = [
+            (i, way.loss) for *_, way in self._heads if way for i, n in enumerate(returned) if n is way.loss
+        ]
+
+    def _make_an_output(self, node: Node) -> None:
+        if node not in self.outputs:
+            free = [i for i, moved in self._moved_outputs if self.outputs[i] is None and node in ancestors([moved])]
+            if free and probe.has_history(node):
+                self.outputs[free[0]] = node
+            else:
+                self.outputs.append(node)
+
+    @property
+    def body(self) -> set[Node]:
+        """Its nodes. Those of a loss are rewritten, and one whose sizes are used stays until the compiler drops it."""
+        own = {node for each in self._found if each.head for node in each.head.path.nodes}
+        nodes = set(self._module.graph.nodes)
+        for node in sorted((self._moved | self._operands.repeated) - own, reverse=True):
+            if not any(user in nodes and user.op != "output" for user in node.users):
+                nodes.remove(node)
+        return nodes
+
+    @property
+    def private_outputs(self) -> tuple[int, ...]:
+        """Those of the body that the user cannot reach."""
+        return tuple(place for node, place in self._places if not self._operands.is_exposed(node))
+
+    @property
+    def idle_inputs(self) -> list[int]:
+        """Those that may get their gradients only from the logits."""
+        graph = self._module.graph
+        behind = ancestors(filter(probe.has_history, self._moved), set(filter(probe.passes_no_gradient, graph.nodes)))
+        return [index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in behind]
+
+    def _cost(self, logits: Logits) -> HeadCost:
+        return logits.linear.cost(probe.has_history(logits.linear.node), has_loss=bool(logits.head), is_returned=True)
+
+    def _is_exposed(self, node: Node) -> bool:
+        """The next step takes over all that lies in the pool of CUDA graphs."""
+        return is_tensor(node) and (self._in_a_pool or self._operands.is_exposed(node))
+
+    def _head(self, logits: Logits, cost: HeadCost, record: RegionRecord) -> _Head:
+        linear, finishing, way = logits.linear, Part(logits.finishing, self._autocast), None
+        dtype = example(linear.node).dtype  # Autocast's cast is a copy already.
+        exposed = (self._is_exposed(each) and example(each).dtype == dtype for each in (linear.hidden, linear.weight))
+        if logits.reducing:
+            start, *reducing = logits.reducing
+            own = {linear.node, *logits.finishing, *logits.reducing}
+            operands = {each for node in (*logits.finishing, *reducing) for each in node.all_input_nodes} - own
+            ends, exposure = (logits.node, start), {node: self._is_exposed(node) for node in operands}
+            way = LongWay(linear.node, finishing, ends, Part(reducing, self._autocast), reducing[-1], exposure)
+        layer = Layer(logits, Exposed(*exposed), Room.of(logits, self._module), cost, record)
+        return _Head(layer, linear.node, finishing, logits.node, way)
+
+    def around(self, body: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+        """What runs the whole region."""
+
+        def run(*inputs: Any) -> list[Any]:
+            values, shapes = self._operands.read(inputs)
+            are_lazy = [head.layer.choose(shape) for head, shape in zip(self._heads, shapes)]
+            with whole_logits.requested(n for n, is_lazy in enumerate(are_lazy) if not is_lazy) as products:
+                results = body(*inputs)
+            values.update((node, results[place]) for node, place in self._places)
+            self._views.run(values)
+            for number, head in enumerate(self._heads):
+                _run_head(head, are_lazy[number], products.pop(number, None), values)
+            self._after.run(values)
+            outputs = list(results[: self._count])
+            for index, node in (*self._moved_outputs, *self._losses):
+                outputs[index] = values[node]
+            return outputs
+
+        return run
+
+
+def _run_head(head: _Head, is_lazy: bool, product: torch.Tensor | None, values: Values) -> None:
+    layer, way = head.layer, head.long_way
+    factors = layer.factors(values)
+    if is_lazy:
+        values[head.product] = layer.lazy(factors)
+        with lazy_tensor.recording():
+            head.finishing.run(values)
+    else:
+        values[head.product] = layer.plain(factors, product)
+        head.finishing.run(values)
+        values[head.logits] = layer.of_the_usual_type(values[head.logits])
+    if way and not compiling.is_on_fake_tensors():
+        values[way.loss] = with_a_shortcut(way, values[way.loss], values[head.logits], factors, layer.exposed, values)
