@@ -16,6 +16,8 @@ from models.settings import Settings
 from models.task import Batch, ByHand, Task, everything
 
 EAGER, STOCK, TESTED, BY_HAND, LIMIT = "eager", "stock", "tested", "by hand", "limit"
+FEWEST_EVALUATIONS = 2
+"""The second forward shows what the first leaves alive."""
 
 
 def roles(task: Task) -> list[str]:
@@ -70,6 +72,7 @@ class Contender:
         self.steps = 0
         self.micro_batches = range(task.micro_batches)
         self._read = self.task.read
+        self.optimizers: list[torch.optim.Optimizer] = []
         self._install_hooks(watch)
         self._call = self._compile()
 
@@ -80,7 +83,8 @@ class Contender:
             if parameter.requires_grad:
                 if watch:
                     parameter.register_post_accumulate_grad_hook(partial(watch, name))
-                parameter.register_post_accumulate_grad_hook(partial(_step_in_hook, make_optimizer([parameter])))
+                self.optimizers.append(optimizer := make_optimizer([parameter]))
+                parameter.register_post_accumulate_grad_hook(partial(_step_in_hook, optimizer))
 
     def _compile(self) -> Callable[..., Any]:
         model = self.task.model
@@ -141,6 +145,18 @@ class Contender:
             self.backward(self.forward(micro_batch))
         self.finish()
 
+    def evaluate(self) -> None:
+        """Forwards under `no_grad`, on each batch. The model stays in training mode, to return the same outputs."""
+        batches = self.task.batches
+        with torch.no_grad(), self._autocast():
+            for index in range(max(FEWEST_EVALUATIONS, len(batches))):
+                self._evaluate(batches[index % len(batches)])
+
+    def _evaluate(self, batch: Batch) -> None:
+        read = self._read(self._call(*batch.args, **batch.kwargs))
+        if not self.task.higher_order:  # Such a loss needs derivatives, so it has no value here.
+            self.task.loss(read, batch)
+
 
 class Limit(Contender):
     """Stock on the whole step, loss and derivatives included, traced into one graph that needs no autograd."""
@@ -176,6 +192,10 @@ class Limit(Contender):
 
     def backward(self, loss: Tensor) -> None:
         """`forward` has done it."""
+
+    def _evaluate(self, batch: Batch) -> None:
+        """Its only graph is the whole step, so the model runs in eager."""
+        self.task.model(*batch.args, **batch.kwargs)
 
 
 def contender(role: str, task: Task, settings: Settings) -> Contender:

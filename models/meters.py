@@ -1,11 +1,12 @@
 """The time and the memory of a step."""
 
 import cProfile
+import gc
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from models.contenders import Contender
+from models.peaks import CpuPeaks, CudaPeaks, optimiser_state
 
 SHORTEST_SAMPLE = 0.1
 """Seconds. Quicker steps are repeated, since the first after a change of contender finds the CPU's caches cold."""
@@ -114,6 +116,27 @@ def memory(contender: Contender) -> Memory:
     return Memory(max(step.peak for step in steps), max(step.held for step in steps))
 
 
+def with_run_peak(contender: Contender, take_steps: Callable[[], T]) -> tuple[T, int]:
+    """What `take_steps` returns, and the peak of those steps and of an evaluation after them, in `Memory`'s terms."""
+    device = contender.device
+    if device.type == "cuda":
+        _settle_cuda(device)
+    meter = CudaPeaks(device, torch.cuda.memory_allocated(device)) if device.type == "cuda" else CpuPeaks()
+    try:
+        result = take_steps()
+        contender.evaluate()
+        return result, meter.lap(optimiser_state(contender.optimizers))
+    finally:
+        meter.stop()
+
+
+def _settle_cuda(device: torch.device) -> None:
+    """cuBLAS's workspaces would count against the first contender, and one's garbage in favour of the next."""
+    ones = torch.ones(8, 8, device=device, requires_grad=True)
+    torch.nn.functional.linear(ones, ones, ones[0]).sum().backward()
+    gc.collect()
+
+
 def _cuda_memory(contender: Contender) -> Memory:
     device = contender.device
     torch.cuda.synchronize(device)
@@ -130,7 +153,7 @@ def _cuda_memory(contender: Contender) -> Memory:
     return Memory(torch.cuda.max_memory_allocated(device) - before, max(held))
 
 
-def memory_events(profiler: profile, *markers: str) -> list[Any]:
+def _memory_events(profiler: profile, *markers: str) -> list[Any]:
     """The allocations and releases, and the events with these names, in order."""
     assert profiler.profiler is not None and profiler.profiler.kineto_results is not None
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() in ("[memory]", *markers)]
@@ -150,7 +173,7 @@ def _cpu_memory(contender: Contender) -> Memory:
             contender.backward(loss)
             del loss
         contender.finish()
-    events = memory_events(profiler, marker)
+    events = _memory_events(profiler, marker)
     alive = list(itertools.accumulate(event.nbytes() for event in events))
     marked = [total for total, event in zip(alive, events) if event.name() == marker]
     return Memory(max(alive), max(after - before for before, after in zip(marked[::2], marked[1::2])))

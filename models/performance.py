@@ -1,5 +1,6 @@
 """Time and memory of every contender on one task, in one process."""
 
+import contextlib
 import gc
 import math
 import statistics
@@ -64,18 +65,27 @@ def _warm_up(runner: Contender) -> tuple[dict[str, Any], WarmUp | None]:
     """Take a contender to its steady state. Returns the columns that tell of it, and its steps if they were timed."""
     if runner.role == EAGER:
         return {}, None  # It has nothing to compile, and `measure` takes its first steps.
-    before, steps = compiler.counts(), warmup_steps(runner.task, runner.settings)
     # Rewrites share compiled code with each other, so their compile times would mean nothing.
-    if not runner.settings.compile_rounds or runner.role in runner.task.rewrites:
-        with compiler.own_dynamo_state():
-            meters.time_steps(runner, steps)
+    is_timed = runner.settings.compile_rounds > 0 and runner.role not in runner.task.rewrites
+    with compiler.cold_caches() if is_timed else contextlib.nullcontext(), compiler.own_dynamo_state():
+        (columns, warm_up), peak = meters.with_run_peak(runner, lambda: _settle(runner, is_timed))
+    return columns | {"run_peak_mem": peak / GB}, warm_up
+
+
+def _settle(runner: Contender, is_timed: bool) -> tuple[dict[str, Any], WarmUp | None]:
+    """The times and the counts end here, so the evaluation's compile is in neither."""
+    before, steps = compiler.counts(), warmup_steps(runner.task, runner.settings)
+    if not is_timed:
+        meters.time_steps(runner, steps)
         return dict(compiler.counts_since(before)), None
-    with compiler.cold_caches(), compiler.own_dynamo_state():
-        blocks = _python_blocks()
-        warm_up = _take_steps(runner, steps)
-        blocks = _python_blocks() - blocks
-    columns = {"warmup_latency": sum(warm_up.seconds), "python_blocks": blocks}
+    blocks = _python_blocks()
+    warm_up = _take_steps(runner, steps)
+    columns = {"warmup_latency": sum(warm_up.seconds), "python_blocks": _python_blocks() - blocks}
     return columns | compiler.counts_since(before), warm_up
+
+
+def _eagers_run_peak(eager: Contender) -> int:
+    return meters.with_run_peak(eager, lambda: meters.time_steps(eager, EAGER_WARMUP * eager.task.cycle))[1]
 
 
 def _cold_compiles(task: Task, settings: Settings, first: dict[str, list[float]]) -> dict[str, list[list[float]]]:
@@ -138,7 +148,7 @@ def measure(
 ) -> list[Row]:
     """Completes what `warmed_up` began. `runners` is emptied."""
     # Eager needs the most memory, so it has waited until every other process is paused.
-    meters.time_steps(next(runner for runner in runners if runner.role == EAGER), EAGER_WARMUP * task.cycle)
+    rows[EAGER].run_peak_mem = _eagers_run_peak(next(runner for runner in runners if runner.role == EAGER)) / GB
     # A full collection of what the compilers left would land in somebody's sample.
     gc.freeze()
     try:
@@ -149,6 +159,7 @@ def measure(
     backwards = {role: [sample.backward for sample in times] for role, times in samples.items()}
     memory = {runner.role: meters.memory(runner) for runner in runners}
     calls = {runner.role: meters.python_calls(runner) for runner in runners}
+    run_peak = {role: max(row.run_peak_mem or 0, memory[role].peak / GB) for role, row in rows.items()}
 
     baseline = STOCK if STOCK in rows else EAGER
     for role, row in rows.items():
@@ -161,6 +172,7 @@ def measure(
         row.eager_peak_mem, row.dynamo_peak_mem = memory[EAGER].peak / GB, memory[role].peak / GB
         row.compression_ratio = _ratio(memory[EAGER].peak, memory[role].peak)
         row.peak_ratio = _ratio(memory[role].peak, memory[baseline].peak)
+        row.run_peak_mem, row.run_peak_ratio = run_peak[role], _ratio(run_peak[role], run_peak[baseline])
         if role == LIMIT:  # one graph, with no backward of its own
             continue
         row.backward_latency = 1e3 * statistics.median(backwards[role])

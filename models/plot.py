@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
@@ -13,7 +14,7 @@ from models.table import by_workload, label, rewrites
 PANELS = {
     "step_speedup": "Step speedup\n(right is better)",
     "backward_speedup": "Backward speedup\n(right is better)",
-    "peak_ratio": "Peak memory\n(left is better)",
+    "shown_peak_ratio": "Peak memory\n(left is better)",
     "compile_ratio": "Cold compile time\n(left is better)",
 }
 STYLES = {
@@ -24,6 +25,7 @@ STYLES = {
 }
 """Colour, marker and offset from the workload's line."""
 REWRITE_STYLES = (("#d55e00", "^", 0.2), ("#cc79a7", "v", -0.3), ("#000000", "+", 0.35))
+PALE = 0.35
 
 
 def plot(rows: Iterable[Row], path: Path) -> None:
@@ -39,9 +41,15 @@ def plot(rows: Iterable[Row], path: Path) -> None:
                 if row is None or contender == row.baseline or not (value := getattr(row, column)):
                     continue
                 low, high = (getattr(row, f"{column}_{end}", None) or value for end in ("low", "high"))
-                legend[row.backend if contender == "tested" else contender] = axes.errorbar(
-                    value, line + offset, xerr=[[value - low], [high - value]], color=colour, fmt=marker, markersize=5
-                )
+                is_pale = column == "shown_peak_ratio" and row.has_only_steady_peak
+                style: dict[str, Any] = {
+                    "color": colour,
+                    "fmt": marker,
+                    "markersize": 5,
+                    "alpha": PALE if is_pale else 1,
+                }
+                bar = axes.errorbar(value, line + offset, xerr=[[value - low], [high - value]], **style)
+                legend[row.backend if contender == "tested" else contender] = bar
         axes.set_title(title, fontsize=10)
         axes.set_xscale("log", base=2)
         left, right = axes.get_xlim()
@@ -52,7 +60,8 @@ def plot(rows: Iterable[Row], path: Path) -> None:
         axes.grid(alpha=0.25)
     panels[0].set_yticks(range(len(results)), [_line_label(result["tested"]) for result in results])
     panels[0].set_ylim(len(results) - 0.5, -0.5)
-    figure.suptitle("Against stock, unless marked. Bars are quartiles.", fontsize=11)
+    caption = "Against stock, unless marked. Bars are quartiles. A peak is the whole run's, or if pale a steady step's."
+    figure.suptitle(caption, fontsize=11)
     if legend:
         figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend))
     figure.savefig(path, dpi=110)

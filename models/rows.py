@@ -40,7 +40,7 @@ class Row:
     compression_ratio: float | None = None
     """Eager's peak over this one."""
     eager_peak_mem: float | None = None
-    """GB, as are the next two."""
+    """GB in a steady step, as are the next two."""
     dynamo_peak_mem: float | None = None
     held_mem: float | None = None
     python_calls: int | None = None
@@ -109,6 +109,23 @@ class Row:
 
     machine: str = ""
     """Where it ran, in the results of `make gpu-check`, which may come from several."""
+
+    run_peak_mem: float | None = None
+    """GB at the highest point of the whole run from a cold start, evaluation included."""
+    run_peak_ratio: float | None = None
+
+    @property
+    def has_only_steady_peak(self) -> bool:
+        return self.run_peak_mem is None and (self.dynamo_peak_mem, self.peak_ratio) != (None, None)
+
+    @property
+    def shown_peak_mem(self) -> float | None:
+        """That of the whole run, or of a steady step in a row that has no other. The same goes for the ratio."""
+        return self.dynamo_peak_mem if self.has_only_steady_peak else self.run_peak_mem
+
+    @property
+    def shown_peak_ratio(self) -> float | None:
+        return self.peak_ratio if self.has_only_steady_peak else self.run_peak_ratio
 
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:

@@ -11,9 +11,14 @@ Result = dict[str, Row]
 USUAL = ("eager", "stock", "tested", "by hand", "limit")
 """Any other contender is one of its workload's rewrites."""
 
+STEADY_MARK = "†"
+PEAK_LEGEND = (
+    "A peak is that of the whole run from a cold start, evaluation included. "
+    f"One marked {STEADY_MARK} is only that of a steady step."
+)
 LEGEND = (
     "Step and backward are speedups (higher is better). Memory and compile time are shares of the baseline's (lower is "
-    "better). A time is the median over rounds, then the quartiles."
+    f"better). A time is the median over rounds, then the quartiles. {PEAK_LEGEND}"
 )
 
 
@@ -66,6 +71,14 @@ def share(ratio: float | None, amount: float | None, unit: str, scale: float = 1
     return f"{amount * scale:.1f} {unit}" if ratio is None else f"{ratio:.2f} ({amount * scale:.1f} {unit})"
 
 
+def _mark_steady(cell: str, *rows: Row) -> str:
+    return cell + STEADY_MARK if cell and any(row.has_only_steady_peak for row in rows) else cell
+
+
+def peak_memory(row: Row) -> str:
+    return _mark_steady(share(row.shown_peak_ratio, row.shown_peak_mem, "MiB", MIB_PER_GB), row)
+
+
 def compile_time(latency: float | None, ratio: float | None, low: float | None, high: float | None) -> str:
     seconds = share(None, latency, "s")
     return seconds if ratio is None else f"{ratio:.2f} ({low:.2f}-{high:.2f}), {seconds}"
@@ -74,7 +87,8 @@ def compile_time(latency: float | None, ratio: float | None, low: float | None, 
 def _other(row: Row | None) -> str:
     if row is None:
         return ""
-    return " / ".join(filter(None, [_number(row.step_speedup, "x"), _number(row.peak_ratio), _number(row.held_ratio)]))
+    peak = _mark_steady(_number(row.shown_peak_ratio), row)
+    return " / ".join(filter(None, [_number(row.step_speedup, "x"), peak, _number(row.held_ratio)]))
 
 
 def _performance_line(result: Result, others: list[str]) -> list[str]:
@@ -84,7 +98,7 @@ def _performance_line(result: Result, others: list[str]) -> list[str]:
         f"{row.baseline}, {result[row.baseline].abs_latency:.4g} ms" if row.baseline else "",
         spread(row.step_speedup, row.step_speedup_low, row.step_speedup_high),
         spread(row.backward_speedup, row.backward_speedup_low, row.backward_speedup_high),
-        share(row.peak_ratio, row.dynamo_peak_mem, "MiB", MIB_PER_GB),
+        peak_memory(row),
         share(row.held_ratio, row.held_mem, "MiB", MIB_PER_GB),
         compile_time(row.compilation_latency, row.compile_ratio, row.compile_ratio_low, row.compile_ratio_high),
         compile_time(row.settle_latency, row.settle_ratio, row.settle_ratio_low, row.settle_ratio_high),
@@ -101,7 +115,12 @@ def _mean_line(group: str, rows: list[Row], others: list[str]) -> list[str]:
         return _number(statistics.geometric_mean(values), suffix) if all(values) else ""
 
     speed = [mean("step_speedup", "x"), mean("backward_speedup", "x")]
-    shares = [mean("peak_ratio"), mean("held_ratio"), mean("compile_ratio"), mean("settle_ratio")]
+    shares = [
+        _mark_steady(mean("shown_peak_ratio"), *rows),
+        mean("held_ratio"),
+        mean("compile_ratio"),
+        mean("settle_ratio"),
+    ]
     return [f"**{group}**, geometric mean of {len(rows)}", rows[0].baseline, *speed, *shares, *[""] * (3 + len(others))]
 
 

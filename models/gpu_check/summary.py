@@ -32,7 +32,8 @@ def _against_stock(result: Result) -> str:
         return result.outcome
     row = next(row for row in result.rows if row.contender == "tested")
     speed = spread(row.step_speedup, row.step_speedup_low, row.step_speedup_high)
-    return f"{speed} its speed" + (f", {row.peak_ratio:.2f} of its peak memory" if row.peak_ratio else "")
+    peak = "steady peak memory" if row.has_only_steady_peak else "peak memory"
+    return f"{speed} its speed" + (f", {row.shown_peak_ratio:.2f} of its {peak}" if row.shown_peak_ratio else "")
 
 
 def _main_questions(tests: Sequence[Result], main: Sequence[Result]) -> str:

@@ -63,6 +63,8 @@ class ChunkedHead:
 
     def __call__(self, hidden: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
         """`labelled` has the indices of the rows whose label is not ignored."""
+        if not torch.is_grad_enabled():
+            return self._loss_alone(hidden, labels, labelled)
         dtype = matmul_dtype(self._layer.weight)
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             weight = self._layer.weight.to(dtype)
@@ -75,6 +77,13 @@ class ChunkedHead:
                 loss.add_(chunk_loss, alpha=share)
                 gradient.index_add_(0, rows, by_inputs.to(gradient.dtype), alpha=share)
         return _WithGradient.apply(hidden, loss, gradient)
+
+    def _loss_alone(self, hidden: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
+        sums = [
+            nn.functional.cross_entropy(self._layer(hidden[rows]).float(), labels[rows], reduction="sum")
+            for rows in labelled.split(chunk_rows(hidden.device))
+        ]
+        return torch.stack(sums).sum() / len(labelled)
 
     def _chunk(
         self, inputs: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None, share: float

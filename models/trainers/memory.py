@@ -1,55 +1,47 @@
-"""The peak memory of some training steps, beyond weights and optimiser state."""
+"""The peak memory of a training job, beyond weights and optimiser state."""
 
 import gc
-import itertools
-import weakref
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.profiler import ProfilerActivity, profile
-from torch.utils._pytree import tree_leaves
 
-from models import meters
+from models.peaks import CpuPeaks, CudaPeaks, optimiser_state
 
 
 def parameters(optimiser: Optimizer) -> list[Tensor]:
     return [parameter for group in optimiser.param_groups for parameter in group["params"]]
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+def every_weight() -> list[Tensor]:
+    """Frozen weights are known only to the garbage collector."""
+    return [each for each in gc.get_objects() if type(each) is nn.Parameter]
 
 
-def resident_bytes(optimiser: Optimizer) -> int:
-    """The optimiser's state and every weight on its device. Frozen weights are known only to the garbage collector."""
-    device = parameters(optimiser)[0].device
-    weights = [each for each in gc.get_objects() if type(each) is nn.Parameter]
-    state = [each for each in tree_leaves(list(optimiser.state.values())) if isinstance(each, Tensor)]
-    return _bytes(tensor for tensor in (*weights, *state) if tensor.device == device)
+class JobPeaks:
+    """Runs from when it is made until `stop`."""
 
+    def __init__(self, device_type: str) -> None:
+        self._meter = CudaPeaks(torch.device(device_type)) if device_type == "cuda" else CpuPeaks()
+        self._weights: list[Tensor] = []
+        self._optimisers: list[Optimizer] = []
+        self._highest = 0
 
-class CudaPeak:
-    def __init__(self, optimiser: Optimizer) -> None:
-        self._device, self._resident = parameters(optimiser)[0].device, resident_bytes(optimiser)
-        torch.cuda.reset_peak_memory_stats(self._device)
+    def follow(self, optimiser: Optimizer) -> None:
+        """Called just before its first step, so that the state that it then makes is not taken off an earlier peak."""
+        # A CPU's meter has not seen the frozen weights, which were loaded before it started.
+        self._weights = every_weight() if isinstance(self._meter, CudaPeaks) else parameters(optimiser)
+        self._optimisers = [optimiser]
+        self.lap()
 
-    def stop(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device) - self._resident
-
-
-class CpuPeak:
-    """The profiler sees only what is allocated after it starts, so gradients that outlive the steps are added."""
-
-    def __init__(self, optimiser: Optimizer) -> None:
-        self._gradients = [weakref.ref(each.grad) for each in parameters(optimiser) if each.grad is not None]
-        self._profiler = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
-        self._profiler.start()
+    def lap(self) -> int:
+        """The peak since the lap before."""
+        peak = self._meter.lap([*self._weights, *optimiser_state(self._optimisers)])
+        self._highest = max(self._highest, peak)
+        return peak
 
     def stop(self) -> int:
-        self._profiler.stop()
-        alive = itertools.accumulate(event.nbytes() for event in meters.memory_events(self._profiler))
-        kept = (gradient for reference in self._gradients if (gradient := reference()) is not None)
-        return max(alive, default=0) + _bytes(kept)
+        """The peak of the whole run."""
+        self.lap()
+        self._meter.stop()
+        return self._highest

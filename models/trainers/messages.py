@@ -11,7 +11,7 @@ from typing import Any
 PIPE_VARIABLE = "MODELS_PROBE_PIPE"
 """The environment variable that holds the probe's file descriptor."""
 MEMORY_STEPS = 2
-"""The last steps, which are not timed. The second shows what one step leaves alive for the next."""
+"""The last steps, which give the steady peak and are not timed."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Step:
 
 @dataclass(frozen=True)
 class Ending:
-    peak_bytes: int
+    steady_peak: int
+    """Bytes, as is the next."""
+    run_peak: int
     counts: dict[str, int]
     """Totals, with the last evaluation."""
     explanation: str

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import lazybwd
 from models import compiler, isolate, meters
-from models.trainers.memory import CpuPeak, CudaPeak, parameters
+from models.trainers.memory import JobPeaks, parameters
 from models.trainers.messages import MEMORY_STEPS, PIPE_VARIABLE, Crash, Ending, Orders, Step
 
 IDLE_SECONDS = 0.02
@@ -49,17 +49,18 @@ class Probe:
         self._pipe, self._orders = pipe, orders
         self._device = torch.device("cpu")
         self._optimiser: Optimizer | None = None
-        self._depth = self._steps = self._peak_bytes = 0
+        self._depth = self._steps = self._steady_peak = 0
         self._began: float | None = None
         self._compiling_before = 0.0
         self._counts = counts()
-        self._peak: CpuPeak | CudaPeak | None = None
+        self._peaks: JobPeaks | None = None
 
     def optimiser_built(self) -> None:
-        """Imports and loading are over, so the clock starts."""
+        """Imports and loading are over, so the clock and the memory meter start."""
         if self._began is None:
             if counts()["unique_graphs"]:
                 raise RuntimeError("the job compiled before it built its optimiser, where nothing is timed")
+            self._peaks = JobPeaks(self._orders.device_type)
             self._end_turn(None)
 
     def timed_before_the_start(self, compile: Callable[[], Any]) -> Any:
@@ -82,26 +83,28 @@ class Probe:
         self._depth -= 1
         if self._depth:  # A subclass's step has called its parent's, and each runs the hooks.
             return
-        assert self._began is not None
+        assert self._began is not None and self._peaks
         seconds = meters.clock(self._device) - self._began + (0 if self._steps else self._compiling_before)
         before, self._counts = self._counts, counts()
         self._steps += 1
-        if self._steps == self._orders.steps - MEMORY_STEPS:
-            self._peak = (CudaPeak if self._device.type == "cuda" else CpuPeak)(optimiser)
-        elif self._steps == self._orders.steps and self._peak:
-            self._peak_bytes, self._peak = self._peak.stop(), None
+        peak = self._peaks.lap()
+        if self._steps > self._orders.steps - MEMORY_STEPS:
+            self._steady_peak = max(self._steady_peak, peak)
+        if self._steps == self._orders.steps:
             _save_weights(optimiser, self._orders.last_weights)
         self._end_turn(Step(seconds, {name: total - before[name] for name, total in self._counts.items()}))
 
     def ending(self) -> Ending:
-        return Ending(self._peak_bytes, counts(), str(lazybwd.explain()))
+        run_peak = self._peaks.stop() if self._peaks else 0
+        return Ending(self._steady_peak, run_peak, counts(), str(lazybwd.explain()))
 
     def _follow(self, optimiser: Optimizer) -> None:
         self._optimiser, self._device = optimiser, parameters(optimiser)[0].device
         if self._device.type != self._orders.device_type:
             raise RuntimeError(f"the job trains on {self._device.type}, not on {self._orders.device_type}")
-        assert self._began is not None
+        assert self._began is not None and self._peaks
         paused = meters.clock(self._device)
+        self._peaks.follow(optimiser)
         _save_weights(optimiser, self._orders.first_weights)
         self._began += time.perf_counter() - paused
 

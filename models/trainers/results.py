@@ -53,7 +53,8 @@ def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) ->
     samples = {role: seconds(run.steps[window]) for role, run in runs.items()}
     steady = {role: statistics.median(times) for role, times in samples.items()}
     settle = {role: settle_seconds(run.steps, steady[role], runs[EAGER].steps, window) for role, run in runs.items()}
-    peak = {role: run.ending.peak_bytes / GB for role, run in runs.items()}
+    peak = {role: run.ending.steady_peak / GB for role, run in runs.items()}
+    run_peak = {role: run.ending.run_peak / GB for role, run in runs.items()}
     made = {}
     for role, run in runs.items():
         row = made[role] = replace(blank, contender=role, backend=backend_of(role, settings), baseline=STOCK)
@@ -64,6 +65,7 @@ def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) ->
         row.speedup_low, row.speedup, row.speedup_high = over_eager
         row.eager_peak_mem, row.dynamo_peak_mem = peak[EAGER], peak[role]
         row.compression_ratio, row.peak_ratio = _share(peak[EAGER], peak[role]), _share(peak[role], peak[STOCK])
+        row.run_peak_mem, row.run_peak_ratio = run_peak[role], _share(run_peak[role], run_peak[STOCK])
         if role == EAGER:
             continue
         for name in (*_COUNTS, "deferred_forwards"):

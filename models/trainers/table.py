@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable
 
 from models.rows import Row
-from models.table import MIB_PER_GB, by_workload, compile_time, label, markdown, notes, share, spread
+from models.table import PEAK_LEGEND, by_workload, compile_time, label, markdown, notes, peak_memory, share, spread
 
 STEADY_LEGEND = (
     "Speeds are medians over steady steps, then the quartiles. Peak memory is beyond weights and optimiser state, as a "
-    "share of stock's. The distance of the last weights from eager's is a share of eager's whole update."
+    f"share of stock's. {PEAK_LEGEND} The distance of the last weights from eager's is a share of eager's whole update."
 )
 LEGEND = (
     f"{STEADY_LEGEND} A start is the time that compiling or loading adds, as a share of stock's. It has paid off when "
@@ -51,7 +51,7 @@ STEADY_COLUMNS: dict[str, Callable[[Row], str]] = {
     "Speed": _throughput,
     "Against stock": _against("stock", lambda r: spread(r.step_speedup, r.step_speedup_low, r.step_speedup_high)),
     "Against eager": _against("eager", lambda r: spread(r.speedup, r.speedup_low, r.speedup_high)),
-    "Peak memory": lambda r: share(r.peak_ratio, r.dynamo_peak_mem, "MiB", MIB_PER_GB),
+    "Peak memory": peak_memory,
     "Distance from eager": lambda r: "" if r.weight_distance is None else f"{r.weight_distance:.1e}",
 }
 START_COLUMNS: dict[str, Callable[[Row], str]] = {

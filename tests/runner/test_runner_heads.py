@@ -69,6 +69,14 @@ def test_in_low_precision_a_rewrite_is_as_accurate_as_eager(build, precision, ro
     assert share <= 1, words
 
 
+def test_the_hand_tuned_head_computes_no_gradient_in_an_evaluation():
+    task = small(heads.instruction_tuning)
+    runners = [Contender(role, task, replace(DEBUG, backend="eager")) for role in (HAND_TUNED, EAGER)]
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(*(runner.forward() for runner in runners))
+    assert all(gradient is None for gradient in runners[0].gradients().values())
+
+
 def test_liger_runs_only_on_cuda_and_where_it_is_installed(monkeypatch):
     def fused(lin_weight, _input, target, bias=None):
         """The signature of Liger's module, whose kernels need a GPU."""

@@ -46,8 +46,19 @@ def test_a_rewrite_has_a_column_and_a_marker(tmp_path, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     report.main([str(tmp_path / "in.csv"), "--output", str(tmp_path / "out.csv")])
     lines = cells((tmp_path / "out.md").read_text())
-    assert [line["mine: step / peak / held"] for line in lines] == ["1.50x / 0.50 / 0.25", "", ""]
+    assert [line["mine: step / peak / held"] for line in lines] == ["1.50x / 0.50† / 0.25", "", ""]
     assert "mine" in [text.get_text() for text in figures[0].legends[0].get_texts()]
+
+
+def test_the_runs_peak_is_shown_and_a_row_with_only_a_steady_peak_is_marked():
+    steady = Row("cpu", "a", group="control", contender="tested", peak_ratio=0.25, dynamo_peak_mem=2**20 / 1e9)
+    whole = replace(steady, name="b", run_peak_ratio=1, run_peak_mem=2**22 / 1e9)
+
+    def shown(*rows):
+        return [line["Peak memory"] for line in cells(performance_table(rows))]
+
+    assert shown(steady, whole) == ["0.25 (1.0 MiB)†", "1.00 (4.0 MiB)", "0.50†"]
+    assert shown(whole, replace(whole, name="c"))[-1] == "1.00"
 
 
 def test_chunked_forwards_are_shown_and_a_file_without_them_still_opens(tmp_path):

@@ -68,6 +68,38 @@ def test_the_peak_includes_earlier_gradients_and_what_is_held_does_not():
     assert all(0 < step.held < size for step in steps)
 
 
+@pytest.mark.parametrize("moment", ["the first step", "the evaluation", None])
+def test_the_runs_peak_has_the_first_step_and_the_evaluation_and_the_steady_peak_has_neither(moment, monkeypatch):
+    spike = 2**24
+
+    def with_spike(runner):
+        def forward(x):
+            now = "the evaluation" if not torch.is_grad_enabled() else "later" if runner.steps else "the first step"
+            torch.empty(spike * (now == moment), dtype=torch.uint8)
+            return runner.task.model(x)
+
+        return forward
+
+    monkeypatch.setattr(Contender, "_compile", with_spike)
+    monkeypatch.setattr(meters, "SHORTEST_SAMPLE", 1e-9)
+    settings = replace(DEBUG, compile_rounds=0, repeat=1, warmup=2)
+    task = replace(two_heads(settings), by_hand=False)
+    rows = performance.measure(task, settings, *performance.warmed_up(task, settings, Row("cpu", "")))
+    assert len(rows) == 3
+    for row in rows:
+        assert 0 < row.dynamo_peak_mem < spike / performance.GB
+        assert row.run_peak_mem == pytest.approx(spike / performance.GB if moment else row.dynamo_peak_mem, rel=0.01)
+
+
+def test_the_runs_peak_leaves_out_the_state_of_optimisers_in_hooks():
+    def run_peak(momentum):
+        task = replace(stepping_in_hooks(DEBUG), optimizer_in_hooks=partial(torch.optim.SGD, momentum=momentum))
+        runner = Contender(EAGER, task, DEBUG)
+        return meters.with_run_peak(runner, lambda: meters.time_steps(runner, 2))[1]
+
+    assert run_peak(momentum=0.9) == run_peak(momentum=0) > 0
+
+
 def test_the_warm_up_counts_forwards_and_leaves_nothing_to_compile():
     task = accumulating(DEBUG)
     assert [performance.warmup_steps(each, DEBUG) for each in (two_heads(DEBUG), task)] == [12, 4]

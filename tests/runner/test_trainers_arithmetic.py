@@ -1,6 +1,5 @@
 """What the harness of training jobs makes of their steps, and of its flags. No process runs here."""
 
-import gc
 import itertools
 import math
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 
 from lazybwd.frontend import launcher
 from models import __main__ as command
-from models import report
+from models import peaks, report
 from models.rows import Row, read_csv, write_csv
 from models.settings import Settings
 from models.trainers import catalog, commands, memory, probe, results, steps, weights
@@ -33,7 +32,7 @@ def made_up(steady, compiles=None, count=12, shortcut_from=None):
 
 
 def run(made, peak=1e9, trained=1200):
-    return Run(made, Ending(peak, dict.fromkeys(probe.counts(), 1), ""), trained, None, None)
+    return Run(made, Ending(peak, peak + 2e9, dict.fromkeys(probe.counts(), 1), ""), trained, None, None)
 
 
 def lazybwd_steps(compiles, settled, count=12):
@@ -69,6 +68,7 @@ def test_a_start_leaves_out_the_evaluation_and_the_slower_steps_that_the_payback
     eager, stock, tested = usual_rows().values()
     assert [row.throughput for row in (eager, stock, tested)] == [25, 50, 100]
     assert (tested.step_speedup, tested.speedup, tested.peak_ratio, tested.steady_steps) == (2, 4, 0.5, 5)
+    assert (tested.run_peak_mem, tested.run_peak_ratio) == (3, 0.75)
     assert (stock.settle_latency, tested.settle_latency, tested.settle_ratio) == (60, 90, 1.5)
     assert (tested.break_even, tested.break_even_eager, stock.break_even_eager) == (32, 31, 30)
     assert (tested.warm_latency, tested.warm_ratio, tested.warm_kernels, tested.warm_settled_step) == (6, 1.2, 6, 2)
@@ -90,7 +90,7 @@ def test_the_window_begins_after_anybodys_last_compile(counter):
         ("stock", run(made_up(1, {12: 5})), "stock: still compiled in step 12"),
         ("stock", run(made_up(1)), "stock: compiled nothing"),
         ("stock", run(made_up(1, {1: 5}), trained=5), "stock: trained on 5"),
-        ("tested", Run(made_up(1, {1: 5}), Ending(0, {"regions": 0}, ""), 1200, None, None), "tested: no compile"),
+        ("tested", Run(made_up(1, {1: 5}), Ending(0, 0, {"regions": 0}, ""), 1200, None, None), "tested: no compile"),
     ],
 )
 def test_runs_that_cannot_be_compared_give_no_figures(role, other, reason):
@@ -123,36 +123,51 @@ def test_a_distance_is_a_share_of_eagers_update():
     assert weights.relative_distance(eager[:1], eager, first) is None
 
 
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_the_peak_has_gradients_and_held_outputs_but_no_weights_or_state(set_to_none):
-    weight, size = torch.nn.Parameter(torch.ones(1000)), 4000
-    optimiser, held = torch.optim.SGD([weight], momentum=0.9), []
-
-    def step():
+def probed_peaks(monkeypatch, set_to_none=True, spike_at=None):
+    """The steady peak and the run's, in units of the weight's size. One moment needs a hundred more."""
+    monkeypatch.setattr(probe, "counts", lambda: {"unique_graphs": 0})
+    monkeypatch.setattr(probe, "wait_until_idle", lambda: None)
+    weight, held = torch.nn.Parameter(torch.ones(1000)), []
+    optimiser = torch.optim.SGD([weight], momentum=0.9)
+    watcher = probe.Probe(mock.Mock(), Orders(6, "cpu", {}, False, None, None))
+    watcher.optimiser_built()
+    for step in range(1, 7):
         optimiser.zero_grad(set_to_none)
         if weight.grad is None:
             weight.grad = torch.zeros(1000)
         held[:] = [torch.empty(10_000)]
+        torch.empty(100_000 * (spike_at == step))
+        watcher.before_step(optimiser)
         optimiser.step()
-
-    step()
-    # After an earlier profile in this process, the allocator may report the release of a block that this one never saw.
-    held.clear()
-    optimiser.zero_grad(set_to_none)
-    peak = memory.CpuPeak(optimiser)
-    step()
-    step()
-    assert peak.stop() == pytest.approx(21 * size, abs=100)
+        watcher.after_step(optimiser)
+    torch.empty(100_000 * (spike_at == "the last evaluation"))
+    ending = watcher.ending()
+    return pytest.approx((ending.steady_peak / weight.nbytes, ending.run_peak / weight.nbytes), abs=0.03)
 
 
-def test_frozen_weights_and_optimiser_state_are_resident():
-    weight = torch.nn.Parameter(torch.ones(1000))
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_peak_has_gradients_and_held_outputs_but_no_weights_or_state(set_to_none, monkeypatch):
+    assert probed_peaks(monkeypatch, set_to_none) == (21, 21)
+
+
+@pytest.mark.parametrize("moment", [1, 4, "the last evaluation"])
+def test_the_runs_peak_has_every_step_and_what_follows_the_last(moment, monkeypatch):
+    assert probed_peaks(monkeypatch, spike_at=moment) == (21, 111)
+
+
+def test_on_a_gpu_frozen_weights_are_left_out_and_so_is_state_once_it_exists(monkeypatch):
+    weight, frozen = torch.nn.Parameter(torch.ones(1000)), torch.nn.Parameter(torch.ones(500), requires_grad=False)
     weight.grad, optimiser = torch.ones(1000), torch.optim.SGD([weight], momentum=0.9)
-    gc.collect()
-    before = memory.resident_bytes(optimiser)
-    frozen = torch.nn.Parameter(torch.ones(500), requires_grad=False)
+    assert any(each is frozen for each in memory.every_weight())
+    readings, storage_bytes = iter([16_000, 17_000, 18_000]), peaks.storage_bytes
+    monkeypatch.setattr(memory, "every_weight", lambda: [weight, frozen])
+    monkeypatch.setattr(peaks, "storage_bytes", lambda tensors, _: storage_bytes(tensors, "cpu"))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: next(readings))
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    meter = memory.JobPeaks("cuda")
+    meter.follow(optimiser)
     optimiser.step()
-    assert memory.resident_bytes(optimiser) - before == weight.nbytes + frozen.nbytes
+    assert (meter.lap(), meter.stop()) == (7000, 10_000)
 
 
 def test_a_turn_ends_only_when_the_threads_are_idle(monkeypatch):
@@ -175,6 +190,7 @@ def test_the_first_step_pays_for_a_compile_call_before_the_optimiser(monkeypatch
         watcher.timed_before_the_start(lambda: None)
         watcher.before_step(optimiser)
         watcher.after_step(optimiser)
+    watcher.ending()
     assert [call.args[0].seconds for call in pipe.send.call_args_list[1:]] == [3, 0]
 
 

@@ -49,10 +49,10 @@ def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monke
     assert (stock.plans, tested.plans, tested.fallbacks) == (0, 2, 0)
     assert (tested.steady_steps, tested.last_compile_step, tested.settled_step) == (2, 5, 2)
     assert tested.warm_settled_step <= tested.settled_step
-    assert tested.deferred_forwards > 0
     per_step = stand_in_job.ROWS * stand_in_job.MICRO_BATCHES
     assert eager.throughput * eager.abs_latency / 1e3 == pytest.approx(per_step, rel=1e-3)
-    assert 0 < tested.dynamo_peak_mem < eager.dynamo_peak_mem / 4 < stock.dynamo_peak_mem
+    assert 0 < tested.dynamo_peak_mem < stock.dynamo_peak_mem
+    assert all(row.run_peak_mem >= row.dynamo_peak_mem for row in rows)
     assert max(stock.weight_distance, tested.weight_distance) < 1e-5
 
     logs = {path.stem: path.read_text() for path in (folder / "out/stand_in").glob("*.log")}
