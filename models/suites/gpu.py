@@ -59,6 +59,7 @@ WORKLOADS = [
     _workload("gpu_head_lora", "huggingface", heads.lora, *_HEAD_LLAMAS),
     _workload("gpu_head_masked_lm", "huggingface", heads.masked_lm, BERT, Size(_SMALL_HEAD, 16, 64)),
     _workload("gpu_head_pretraining", "huggingface", heads.pretraining, *_HEAD_LLAMAS),
+    _workload("gpu_head_reading_logits", "huggingface", heads.reading_logits, *_HEAD_LLAMAS),
     _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),
     _workload("gpu_vit", "timm", partial(_classifier, "vit_base_patch16_224"), _IMAGENET, _SMALL_VIT),
     _workload("gpu_resnet", "timm", partial(_classifier, "resnet50"), _IMAGENET, (2, 64, timm_models.SMALL_RESNET)),

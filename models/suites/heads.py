@@ -1,4 +1,4 @@
-"""Language models whose head is a large share of the step. They are given `labels`, and only `.loss` is read."""
+"""Language models whose head is a large share of the step. They are given `labels`, and most read only `.loss`."""
 
 from dataclasses import replace
 from functools import partial
@@ -63,10 +63,24 @@ def pretraining(size: Size, settings: Settings) -> Task:
     return _task(model, [(ids, ids.clone())], settings)
 
 
+def _loss_after_accuracy(read: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+    """A loop would log the accuracy. Only the cost of computing it matters here."""
+    loss, logits = read
+    (logits.argmax(-1)[:, :-1] == batch.kwargs["labels"][:, 1:]).float().mean()
+    return loss
+
+
+def reading_logits(size: Size, settings: Settings) -> Task:
+    """The loop reads the logits at every step, before the backward."""
+    task = pretraining(size, settings)
+    return Task(task.model, task.batches, _loss_after_accuracy, lambda outputs: (outputs.loss, outputs.logits))
+
+
 _workload = partial(Workload, suite="huggingface", group="target")
 WORKLOADS = [
     _workload("head_instruction_tuning", build=partial(instruction_tuning, LLAMA)),
     _workload("head_lora", build=partial(lora, LLAMA)),
     _workload("head_masked_lm", build=partial(masked_lm, BERT)),
     _workload("head_pretraining", build=partial(pretraining, LLAMA)),
+    _workload("head_reading_logits", build=partial(reading_logits, LLAMA)),
 ]

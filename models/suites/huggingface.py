@@ -49,6 +49,8 @@ SMALL_LLAMA = Size(llama(1, 48, 3, 96, 200), 2, 16)
 WIDE_LLAMA = Size(encoder(3, 768, 12, 3072, vocab_size=2048, tie_word_embeddings=False), 1, 128)
 """Its gradients outweigh its activations, as a large model's do on a small micro-batch."""
 SMALL_WIDE_LLAMA = Size(encoder(2, 48, 3, 192, vocab_size=200, tie_word_embeddings=False), 1, 16)
+TINY_LLAMA = Size(encoder(2, 32, 2, 64, vocab_size=128), 2, 16)
+"""Its arithmetic costs next to nothing, so only the host's work counts."""
 MICRO_BATCHES = 4
 CLIP = Size(encoder(4, 768, 12, 3072, image_size=224, patch_size=16), 2, weights="openai/clip-vit-base-patch16")
 SMALL_CLIP = Size(encoder(2, 32, 2, 64, image_size=32, patch_size=8), 2)
@@ -111,6 +113,10 @@ def distillation(size: Size, settings: Settings) -> Task:
 def labels(size: Size, settings: Settings) -> Task:
     model = size.create("LlamaForCausalLM", settings)
     return with_labels(model, [size.tokens(model, settings)])
+
+
+def overhead(size: Size, settings: Settings) -> Task:
+    return replace(labels(size, settings), by_hand=False, unread_outputs=True)
 
 
 def accumulation(size: Size, settings: Settings) -> Task:
@@ -199,6 +205,7 @@ WORKLOADS = [
     _workload("bert_classification", group="control", build=partial(text_classification, BERT)),
     _workload("llama_lora_padded", group="control", build=partial(lora_padded, MEDIUM_LLAMA)),
     _workload("llama_blocks", group="control", build=partial(block_by_block, MEDIUM_LLAMA)),
+    _workload("tiny_llama_labels", group="overhead", build=partial(overhead, TINY_LLAMA)),
     *(_workload(f"small_{name}", group="accuracy", build=partial(small, name)) for name in SMALL_CONFIGS),
     _workload("small_llama", group="accuracy", build=partial(labels, SMALL_LLAMA)),
     _workload("small_llama_hidden_states", group="accuracy", build=partial(embeddings, SMALL_LLAMA)),

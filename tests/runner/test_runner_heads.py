@@ -111,6 +111,15 @@ def test_the_workloads_have_their_stated_sizes_and_contenders(name, classes, sha
     assert task.unread_outputs
 
 
+def test_the_loop_that_reads_logits_takes_their_argmax_and_has_pretrainings_gradients():
+    task = small(heads.reading_logits)
+    with torch.profiler.profile() as profiler:
+        got = results(EAGER, task)
+    assert "aten::argmax" in {event.name for event in profiler.events()}
+    torch.testing.assert_close(got, results(EAGER, small(heads.pretraining)))
+    assert roles(task) == ["eager", "tested", "stock"]
+
+
 @pytest.mark.parametrize("workload", head_families.WORKLOADS, ids=lambda workload: workload.name)
 def test_each_family_has_a_head_that_is_just_large_enough(workload):
     task = workload.prepare(DEBUG)
