@@ -94,7 +94,10 @@ class _Recorder:
 
 
 def _reads_outputs(task: Task, step: int, steps: int) -> list[bool]:
-    """Outputs that were always read would never be deferred, so only the first two and last two forwards read them."""
+    """Only the first two and last two forwards read the outputs that the loss ignores.
+
+    Logits that are read three times in a row stop being lazy. This way lazy ones are both read and left unread.
+    """
     if not (task.by_hand or task.unread_outputs):
         return [True] * task.micro_batches
     first, total = step * task.micro_batches, steps * task.micro_batches

@@ -97,6 +97,7 @@ class Row:
     weight_distance: float | None = None
     """Of the last weights from eager's, as a share of eager's whole update."""
     deferred_forwards: int | None = None
+    """Forwards that returned lazy logits."""
     kernels: int | None = None
     """The binaries that a C++ compiler or Triton built."""
     warm_latency: float | None = None
@@ -106,6 +107,7 @@ class Row:
     warm_ratio_high: float | None = None
     warm_kernels: int | None = None
     warm_settled_step: int | None = None
+    """Only stored files have it. A warm start settles at `settled_step`."""
 
     machine: str = ""
     """Where it ran, in the results of `make gpu-check`, which may come from several."""

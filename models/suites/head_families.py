@@ -33,7 +33,7 @@ class Shape:
 
     @classmethod
     def of(cls, settings: Settings) -> "Shape":
-        """The logits are 2 MiB of float32 on a CPU. A GPU needs 64 MiB, and a matmul that is worth deferring."""
+        """The logits are 2 MiB of float32 on a CPU. A GPU needs 64 MiB, and a matmul that is worth leaving out."""
         width, classes, batch = (32, 512, 16) if settings.device == "cpu" else (256, 8192, 64)
         return cls(width, classes, settings.batch_size or batch)
 

@@ -39,12 +39,11 @@ def _write_steps(runs: Mapping[str, Run | WarmRun], path: Path) -> None:
 
 
 def _warm_starts(contest: Contest, steps: int) -> list[dict[str, WarmRun]]:
-    """The first round takes as many steps as the cold start needed. It shows how many the others need."""
+    """`steps` reach the last that compiled in the cold start, which is also the last that loads in a warm one."""
     rounds = []
     for index in range(max(1, contest.settings.compile_rounds)):
         rounds.append(warm := contest.run_again((TESTED, STOCK) if index % 2 else (STOCK, TESTED), steps))
         _write_steps(warm, contest.logs / f"steps-warm-{index + 1}.json")
-        steps = max(last_moved(run.steps) for run in warm.values())
     return rounds
 
 
@@ -67,8 +66,7 @@ def measure(job: Job, settings: Settings, logs: Path, own_caches: bool = True) -
             made = results.rows(runs, window, blank, settings)
             if own_caches:
                 needed = max(last_moved(runs[STOCK].steps), last_moved(runs[TESTED].steps))
-                warm = _warm_starts(contest, max(needed, made[TESTED].settled_step or 0))
-                results.add_warm_start(made, warm, runs, window)
+                results.add_warm_start(made, _warm_starts(contest, needed), runs, window)
     except isolate.ProcessFailed as failure:
         tqdm.write(failure.tail(job.name), file=sys.stderr)
         made[TESTED] = replace(made[TESTED], status=failure.status, reason=failure.reason)

@@ -12,7 +12,7 @@ from models.rows import Row
 from models.settings import Settings
 from models.trainers.contest import Run, WarmRun
 from models.trainers.messages import Step
-from models.trainers.steps import break_even, first_settled, last_moved, seconds, settle_seconds
+from models.trainers.steps import break_even, first_settled, last_moved, seconds, settle_seconds, steps_at_stocks_speed
 
 FEWEST_SAMPLES = 3
 _COUNTS = ("unique_graphs", "graph_breaks", "fallbacks", "plans", "variants", "replays", "copies", "chunked_forwards")
@@ -43,10 +43,10 @@ def _positive(time: float) -> float | None:
 
 
 def _start_seconds(steps: Sequence[Step], role: str, runs: dict[str, Run], window: slice) -> float:
-    """What compiling or loading adds. Before its plan settles lazybwd runs at stock's speed, which is neither."""
+    """What compiling or loading adds. Steps that lazybwd still takes at stock's speed are neither."""
     own, stocks = (statistics.median(seconds(runs[each].steps[window])) for each in (role, STOCK))
-    unsettled = (first_settled(steps, runs[role].steps[window]) or 1) - 1
-    return settle_seconds(steps, own, runs[EAGER].steps, window) - min(unsettled, last_moved(steps)) * (stocks - own)
+    slow = steps_at_stocks_speed(steps, runs[role].steps[window])
+    return settle_seconds(steps, own, runs[EAGER].steps, window) - min(slow, last_moved(steps)) * (stocks - own)
 
 
 def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) -> dict[str, Row]:
@@ -94,4 +94,3 @@ def add_warm_start(
         row.warm_kernels = sum(warm[role].kernels or 0 for warm in rounds)
         if min(*samples, *times[STOCK]) > 0:
             row.warm_ratio_low, row.warm_ratio, row.warm_ratio_high = paired_ratio(samples, times[STOCK])
-    made[TESTED].warm_settled_step = first_settled(rounds[0][TESTED].steps, runs[TESTED].steps[window])

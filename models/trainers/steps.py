@@ -46,8 +46,15 @@ def break_even(extra_seconds: float, baseline_step: float, speedups: tuple[float
     return max(settled, math.ceil(extra_seconds / (baseline_step - baseline_step / median)))
 
 
+def steps_at_stocks_speed(steps: Sequence[Step], steady: Sequence[Step]) -> int:
+    """How many come before lazybwd's gain: that of lazy logits or chunks if `steady` steps have it, or of its plan."""
+    if last_moved(steady, SHORTCUTS):
+        return next((index for index, step in enumerate(steps) if last_moved([step], SHORTCUTS)), 0)
+    return max(0, last_moved(steps, ["plans"]) - 1)
+
+
 def first_settled(steps: Sequence[Step], steady: Sequence[Step]) -> int | None:
-    """The first step that ran the settled plan: no plan comes later, and it defers and chunks if `steady` steps do."""
+    """The first step that ran the settled plan: no plan comes later, and it takes the shortcuts of `steady` steps."""
     wanted = [name for name in SHORTCUTS if last_moved(steady, [name])]
     numbers = range(max(1, last_moved(steps, ["plans"])), len(steps) + 1)
     return next((number for number in numbers if all(map(steps[number - 1].counts.get, wanted))), None)

@@ -31,7 +31,7 @@ def _against(baseline: str, cell: Callable[[Row], str]) -> Callable[[Row], str]:
 def _notes(row: Row) -> str:
     if row.contender != "tested":
         return f"graph breaks: {row.graph_breaks}" if row.graph_breaks else ""
-    counts = {"chunked forwards": row.chunked_forwards, "deferred forwards": row.deferred_forwards}
+    counts = {"chunked forwards": row.chunked_forwards, "forwards with lazy logits": row.deferred_forwards}
     return "; ".join(filter(None, [notes(row), *(f"{name}: {count}" for name, count in counts.items() if count)]))
 
 
@@ -43,7 +43,6 @@ def _warm_start(row: Row) -> str:
     ratio = None if row.contender == "stock" or row.warm_ratio_low is None else row.warm_ratio
     words = [compile_time(row.warm_latency, ratio, row.warm_ratio_low, row.warm_ratio_high)]
     words += [] if row.warm_kernels is None else [f"kernels: {row.warm_kernels}"]
-    words += [f"settled at step {row.warm_settled_step}"] if row.warm_settled_step else []
     return ", ".join(filter(None, words))
 
 

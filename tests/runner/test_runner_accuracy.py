@@ -61,7 +61,7 @@ def test_an_error_well_beyond_eagers_fails():
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2, 4])
-def test_unread_outputs_are_deferred_and_then_compared(micro_batches):
+def test_lazy_logits_are_both_left_unread_and_compared(micro_batches):
     settings = Settings("lazybwd_eager")
     batches = [Batch((torch.randn(1024, 32),), target=torch.randn(1024, 4)) for _ in range(micro_batches)]
     task = Task(WideSecondHead(), batches, regression, lambda outputs: outputs[0])

@@ -71,7 +71,7 @@ def test_a_start_leaves_out_the_evaluation_and_the_slower_steps_that_the_payback
     assert (tested.run_peak_mem, tested.run_peak_ratio) == (3, 0.75)
     assert (stock.settle_latency, tested.settle_latency, tested.settle_ratio) == (60, 90, 1.5)
     assert (tested.break_even, tested.break_even_eager, stock.break_even_eager) == (32, 31, 30)
-    assert (tested.warm_latency, tested.warm_ratio, tested.warm_kernels, tested.warm_settled_step) == (6, 1.2, 6, 2)
+    assert (tested.warm_latency, tested.warm_ratio, tested.warm_kernels) == (6, 1.2, 6)
     assert (tested.warm_ratio_low, tested.warm_ratio_high) == pytest.approx((1.1, 1.6))
 
 
@@ -115,6 +115,11 @@ def test_the_settled_plan_is_the_last_and_chunks_if_steady_steps_do():
     assert steps.first_settled(made_up(1, {1: 9, 4: 9}, shortcut_from=1), chunking) == 4
     assert steps.first_settled(made_up(1, {1: 9}), chunking) is None
     assert steps.first_settled(made_up(1, {1: 9}), plain) == 1
+
+
+def test_a_head_by_chunks_is_faster_than_stock_before_a_later_plan():
+    chunking, plain = made_up(1, {1: 9, 4: 9}, shortcut_from=1), made_up(1, {1: 9, 4: 9})
+    assert [steps.steps_at_stocks_speed(each, each[5:]) for each in (chunking, plain)] == [0, 3]
 
 
 def test_a_distance_is_a_share_of_eagers_update():

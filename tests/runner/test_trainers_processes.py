@@ -48,7 +48,6 @@ def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monke
     assert [row.backend for row in rows] == ["", "aot_eager", "lazybwd_eager"]
     assert (stock.plans, tested.plans, tested.fallbacks) == (0, 2, 0)
     assert (tested.steady_steps, tested.last_compile_step, tested.settled_step) == (2, 5, 2)
-    assert tested.warm_settled_step <= tested.settled_step
     per_step = stand_in_job.ROWS * stand_in_job.MICRO_BATCHES
     assert eager.throughput * eager.abs_latency / 1e3 == pytest.approx(per_step, rel=1e-3)
     assert 0 < tested.dynamo_peak_mem < stock.dynamo_peak_mem
