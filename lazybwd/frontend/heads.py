@@ -96,10 +96,7 @@ def _lazy_logits(module: GraphModule, heads: Sequence[Head], record: RegionRecor
         try:
             finding.check_can_be_lazy(logits, module, heads)
             operands_of(module, [*found, logits])
-            *rows, classes = map(expression, example(logits.linear.node).shape)
-            is_static = all(isinstance(size, int) for size in (*rows, classes))
-            if is_static and (why := layer.why_not(logits.linear, Room.of(logits, module), math.prod(rows), classes)):
-                raise OtherForm(why)
+            _check_they_may_fit(logits, module)
             lazy_tensor.prepare()
             found.append(logits)
         except OtherForm as reason:
@@ -107,6 +104,15 @@ def _lazy_logits(module: GraphModule, heads: Sequence[Head], record: RegionRecor
             if logits.head:
                 record.note_not_chunked(f"its logits are returned, and {reason}", logits.head.name)
     return found
+
+
+def _check_they_may_fit(logits: Logits, module: GraphModule) -> None:
+    """A split gains nothing if its logits will always be plain, unless it spares a loss's backward its ignored rows."""
+    *rows, classes = map(expression, example(logits.linear.node).shape)
+    if any(not isinstance(size, int) for size in (*rows, classes)) or (logits.head and logits.head.is_differentiable):
+        return
+    if why := layer.why_not(logits.linear, Room.of(logits, module), math.prod(rows), classes):
+        raise OtherForm(why)
 
 
 def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequence[Any]) -> bool:

@@ -19,7 +19,7 @@ from lazybwd.core.costs import HeadCost
 from lazybwd.core.records import RegionRecord
 from lazybwd.logits.finding import Logits
 from lazybwd.logits.habit import Habit
-from lazybwd.logits.recipe import Listener, Original, Pending, Recipe
+from lazybwd.logits.recipe import Listener, Original, Pending, Recipe, copy_of
 from lazybwd.logits.room import Room
 from lazybwd.logits.tail import Values
 from lazybwd.loss_head.layers import Linear
@@ -73,7 +73,7 @@ class Layer:
         assert hidden is not None and weight is not None
         recipe = Recipe(
             hidden.clone() if self.exposed.hidden else hidden,
-            weight.clone() if self.exposed.weight else weight,
+            copy_of(weight) if self.exposed.weight else weight,
             None if bias is None else bias.clone(),
             Original.of(weight) if self.exposed.weight else None,
         )

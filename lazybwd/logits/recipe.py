@@ -1,5 +1,7 @@
 """What lazy logits are computed from. They own all of it, so no write can reach it and a read is never refused."""
 
+import ctypes
+import mmap
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,6 +12,18 @@ from torch import Tensor
 
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.eager.lazy_tensor import Step
+
+_ALWAYS_FRESH = 32 * 1024 * 1024
+"""glibc asks the kernel anew for every block of this size."""
+
+
+def copy_of(weight: Tensor) -> Tensor:
+    """On Linux it asks for huge pages, as NumPy does. Faulting small ones in takes four times as long as the copy."""
+    copy = torch.empty_like(weight)
+    if copy.is_cpu and copy.nbytes >= _ALWAYS_FRESH and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.c_void_p(copy.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(copy.nbytes), mmap.MADV_HUGEPAGE)
+    return copy.copy_(weight)
 
 
 class Original(NamedTuple):

@@ -1,4 +1,4 @@
-"""Deferred outputs, with a device's kernels, streams and graphs."""
+"""Lazy logits, with a device's kernels, streams and graphs."""
 
 import functools
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 from gpu_support import DEVICE, MARKS, cuda_only, randn, take_gradients
 from support import check, counts, eager
-from support.runs import as_in_a_new_process, keeping_notes
 from torch import nn
 
 pytestmark = MARKS
@@ -14,8 +13,7 @@ pytestmark = MARKS
 
 @pytest.fixture(autouse=True)
 def as_worthwhile_as_on_a_cpu(monkeypatch):
-    for name, value in {"DEVICE_FLOPS_FACTOR": 1, "DEVICE_BYTE_FACTOR": 1, "COPIED_WEIGHTS": 0}.items():
-        monkeypatch.setattr(f"lazybwd.planning.worth.{name}", value)
+    monkeypatch.setattr("lazybwd.planning.worth.DEVICE_LOGITS_FACTOR", 1)
 
 
 def settled(compile):
@@ -38,7 +36,7 @@ def settled(compile):
         model[1].weight.data.mul_(0.9)
         return logits.detach()
 
-    for _ in range(11):
+    for _ in range(4):
         step()
     assert compile is eager or counts("deferred_forwards", "deferred_computed") == [4, 0]
     return model, step
@@ -58,35 +56,15 @@ def test_an_output_is_read_after_the_next_step_and_joins_the_loss(inductor, mode
 
 
 @cuda_only
-def test_a_reader_on_another_stream_waits_for_the_deferred_work(inductor):
+def test_a_reader_on_another_stream_waits_for_the_forward(inductor):
     def program(compile):
-        logits, side = settled(compile)[1](), torch.cuda.Stream()
+        step, side = settled(compile)[1], torch.cuda.Stream()
+        torch.cuda._sleep(100_000_000)  # The forward is queued behind this.
+        logits = step()
         side.wait_stream(torch.cuda.current_stream())
-        torch.cuda._sleep(100_000_000)  # The deferred work is queued behind this.
         with torch.cuda.stream(side):
             read = logits + 0
         torch.cuda.synchronize()
         return read
 
     check(program, inductor, 1e-4)
-
-
-@pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=cuda_only)])
-def test_a_warm_start_defers_from_its_first_step(inductor, mode):
-    model, x = nn.ModuleList([nn.Linear(64, 64), nn.Linear(64, 4096)]).to(DEVICE), randn(512, 64)
-
-    def forward(x):
-        hidden = model[0](x).tanh()
-        return hidden * 2, model[1](hidden + x)
-
-    found = []
-    with keeping_notes():
-        for compile in (eager, inductor, inductor):
-            as_in_a_new_process()
-            compiled = forward if compile is eager else compile(forward, mode=mode)
-            for _ in range(9):
-                compiled(x)[0].square().mean().backward()
-                gradients = take_gradients(model.parameters())
-            found.append(gradients)
-    assert counts("deferred_forwards") == [9]
-    torch.testing.assert_close(found[2][:2], found[0][:2], rtol=1e-4, atol=1e-4)

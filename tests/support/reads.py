@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import torch
+from torch.utils.dlpack import to_dlpack
 
 
 def _through_a_file(tensor):
@@ -37,6 +38,16 @@ def _from_its_storage(tensor):
     return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def _as_anothers_data(tensor):
+    other = tensor.new_zeros(1)
+    other.data = tensor
+    return other + 0
+
+
+class _Subclass(torch.Tensor):
+    pass
+
+
 def _doubled(tensor):
     return tensor * 2
 
@@ -55,6 +66,8 @@ READS = {
     "list_argument": lambda t: torch.stack([t, t]),
     "clone": lambda t: t.clone().clone() + 0,
     "data": lambda t: t.data + 0,
+    "anothers_data": _as_anothers_data,
+    "subclass": lambda t: t.as_subclass(_Subclass).as_subclass(torch.Tensor),
     "constructor": lambda t: torch.as_tensor(t, dtype=torch.complex128).real,
     "parameter": lambda t: torch.nn.Parameter(t) + 0,
     "numpy": lambda t: torch.tensor(_for_numpy(t).detach().numpy()),
@@ -62,8 +75,9 @@ READS = {
     "array": lambda t: torch.tensor(numpy.asarray(_for_numpy(t).detach())),
     "tolist": lambda t: torch.tensor(t.tolist(), dtype=t.dtype),
     "storage": _from_its_storage,
+    "shared": lambda t: t.detach().clone().share_memory_() + 0,
     "dlpack": lambda t: torch.from_dlpack(t.detach()),
-    "legacy_dlpack": lambda t: torch.from_dlpack(torch.utils.dlpack.to_dlpack(t.detach())),
+    "legacy_dlpack": lambda t: torch.from_dlpack(to_dlpack(t.detach())),
     "pickle": lambda t: pickle.loads(pickle.dumps(t)),
     "file": _through_a_file,
     "copy": copy.copy,

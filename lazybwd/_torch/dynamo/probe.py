@@ -72,7 +72,7 @@ def is_simple(node: Node) -> bool:
     name = pytorch_name(node)
     if not name or example(node) is None or isinstance(node.target, torch._ops.HigherOrderOperator):
         return False
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
     is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
     return not (is_random or "dropout" in name or name == "gumbel_softmax")  # Some are written in Python.

@@ -1,8 +1,9 @@
 """Calls back just before native code takes a tensor's address, which it may do without any operator.
 
-Every accessor of the address, typed or not and constant or not, first asks the virtual `has_storage`. So a tensor that
-waits for its values points to a copy of its C++ class's method table, in which that one entry is ours. No other tensor
-is affected. The storage's own callback, `set_materializer`, is not in torch 2.11 and misses typed and constant access.
+Every accessor of the address, typed or not and constant or not, first calls the virtual `has_storage` or `storage`. So
+a tensor that waits for its values points to a copy of its C++ class's method table, in which those two entries are
+ours. No other tensor is affected. The storage's own `set_materializer` is not in torch 2.11, and misses typed and
+constant access.
 
 Private APIs:
 - `Tensor._cdata`, and the exported symbols of `c10::TensorImpl`, laid out as the Itanium C++ ABI says.
@@ -11,33 +12,48 @@ Private APIs:
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch._dynamo
 
 _TABLE, _HAS_STORAGE = "_ZTVN3c1010TensorImplE", "_ZNK3c1010TensorImpl11has_storageEv"
 _HEADER, _ENTRIES = 2, 96
 """A table begins with an offset and a type, and an object points past those. This one has about 45 entries."""
 _FRAMES = 24
+_GIVES_A_BOOL = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
+_GIVES_AN_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
 
 class AddressTrap:
-    """Raises OSError or AttributeError on a platform where PyTorch is not laid out like this."""
+    """Constructing it raises an error on a platform where PyTorch is not laid out like this."""
 
     def __init__(self, on_access: Callable[[int], bool]) -> None:
         """`on_access` is given a tensor's `key`. If it returns False, PyTorch raises an error in the caller."""
-        library = ctypes.CDLL(torch._C.__file__)
-        table, entry = (ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in (_TABLE, _HAS_STORAGE))
-        entries = list((ctypes.c_void_p * _ENTRIES).from_address(table or 0))
-        callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda key: _is_the_profiler() or on_access(key))
-        entries[entries.index(entry)] = ctypes.cast(callback, ctypes.c_void_p).value
-        copy = (ctypes.c_void_p * _ENTRIES)(*entries)
-        for each in (copy, callback):  # A tensor may be destroyed after this module, and finds its destructor there.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
-        header = _HEADER * ctypes.sizeof(ctypes.c_void_p)
-        self._pytorchs, self._ours = (table or 0) + header, ctypes.addressof(copy) + header
-        sample = torch.empty(0, device="cpu")
-        if _table_of(sample).value != self._pytorchs:
+        library, sample = ctypes.CDLL(torch._C.__file__), torch.empty(0, device="cpu")
+        table, header = _address(library[_TABLE]), _HEADER * ctypes.sizeof(ctypes.c_void_p)
+        if _table_of(sample).value != table + header:
             raise OSError("a tensor does not begin with its method table")
+        copy = (ctypes.c_void_p * _ENTRIES)(*(ctypes.c_void_p * _ENTRIES).from_address(table))
+        first = list(copy).index(_address(library[_HAS_STORAGE]))
+        storage = _GIVES_AN_ADDRESS(copy[first + 1])  # It is declared next, and has no symbol.
+        if ctypes.c_void_p.from_address(storage(key(sample))).value != sample.untyped_storage()._cdata:
+            raise OSError("a tensor's method table is in another order")
+
+        @torch._dynamo.disable
+        def has_storage(tensor: int) -> bool:
+            return _is_the_profiler() or on_access(tensor)
+
+        @torch._dynamo.disable
+        def get_storage(tensor: int) -> int:
+            has_storage(tensor)
+            return storage(tensor)
+
+        callbacks = _GIVES_A_BOOL(has_storage), _GIVES_AN_ADDRESS(get_storage)
+        copy[first], copy[first + 1] = map(_address, callbacks)
+        # A tensor may be destroyed after this module, and finds its destructor there.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((copy, callbacks)))
+        self._pytorchs, self._ours = table + header, ctypes.addressof(copy) + header
 
     def set(self, tensor: torch.Tensor) -> None:
         _table_of(tensor).value = self._ours
@@ -48,6 +64,10 @@ class AddressTrap:
 
 def key(tensor: torch.Tensor) -> int:
     return tensor._cdata
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _table_of(tensor: torch.Tensor) -> ctypes.c_void_p:

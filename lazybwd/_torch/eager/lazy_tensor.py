@@ -2,9 +2,10 @@
 
 Private APIs:
 - `__torch_dispatch__`, `_make_wrapper_subclass`: a tensor without memory, whose operators come to us.
+- `_higher_order_ops`, `py_impl`, `sys._getframe`, `skip_code`: a rule for this class in each operator with subgraphs.
 - `CompileContext`: a compiler looks at its storage only to describe it.
 - `_has_compatible_shallow_copy_type`: the one operator that `other.data = lazy` calls before it takes the storage.
-- `_set_throw_on_mutable_data_ptr`: native code that goes to the storage itself gets an error, not a null pointer.
+- `_set_throw_on_mutable_data_ptr`: if a read fails, native code gets an error and not a null pointer.
 - `_functionalize_unsafe_set`, `_ExcludeDispatchKeyGuard`: give it its memory without autograd noticing.
 """
 
@@ -12,6 +13,7 @@ import contextlib
 import copy
 import functools
 import logging
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ from typing import Any, Protocol
 import torch
 import torch._dynamo
 from torch._C import DispatchKey, DispatchKeySet
+from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
 from torch.utils._pytree import tree_map, tree_map_only
 
@@ -61,11 +64,16 @@ class Source(Protocol):
 class _OnlyOnInstances:
     """The dispatcher looks for `__torch_dispatch__` on the tensor, and the compilers look on its class.
 
-    So they compile for a plain tensor, which it is as soon as their kernels take its address.
+    So they compile for a plain tensor, which it is as soon as their kernels take its address. Only the dispatcher of
+    operators with subgraphs looks on the class too.
     """
 
     def __get__(self, tensor: Any, _: Any = None) -> Any:
-        return torch.Tensor.__torch_dispatch__ if tensor is None else _dispatch
+        is_a_dispatcher = tensor is not None or sys._getframe(1).f_globals is vars(torch._ops)
+        return _dispatch if is_a_dispatcher else torch.Tensor.__torch_dispatch__
+
+
+skip_code(_OnlyOnInstances.__get__.__code__)
 
 
 class _Hollow(torch.Tensor):
@@ -113,17 +121,13 @@ class LazyTensor(torch.Tensor):
     def as_subclass(self, cls: Any) -> Any:
         return with_history(self).as_subclass(cls)
 
-    @torch._dynamo.disable
-    def untyped_storage(self) -> torch.UntypedStorage:
-        if source := self._source:
-            source.on_traced() if CompileContext.try_get() else _values(self)
-        return _storage(self)
-
     @property  # type: ignore[override]
+    @torch._dynamo.disable
     def data(self) -> torch.Tensor:
         return super().data
 
     @data.setter
+    @torch._dynamo.disable
     def data(self, other: torch.Tensor) -> None:
         other = _values(other) if type(other) is LazyTensor else other
         torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
@@ -132,7 +136,7 @@ class LazyTensor(torch.Tensor):
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """An operator that takes a lazy tensor first gives a lazy one. Its other tensors must be small: they are copied."""
+    """An operator that takes one lazy tensor gives a lazy one. Its other tensors must be small: they are copied."""
     _thread.is_recording = True
     try:
         yield
@@ -142,15 +146,14 @@ def recording() -> Iterator[None]:
 
 @torch._dynamo.disable
 def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    kwargs, first = kwargs or {}, args[0] if args and type(args[0]) is LazyTensor else None
-    if first is not None:
-        if operator is aten.detach.default:
-            return _detached(first)
-        if operator.overloadpacket in _TAKE_ONLY_METADATA:
-            return operator(_meta(first), *args[1:], **kwargs | {"device": kwargs.get("device") or first.device})
-        is_recorded = getattr(_thread, "is_recording", False) or _is_a_copy(operator, first, **kwargs)
-        if is_recorded and (recorded := _recorded(operator, first, args[1:], kwargs)) is not None:
-            return recorded
+    kwargs, place = kwargs or {}, next((i for i, each in enumerate(args) if type(each) is LazyTensor), None)
+    if operator is aten.detach.default:
+        return _detached(args[0])
+    if place == 0 and operator.overloadpacket in _TAKE_ONLY_METADATA:
+        return operator(_meta(args[0]), *args[1:], **kwargs | {"device": kwargs.get("device") or args[0].device})
+    is_recorded = getattr(_thread, "is_recording", False) or _is_a_copy(operator, args, kwargs)
+    if place is not None and is_recorded and (recorded := _recorded(operator, args, kwargs, place)) is not None:
+        return recorded
     given: dict[int, LazyTensor] = {}
 
     def unwrap(lazy: LazyTensor) -> torch.Tensor:
@@ -166,26 +169,29 @@ def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
     return tree_map(lambda value: given.get(id(value), value), result)
 
 
-def _is_a_copy(operator: Any, lazy: LazyTensor, /, **options: Any) -> bool:
+def _is_a_copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
     if operator not in (aten.clone.default, aten._to_copy.default):
         return False
+    lazy, options = args[0], dict(kwargs)
     same = {"memory_format": torch.preserve_format, "device": lazy.device, "layout": lazy.layout}
     is_float = (options.pop("dtype", None) or lazy.dtype).is_floating_point
     return is_float and all(value in (None, False, same.get(name)) for name, value in options.items())
 
 
-def _recorded(operator: Any, lazy: LazyTensor, args: Any, kwargs: dict[str, Any]) -> LazyTensor | None:
-    if (source := lazy._source) is None:
+def _recorded(operator: Any, args: Any, kwargs: dict[str, Any], place: int) -> LazyTensor | None:
+    """`place` is that of the lazy argument."""
+    lazy, in_place = args[place], operator._schema.is_mutable
+    if (source := lazy._source) is None or (in_place and place):
         return None
     before, kwargs = _spec(lazy), {name: value for name, value in kwargs.items() if name != "device"}
-    after = _spec(operator(_meta(lazy), *tree_map_only(torch.Tensor, _meta, args), **kwargs), lazy.device)
+    after = _spec(operator(*tree_map_only(torch.Tensor, _meta, args), **kwargs), lazy.device)
     if operator.is_view or operator is aten._unsafe_view.default:
         return LazyTensor.of(source, after) if after.dtype == before.dtype else None
-    copies, in_place = tree_map_only(torch.Tensor, torch.clone, args), operator._schema.is_mutable
+    left, right = tree_map_only(torch.Tensor, torch.clone, (args[:place], args[place + 1 :]))
 
     def step(values: torch.Tensor) -> torch.Tensor:
-        result = operator(values.as_strided(before.size, before.stride, before.offset), *copies, **kwargs)
+        result = operator(*left, values.as_strided(before.size, before.stride, before.offset), *right, **kwargs)
         return values if in_place else restrided(result, after.stride)
 
     if (following := source.then(step, in_place=in_place)) is None:
@@ -203,9 +209,20 @@ def _on_a_plain_twin(name: str) -> Callable[..., Any]:
     return functools.wraps(getattr(torch.Tensor, name))(method)
 
 
-# These refuse a tensor that has a `__torch_dispatch__`, or go to its storage.
-for _name in ("numpy", "tolist", "__dlpack__", "__format__", "apply_", "map_", "map2_", "share_memory_", "is_shared"):
+# These refuse a tensor that has a `__torch_dispatch__`.
+for _name in ("numpy", "tolist", "__dlpack__", "__format__", "apply_", "map_", "map2_"):
     setattr(LazyTensor, _name, _on_a_plain_twin(_name))
+
+
+def _on_values(operator: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: operator(
+        *tree_map_only(LazyTensor, _values, args), **tree_map_only(LazyTensor, _values, kwargs)
+    )
+
+
+# An operator with subgraphs, such as `cond`, refuses a subclass for which it has no rule.
+for _operator in torch._ops._higher_order_ops.values():
+    _operator.py_impl(LazyTensor)(_on_values(_operator))
 
 
 @functools.cache
@@ -227,11 +244,10 @@ def prepare() -> addresses.AddressTrap:
 _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
-@torch._dynamo.disable
 def _on_access(key: int) -> bool:
     try:
-        if not CompileContext.try_get():
-            _values(_unread[key])
+        if source := (lazy := _unread[key])._source:
+            source.on_traced() if CompileContext.try_get() else _values(lazy)
     except BaseException:  # It cannot pass through the caller, which raises an error of its own.
         logging.getLogger("lazybwd").exception("Native code asked for lazy logits, and computing them failed.")
         return False
@@ -259,10 +275,6 @@ def plain(value: Any) -> Any:
     return with_history(value) if type(value) is LazyTensor else value
 
 
-def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return torch.Tensor.untyped_storage(tensor)
-
-
 def _take(lazy: LazyTensor, values: torch.Tensor) -> None:
     """Each wrapper has an alias of its own, whose layout an operator may change."""
     prepare().release(lazy)
@@ -276,7 +288,7 @@ def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
     torch._functionalize_unsafe_set(lazy, values)
     if _spec(lazy) != _spec(values):
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNEL):
-            torch.Tensor.set_(lazy, _storage(values), values.storage_offset(), values.shape, values.stride())  # type: ignore[call-overload]
+            torch.Tensor.set_(lazy, values.untyped_storage(), values.storage_offset(), values.shape, values.stride())  # type: ignore[call-overload]
 
 
 def _twin(lazy: LazyTensor) -> torch.Tensor:
@@ -294,7 +306,8 @@ def _spec(tensor: torch.Tensor, device: torch.device | None = None) -> TensorSpe
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
-    memory = torch.empty(_storage(tensor).nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    end = tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    memory = torch.empty(max(0, int(end)), dtype=tensor.dtype, device="meta")
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
