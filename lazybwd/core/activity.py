@@ -32,6 +32,8 @@ class Kind(enum.Enum):
     """The `HeadCost` of logits that were computed whole, in the forward or for a reader."""
     HEAD_BACKWARD = enum.auto()
     """The `HeadCost` of logits that got a tangent."""
+    LONG_WAY = enum.auto()
+    """The `HeadCost` of a loss whose backward went through the whole logits, and not by chunks."""
     CHUNKS = enum.auto()
     """The FLOPs of one call of a head, the bytes of logits that it wrote, and the most that it held."""
     BACKWARD = enum.auto()

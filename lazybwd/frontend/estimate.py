@@ -172,6 +172,8 @@ class _Tally:
             elif kind is Kind.HEAD_BACKWARD:  # Stock has it in the backward of a region that has a plan.
                 for bill in [self.ours] if self._first else [self.ours, self.stock]:
                     _bill_heads_backward(bill, *facts, _measure(forward.bindings))
+            elif kind is Kind.LONG_WAY:
+                self._bill_long_way(*facts, _measure(forward.bindings))
             elif kind is Kind.CHUNKS:
                 forward.on_chunks()
                 self.ours.add(flops=facts[0], moved=2 * facts[1])
@@ -222,6 +224,11 @@ class _Tally:
     def _bill_logits(self, head: HeadCost, measure: Measure) -> None:
         self.ours.add(flops=measure(head.flops), moved=3 * measure(head.logits))
         self.ours.need("whole logits", measure(head.logits))
+
+    def _bill_long_way(self, head: HeadCost, measure: Measure) -> None:
+        """Eager's loss holds the log-softmax and its gradient, beside the gradient of the logits."""
+        self.ours.add(flops=measure(head.flops), moved=6 * measure(head.logits))
+        self.ours.need("the long way", 2 * measure(head.logits))
 
     def _stocks(self, backward: _Backward) -> tuple[BackwardCost, Measure]:
         """Stock's is the first plan's, whole. A derivative has none in stock, so it is compared with itself."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import check, counts, leaf, reasons
-from support.language_models import CLASSES, STEPS, WIDTH
+from support.language_models import CLASSES, WIDTH
 from torch.fx import Graph
 
 from lazybwd._torch.dynamo import frame, linearity, probe
@@ -90,11 +90,9 @@ def test_atens_own_operators_still_make_a_head(debug, small_heads):
 
 
 @pytest.mark.parametrize("name", ["upstream", "requires_grad_"])
-def test_a_name_keeps_no_output_from_being_deferred(debug, small_heads, name):
-    function, x, w = as_a_function(name, lambda x: x.sin()), leaf(512, 256), leaf(256, 256)
-    forward = debug(lambda x, w: (x.sum(), function(x @ w) @ w))
-    for _ in range(STEPS + 1):
-        forward(x, w)[0].backward()
+def test_a_name_keeps_no_logits_from_being_lazy(debug, small_heads, name):
+    function = as_a_function(name, lambda x: x.sin())
+    debug(lambda x, w: (x.sum(), function(x) @ w.t()))(leaf(ROWS, WIDTH), leaf(32 * WIDTH, WIDTH))[0].backward()
     assert counts("deferred_forwards") == [1], reasons("not_deferred")
 
 

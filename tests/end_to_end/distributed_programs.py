@@ -66,7 +66,7 @@ def ddp_split_into_buckets(compile):
 
 
 class WideHead(torch.nn.Module):
-    """Its second output is worth deferring. A tied head needs no search for unused parameters."""
+    """Its logits are lazy, and no loss reduces them. A tied head needs no search for unused parameters."""
 
     def __init__(self, tied=False):
         super().__init__()
@@ -80,69 +80,82 @@ class WideHead(torch.nn.Module):
         return hidden, self.head(hidden)
 
 
-def train_without_reading(compile, model, fn, join=True, only_rank_zero_reads=False):
-    """Returns logits that are read after the optimiser's step, and the weights."""
-    optimiser, before, found = torch.optim.SGD(model.parameters(), lr=0.5), counts("deferred_forwards"), []
-    for step in range(13):
-        hidden, logits = fn(torch.randint(1024, (256,)) + dist.get_rank())
-        (hidden.square().mean() + (logits.square().mean() if join and step == 12 else 0)).backward()
+STEPS, READ_LATE, READ_AT_ONCE = 9, 1, range(3, 9)
+"""Rank 0 alone reads its logits: once after the optimiser's step, and then in every step until they are plain."""
+
+
+def train_with_lazy_logits(compile, model, forward):
+    """`forward` takes the number of the step, and returns a loss and logits. Returns what was read, and the weights."""
+    optimiser, reads, found = torch.optim.SGD(model.parameters(), lr=0.5), dist.get_rank() == 0, []
+    for step in range(STEPS):
+        loss, logits = forward(step)
+        if reads and step in READ_AT_ONCE:
+            found.append(logits.detach() + 0)
+        loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-        if step == 9 or (only_rank_zero_reads and not dist.get_rank()):
+        if reads and step == READ_LATE:
             found.append(logits.detach() + 0)
-    defers = compile is not eager and (dist.get_rank() or not only_rank_zero_reads)
-    assert (counts("deferred_forwards") > before) == bool(defers)
-    assert not defers or counts("deferred_computed") == [1 + join]
+        if compile is not eager and step == STEPS - 2:
+            assert counts("deferred_forwards", "deferred_computed") == ([6, 4] if reads else [STEPS - 1, 0])
     return found, [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
 
 
-def ddp_of_which_one_rank_reads_an_unused_head(compile):
-    model = WideHead()
-    fn = compile(DistributedDataParallel(model, find_unused_parameters=True), fullgraph=False)
-    return train_without_reading(compile, model, fn, only_rank_zero_reads=True)
+def train_without_a_loss_head(compile, model, fn):
+    """The logits join the loss in the last step, where one rank has them plain and the other lazy."""
+
+    def forward(step):
+        hidden, logits = fn(torch.randint(1024, (256,)) + dist.get_rank())
+        return hidden.square().mean() + (logits.square().mean() if step == STEPS - 1 else 0), logits
+
+    return train_with_lazy_logits(compile, model, forward)
+
+
+def train_by_chunks(compile, model, fn):
+    """One rank has no label in the last step."""
+
+    def forward(step):
+        ids, labels = (each.roll(dist.get_rank(), 1) for each in model.batch(length=96))
+        return fn(ids, labels.masked_fill(torch.tensor(step == STEPS - 1 and dist.get_rank() == 1), -100))
+
+    found = train_with_lazy_logits(compile, model, forward)
+    assert compile is eager or counts("chunked_forwards") == [STEPS]
+    return found
+
+
+def under_ddp(train, compile, model, **arguments):
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64):
+        return train(compile, model, compile(DistributedDataParallel(model, **arguments), fullgraph=False))
+
+
+def under_fsdp(train, compile, model):
+    """Every read comes after the weight has been resharded."""
+    model.forward = compile(model.forward)
+    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
+    return train(compile, model, model)
+
+
+def ddp_with_an_unread_head(compile):
+    return under_ddp(train_without_a_loss_head, compile, WideHead(), find_unused_parameters=True)
 
 
 def ddp_split_into_buckets_with_an_unread_head(compile):
-    model = WideHead()
-    wrapped = DistributedDataParallel(model, bucket_cap_mb=0.001, find_unused_parameters=True)
-    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024):
-        found = train_without_reading(compile, model, compile(wrapped, fullgraph=False))
+    found = under_ddp(train_without_a_loss_head, compile, WideHead(), bucket_cap_mb=0.001, find_unused_parameters=True)
     assert compile is eager or lazybwd.stats()["regions"] > 2
     return found
 
 
 def ddp_hears_of_an_unread_head_that_it_does_not_search_for(compile):
-    model = WideHead()
-    wrapped = DistributedDataParallel(model, find_unused_parameters=compile is eager)
     with torch._dynamo.config.patch(optimize_ddp=False):
-        return train_without_reading(compile, model, compile(wrapped, fullgraph=False))
+        return under_ddp(train_without_a_loss_head, compile, WideHead(), find_unused_parameters=compile is eager)
 
 
-def fsdp_never_reads_a_resharded_head(compile):
-    model = WideHead(tied=True)
-    model.forward = compile(model.forward)
-    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
-    with mock.patch("lazybwd.planning.worth.COPIED_WEIGHTS", 0):
-        return train_without_reading(compile, model, model)
-
-
-def train_by_chunks(compile, model, fn):
-    """One rank has no label in the last step."""
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
-    for step in range(10):
-        ids, labels = (each.roll(dist.get_rank(), 1) for each in model.batch(length=96))
-        fn(ids, labels.masked_fill(torch.tensor(step == 9 and dist.get_rank() == 1), -100))[0].backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    assert compile is eager or counts("chunked_forwards", "deferred_computed") == [3, 0]
-    return [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+def fsdp_with_an_unread_head(compile):
+    return under_fsdp(train_without_a_loss_head, compile, WideHead(tied=True))
 
 
 def ddp_with_a_head_by_chunks(compile, **arguments):
-    model = LanguageModel(tied=True, classes=2048)
-    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64):
-        wrapped = DistributedDataParallel(model, **arguments)
-        return train_by_chunks(compile, model, compile(wrapped, fullgraph=False))
+    return under_ddp(train_by_chunks, compile, LanguageModel(tied=True, classes=2048), **arguments)
 
 
 def ddp_split_into_buckets_with_a_head_by_chunks(compile):
@@ -150,10 +163,7 @@ def ddp_split_into_buckets_with_a_head_by_chunks(compile):
 
 
 def fsdp_with_a_head_by_chunks(compile):
-    model = LanguageModel(classes=2048)
-    model.forward = compile(model.forward)
-    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
-    return train_by_chunks(compile, model, model)
+    return under_fsdp(train_by_chunks, compile, LanguageModel(classes=2048))
 
 
 def fsdp_with_an_unused_head(compile):
@@ -314,10 +324,10 @@ PROGRAMS = [
     ddp_whose_ranks_use_different_heads,
     ddp_with_a_static_graph,
     ddp_split_into_buckets,
-    ddp_of_which_one_rank_reads_an_unused_head,
+    ddp_with_an_unread_head,
     ddp_split_into_buckets_with_an_unread_head,
     ddp_hears_of_an_unread_head_that_it_does_not_search_for,
-    fsdp_never_reads_a_resharded_head,
+    fsdp_with_an_unread_head,
     ddp_with_a_head_by_chunks,
     ddp_split_into_buckets_with_a_head_by_chunks,
     fsdp_with_a_head_by_chunks,

@@ -204,7 +204,7 @@ def test_a_llama_that_is_read_for_its_hidden_states_skips_its_logits():
     def program(compile):
         model, ids = llama(vocabulary=8192), torch.randint(32, (4, 64))
         forward, optimizer = compile(model), torch.optim.SGD(model.parameters(), lr=0.5)
-        for _ in range(9):
+        for _ in range(2):
             outputs = forward(input_ids=ids, output_hidden_states=True)
             outputs.hidden_states[-1][..., 0].mean().backward()
             optimizer.step()
@@ -230,7 +230,7 @@ def test_gpt2s_warning_does_not_cut_its_logits_off_from_their_loss(small_heads):
         sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2}
         model, ids = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval(), torch.randint(64, (4, 16))
         forward = compile(model)
-        for _ in range(9):
+        for _ in range(2):
             forward(input_ids=ids, labels=ids).loss.backward()
         return [parameter.grad for parameter in model.parameters()]
 

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from frontend_support import DEBUG
-from support import SETTLING_STEPS, Heads, leaf, mlp, variants
+from support import Heads, leaf, mlp, variants
 from torch import nn
 
 import lazybwd
@@ -103,20 +103,20 @@ def test_a_watched_output_has_its_name(debug):
     assert "Watched: features" in str(lazybwd.explain())
 
 
-@pytest.mark.parametrize(("repartition", "row"), [(True, "after all in 0"), (False, "repartition is off")])
-def test_an_unread_output_has_its_name_in_the_whole_and_in_the_trunk(debug, repartition, row):
-    body, head, x = mlp(128, 1), nn.Linear(128, 1024), torch.randn(256, 128)
+@pytest.mark.parametrize(("rows", "row"), [(256, "and read in 0"), (16, "too small for that to pay")])
+def test_unread_logits_have_their_name(debug, rows, row):
+    body, head = mlp(128, 1), nn.Linear(128, 2048)
 
     def model(x):
         hidden = body(x)
         return {"loss": hidden.square().mean(), "logits": head(hidden)}
 
-    fn = debug(model, options={"repartition": repartition})
-    for _ in range(SETTLING_STEPS):
-        fn(x)["loss"].backward()
+    fn = debug(model, dynamic=True)
+    for size in (512, rows):
+        fn(torch.randn(size, 128))["loss"].backward()
     report = lazybwd.explain()
     assert f"{row}: logits" in str(report)
-    assert len(report.regions) == 1 + repartition
+    assert len(report.regions) == 1
     assert not any(f"output {index}" in str(report) for index in range(3))
 
 

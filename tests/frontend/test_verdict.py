@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, Heads, counts, leaf, mlp, settle, step_in_hooks
+from support import Heads, counts, leaf, mlp, settle, step_in_hooks
 from support.views import transposed
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -114,7 +114,7 @@ def test_fused_attention_counts_as_it_does_on_a_gpu(debug):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_pruned_work_is_that_of_one_step_under_the_plan_in_use(debug, dynamic):
     model, x = Heads(), torch.randn(256, 32)
-    fn = debug(model, dynamic=dynamic, options={"defer_outputs": False})
+    fn = debug(model, dynamic=dynamic)
     fn(x)[0].square().mean().backward()
     first = step()
     settle(lambda: fn(x))
@@ -128,28 +128,75 @@ def test_pruned_work_is_that_of_one_step_under_the_plan_in_use(debug, dynamic):
 class Wide(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.head = mlp(128, 1), nn.Linear(128, 1024)
+        self.body, self.head = mlp(128, 1), nn.Linear(128, 2048)
 
     def forward(self, x):
         hidden = self.body(x)
         return hidden.square().mean(), self.head(hidden)
 
 
-def test_a_deferred_output_spares_its_forward_until_it_is_read(debug):
-    model, x = Wide(), torch.randn(256, 128)
-    fn = debug(model)
-    for _ in range(SETTLING_STEPS):
-        model.zero_grad()
-        fn(x)[0].backward()
-    assert counts("deferred_forwards") > [0]
-    stock = counted(lambda: dense_backward(*model(x)))
-    ours, head = counted(lambda: dense_backward(model.body(x))), counted(lambda: model.head(x))
+def test_lazy_logits_spare_their_forward_until_they_are_read(debug):
+    model, x = Wide(), torch.randn(1024, 128)
+    fn, head = debug(model), counted(lambda: model.head(x))
+    stock, ours = counted(lambda: dense_backward(*model(x))), counted(lambda: dense_backward(model.body(x)))
+    model.zero_grad()
+    fn(x)[0].backward()
+    assert counts("deferred_forwards") == [1]
     assert (step()["flops"], step()["flops_spared"]) == (stock, stock - ours)
-    assert step()["memory_bytes_spared"] > 1.5 * 256 * 1024 * 4  # The output and its zeros, less the frontier.
-    loss, logits = fn(x)
-    logits.sum().item()
+    unread, logits_size = step()["memory_bytes_spared"], 1024 * 2048 * 4
+    assert 1.5 * logits_size < unread < 2.1 * logits_size  # The logits and their zeros, less the copy of the weight.
+    for lazy_forwards in (2, 3, 4, 4, 4):
+        model.zero_grad()
+        loss, logits = fn(x)
+        logits.sum().item()
+        loss.backward()
+        assert counts("deferred_forwards") == [lazy_forwards]
+        assert (step()["flops"], step()["flops_spared"]) == (stock, stock - ours - head)
+        assert step()["memory_bytes_spared"] == pytest.approx(unread - logits_size, rel=0.25)
+
+
+@pytest.mark.parametrize("trained", ["body head", "body", "head"])
+def test_a_loss_outside_the_model_is_no_gain(debug, trained):
+    model, x, labels = Wide(), torch.randn(1024, 128), torch.randint(2048, (1024,))
+    for name, part in model.named_children():
+        part.requires_grad_(name in trained)
+
+    def logits():
+        return model.head(model.body(x))
+
+    fn, stock = debug(logits), counted(lambda: dense_backward(logits()))
+    for lazy_forwards in (1, 2, 3, 3, 3):
+        model.zero_grad()
+        F.cross_entropy(fn(), labels).backward()
+        assert counts("deferred_forwards") == [lazy_forwards]
+        assert (step()["flops"], step()["flops_spared"]) == (stock, 0)
+        assert str(lazybwd.explain()).startswith("lazybwd made no measurable gain")
+    assert step()["memory_bytes_spared"] == pytest.approx(0, abs=0.1 * 1024 * 2048 * 4)
+
+
+def test_logits_that_are_read_beside_their_loss_cost_one_more_matmul_until_they_are_plain(debug):
+    model, x, labels = Wide(), torch.randn(1024, 128), torch.randint(2048, (1024,))
+
+    def region():
+        logits = model.head(model.body(x))
+        return F.cross_entropy(logits, labels), logits
+
+    fn, stock, head = debug(region), counted(lambda: region()[0].backward()), counted(lambda: model.head(x))
+    for is_lazy in (True, True, True, False, False, False, False):
+        model.zero_grad()
+        loss, logits = fn()
+        logits.sum().item()
+        loss.backward()
+        assert (step()["passes"], step()["flops"], step()["flops_spared"]) == (1, stock, -head * is_lazy)
+
+
+def test_a_hook_on_the_logits_is_no_gain(debug):
+    model, x, labels = Wide(), torch.randn(1024, 128), torch.randint(2048, (1024,))
+    loss, logits = debug(lambda: (F.cross_entropy(z := model.head(model.body(x)), labels), z))()
+    logits.register_hook(torch.neg)
     loss.backward()
-    assert step()["flops_spared"] == stock - ours - head
+    assert step()["flops_spared"] == -3 * counted(lambda: model.head(x))
+    assert not lazybwd.explain().helped
 
 
 @pytest.mark.parametrize("returned", [False, True])
@@ -162,9 +209,8 @@ def test_a_chunked_head_spares_its_ignored_rows_and_its_logits(debug, returned):
         return F.cross_entropy(logits, labels), logits if returned else None
 
     fn = debug(model)
-    for _ in range(SETTLING_STEPS if returned else 1):
-        fn(x, labels)[0].backward()
-    assert counts("chunked_forwards") > [0]
+    fn(x, labels)[0].backward()
+    assert counts("chunked_forwards") == [1]
     assert step()["flops"] == counted(lambda: model(x, labels)[0].backward())
     assert step()["flops_spared"] == counted(lambda: dense_backward(head(leaf(768, 16))))
     assert step()["memory_bytes_spared"] > 1.5 * 1024 * 1024 * 4
@@ -292,7 +338,7 @@ def test_stages_spare_the_saved_tensors_that_hooks_have_not_unpacked_yet(debug):
 
 def test_a_lost_bet_costs_more_than_stock(debug):
     model, x = Heads(), torch.randn(256, 32)
-    fn = debug(model, options={"defer_outputs": False})
+    fn = debug(model)
     settle(lambda: fn(x))
     dense_backward(*fn(x))
     assert step()["flops_spared"] < 0

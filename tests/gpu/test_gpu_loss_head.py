@@ -10,13 +10,12 @@ from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, leaf, randn, take_gra
 from support import assert_same, check, counts
 from support.language_models import (
     LOSSES,
-    STEPS,
     LanguageModel,
     assert_errors_are_of_eagers_size,
+    chunked,
     errors_against_float64,
     errors_when_added_in_place,
     head_error_ratios,
-    settled,
 )
 from support.spoiled_heads import IN_THE_HIDDEN_STATE, assert_spoiled_as_in_eager, overflowing
 from torch.profiler import ProfilerActivity, profile
@@ -30,7 +29,7 @@ pytestmark = [*MARKS, pytest.mark.usefixtures("small_heads")]
 def test_a_loss_gives_eagers_gradients_at_any_length(inductor, at_any_size, loss, returned):
     def program(compile):
         model = LanguageModel(LOSSES[loss], returned=returned, tied=returned, classes=5003).to(DEVICE)
-        forward = settled(compile, model, dynamic=True)
+        forward = chunked(compile, model, dynamic=True)
         for labelled, length in ((0.7, 14), (0.03, 9), (1, 33)):
             batch = model.batch(labelled, length)
             batch[1][0, 1] = 1
@@ -53,7 +52,7 @@ def test_the_error_in_half_precision_is_of_eagers_size(inductor, dtype, autocast
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_few_rows_add_straight_into_grad(inductor, at_any_size, autocast):
-    model = LanguageModel(width=64, classes=5003).to(DEVICE)
+    model = LanguageModel(returned=False, width=64, classes=5003).to(DEVICE)
     assert_errors_are_of_eagers_size(errors_when_added_in_place(inductor, model, autocast))
 
 
@@ -84,11 +83,11 @@ def waits():
 def test_a_step_never_waits_for_its_stream(inductor, loss, returned, mode):
     model = LanguageModel(LOSSES[loss], returned=returned).to(DEVICE)
     forward, batch = inductor(model, mode=mode), model.batch()
-    for _ in range(STEPS + 5):
+    for _ in range(5):
         model.zero_grad()
         with waits() as found:
             forward(*batch)[0].backward()
-    assert not found and counts("chunked_forwards") >= [5]
+    assert not found and counts("chunked_forwards") == [5]
 
 
 @torch.library.custom_op("lazybwd_tests::slow_copy", mutates_args=())
@@ -113,7 +112,7 @@ def test_a_forward_returns_while_its_body_is_still_running(inductor):
 @cuda_only
 def test_an_odd_vocabulary_is_multiplied_in_aligned_sizes_but_for_its_last_classes(inductor):
     model = LanguageModel(returned=False, width=64, classes=5003).to(DEVICE, torch.bfloat16)
-    forward = settled(inductor, model)
+    forward = chunked(inductor, model)
     forward()[0].backward()
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         forward()[0].backward()
@@ -148,20 +147,20 @@ def test_a_replayed_graph_takes_any_number_of_labels(inductor, returned):
     def program(compile):
         model, found = LanguageModel(returned=returned).to(DEVICE), []
         forward = compile(model)
-        for labelled in [0.5] * STEPS + [0.2, 1, 0.5, 0.9, 0.3]:
+        for labelled in [0.5, 0.5, 0.2, 1, 0.5, 0.9, 0.3]:
             loss = forward(*model.batch(labelled))[0]
             loss.backward()
             found.append((loss.item(), take_gradients(model.parameters())))
         return [(torch.tensor(loss), gradients) for loss, gradients in found]
 
     check(program, functools.partial(inductor, mode="reduce-overhead" if ON_CUDA else None), 1e-4)
-    assert counts("chunked_forwards") >= [5]
+    assert counts("chunked_forwards") == [7]
 
 
 @cuda_only
 def test_a_head_can_be_captured_by_hand(inductor):
     model = LanguageModel(returned=False).to(DEVICE)
-    forward, batch = settled(inductor, model), model.batch(0.2)
+    forward, batch = chunked(inductor, model), model.batch(0.2)
     side, graph = torch.cuda.Stream(DEVICE), torch.cuda.CUDAGraph()
 
     def step(forward):

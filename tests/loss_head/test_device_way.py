@@ -8,9 +8,9 @@ from support.language_models import (
     LOSSES,
     LanguageModel,
     assert_errors_are_of_eagers_size,
+    chunked,
     errors_against_float64,
     head_error_ratios,
-    settled,
 )
 from support.spoiled_heads import IN_THE_HIDDEN_STATE, assert_spoiled_as_in_eager, overflowing
 from support.stand_ins.head_device import as_on_a_gpu
@@ -58,7 +58,7 @@ def test_all_but_the_last_classes_of_an_odd_vocabulary_are_multiplied_in_aligned
 def test_the_rows_are_counted_before_the_body_and_the_count_is_read_after_it(debug, log, loss, returned):
     def program(compile):
         model = LanguageModel(LOSSES[loss], returned=returned)
-        forward = settled(compile, model)
+        forward = chunked(compile, model)
         forward()[0].backward()
         log.clear()
         run[:] = operators_run(lambda: forward()[0].backward())
@@ -72,7 +72,7 @@ def test_the_rows_are_counted_before_the_body_and_the_count_is_read_after_it(deb
 
 
 def test_inductor_leaves_the_count_before_the_body(inductor):
-    forward = settled(inductor, LanguageModel(LOSSES["masked"], returned=False))
+    forward = chunked(inductor, LanguageModel(LOSSES["masked"], returned=False))
     forward()
     run = operators_run(forward)
     assert run.index("lazybwd::count_rows") < run.index("aten::addmm") < run.index("lazybwd::choose_rows")

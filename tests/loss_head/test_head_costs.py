@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import check, counts, grads, leaf, memory, operators_run, reasons
-from support.language_models import BATCH, LOSSES, LanguageModel, settled
+from support.language_models import BATCH, LOSSES, LanguageModel, chunked
 from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
@@ -47,7 +47,7 @@ def wide(loss="mean", **keywords):
 def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
     model = wide(loss)
     model.head.requires_grad_(not frozen)
-    forward, batch = settled(debug, model), model.batch(0.3, LENGTH)
+    forward, batch = chunked(debug, model), model.batch(0.3, LENGTH)
     forward(*batch)[0].backward()
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == matmuls * (batch[1] >= 0).sum()
 
@@ -55,7 +55,7 @@ def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
 @pytest.mark.parametrize("labelled", [0.8, 0.9, 1])
 def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_again(both, labelled):
     model = wide("squared by token")
-    forward, batch, rows = settled(both, model), model.batch(labelled, LENGTH), BATCH * LENGTH
+    forward, batch, rows = chunked(both, model), model.batch(labelled, LENGTH), BATCH * LENGTH
     forward(*batch)[0].backward()
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) <= 3 * rows
     assert memory(lambda: forward(*batch)).held < (4 * labelled - 2.7) * rows * CLASSES * 4
@@ -71,33 +71,34 @@ def test_under_cuda_graphs_a_late_gradient_has_its_whole_logits():
 
 def test_rows_that_a_mask_leaves_out_are_not_multiplied(debug):
     model = wide("masked")
-    forward, batch = settled(debug, model), model.batch(1, LENGTH)
+    forward, batch = chunked(debug, model), model.batch(1, LENGTH)
     forward(*batch)[0].backward()
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] % 3 > 0).sum()
 
 
 def test_only_a_forward_in_grad_mode_computes_gradients(debug):
     model = wide()
-    forward, batch = settled(debug, model), model.batch(1, LENGTH)
+    forward, batch = chunked(debug, model), model.batch(1, LENGTH)
     for enabled, matmuls in ((True, 3), (False, 1)):
         with torch.set_grad_enabled(enabled):
             forward(*batch)
             assert rows_multiplied(lambda: forward(*batch)) == matmuls * BATCH * LENGTH
 
 
-def test_returned_logits_are_whole_until_they_are_deferred(debug):
-    model, chunked = LanguageModel(width=WIDTH, classes=CLASSES), []
-    forward = debug(model)
-    for _ in range(9):
-        forward(*model.batch(length=64))[0].backward()
-        chunked += counts("chunked_forwards")
-    assert chunked == [0] * 7 + [1, 2]
+def test_returned_logits_cost_no_matmul_until_they_are_read(debug):
+    model = LanguageModel(width=WIDTH, classes=CLASSES)
+    forward, batch = chunked(debug, model), model.batch(0.3, LENGTH)
+    loss, logits = forward(*batch)
+    loss.backward()
+    assert counts("chunked_forwards", "deferred_forwards", "deferred_computed") == [1, 1, 0]
+    assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] >= 0).sum()
+    assert rows_multiplied(logits.sum) == BATCH * LENGTH
 
 
 def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
     model = LanguageModel(tied=True, width=WIDTH, classes=CLASSES)
     forward = unpadded(model)
-    for step in range(12):
+    for step in range(3):
         forward(*model.batch(length=LENGTH - step))[0].backward()
     before = dict(counters["inductor"]), counts("plans", "variants")
     for labelled, length in ((1, LENGTH), (0.001, 333), (0, 2), (0.5, 417)):
@@ -126,7 +127,7 @@ def test_a_changing_number_of_classes_compiles_nothing_more(inductor, small_head
 def test_a_tied_weight_has_one_gradient(unpadded, has_grad):
     model = LanguageModel(tied=True, returned=False, width=512, classes=CLASSES)
     model.body.requires_grad_(False)
-    forward, batch = settled(unpadded, model), model.batch(0.05, 86)
+    forward, batch = chunked(unpadded, model), model.batch(0.05, 86)
     for _ in range(2):
         forward(*batch)[0].backward()
     if not has_grad:
@@ -136,7 +137,7 @@ def test_a_tied_weight_has_one_gradient(unpadded, has_grad):
 
 def test_a_bfloat16_head_with_few_rows_holds_its_logits_and_no_float32_gradient(debug):
     model = LanguageModel(returned=False, width=256, classes=CLASSES).bfloat16()
-    forward, batch = settled(debug, model), model.batch(0.5, 100)
+    forward, batch = chunked(debug, model), model.batch(0.5, 100)
     forward(*batch)[0].backward()
     assert memory(lambda: forward(*batch)).held < model.head.weight.nbytes
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] >= 0).sum() * 256 / WIDTH
@@ -144,7 +145,7 @@ def test_a_bfloat16_head_with_few_rows_holds_its_logits_and_no_float32_gradient(
 
 def test_a_kept_loss_holds_nothing_of_its_step(debug, small_heads):
     model = LanguageModel(width=WIDTH, classes=CLASSES)
-    forward = settled(debug, model)
+    forward = chunked(debug, model)
     forward()[0].backward()
 
     def step():
@@ -156,7 +157,7 @@ def test_a_kept_loss_holds_nothing_of_its_step(debug, small_heads):
 
 
 def test_a_loss_without_a_backward_is_freed_at_once(debug, small_heads):
-    forward = settled(debug, LanguageModel())
+    forward = chunked(debug, LanguageModel())
     gc.disable()
     try:
         node = weakref.ref(forward()[0].grad_fn)
@@ -166,7 +167,7 @@ def test_a_loss_without_a_backward_is_freed_at_once(debug, small_heads):
 
 
 def test_a_head_reads_one_number_of_its_device(debug, small_heads):
-    forward = settled(debug, LanguageModel(LOSSES["squared by token"], returned=False))
+    forward = chunked(debug, LanguageModel(LOSSES["squared by token"], returned=False))
     forward()[0].backward()
     assert operators_run(lambda: forward()[0].backward()).count("lazybwd::count_rows") == 1
 
@@ -175,7 +176,7 @@ def test_a_head_reads_one_number_of_its_device(debug, small_heads):
 def test_under_cuda_graphs_it_reads_none(small_heads, returned):
     def program(compile):
         model, found = LanguageModel(returned=returned), []
-        forward = settled(compile, model)
+        forward = chunked(compile, model)
         for labelled in (0.5, 0.2, 1, 0.7):
             model.zero_grad()
             batch = model.batch(labelled)
@@ -194,6 +195,6 @@ def test_a_warm_start_traces_nothing(inductor, small_heads):
         torch.compiler.reset()
         KERNELS.clear()
         before = counters["aot_autograd"].copy()
-        settled(inductor, model)()[0].backward()
+        chunked(inductor, model)()[0].backward()
     found = counters["aot_autograd"] - before
     assert [found[f"autograd_cache_{outcome}"] for outcome in ("hit", "miss", "bypass")] == [2, 0, 0]

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.utils.checkpoint
-from support import check, counts, eager, grads, step_in_hooks
-from support.language_models import CLASSES, LOSSES, STEPS, LanguageModel, by_token, flat, settled
+from support import SETTLING_STEPS, check, counts, eager, grads, step_in_hooks
+from support.language_models import CLASSES, LOSSES, LanguageModel, by_token, chunked, flat
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("small_heads")
@@ -19,9 +19,7 @@ def retained(model, forward):
 
 
 def two_in_flight(model, forward):
-    """Logits are deferred only in as many forwards as the last steps had."""
-    for second in (forward.compiled, forward):
-        (forward()[0] - 2 * second(*model.batch())[0]).backward()
+    (forward()[0] - 2 * forward()[0]).backward()
 
 
 def scaled_in_place(model, forward):
@@ -82,7 +80,7 @@ EVENTS += [backward_under_autocast, one_label, no_label, bias_changed, backward_
 def after(event, loss="mean", **keywords):
     def program(compile):
         model = LanguageModel(LOSSES[loss], **keywords)
-        return event(model, settled(compile, model)), grads(model)
+        return event(model, chunked(compile, model)), grads(model)
 
     return program
 
@@ -117,7 +115,7 @@ def test_a_late_gradient_reads_nothing_that_eagers_does_not(both, trained):
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name.startswith(tuple(trained.split())))
         batch = model.batch()
-        losses = settled(compile, model)(*batch)[0]
+        losses = chunked(compile, model)(*batch)[0]
         for unread in (batch[1], model.head.bias, *([] if "body" in trained else [model.head.weight])):
             unread.data.copy_(unread.flip(0))
         losses.square().sum().backward()
@@ -130,7 +128,7 @@ def test_a_late_gradient_reads_nothing_that_eagers_does_not(both, trained):
 def test_kept_logits_serve_their_own_forward_once(both, hooks):
     def program(compile):
         model = LanguageModel(by_token, returned=False)
-        forward = settled(compile, model)
+        forward = chunked(compile, model)
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone) if hooks else nullcontext():
             losses = [forward(*model.batch(labelled))[0].square().mean() for labelled in (1, 0.9, 1)]
         for index in (1, 0, 1, 2):
@@ -144,7 +142,7 @@ def test_a_late_gradient_reads_autocasts_copy_of_the_weight(both):
     def program(compile):
         model = LanguageModel(by_token, returned=False)
         with torch.autocast("cpu", torch.bfloat16):
-            losses = settled(compile, model)()[0]
+            losses = chunked(compile, model)()[0]
         model.head.weight.data.neg_()
         losses.mean().backward()
         return grads(model)
@@ -225,19 +223,18 @@ def test_a_hook_on_the_logits_sees_the_gradient_through_inductor(inductor):
     check(after(hooked_and_dropped), inductor, 1e-4)
 
 
-def test_a_hook_at_every_step_brings_the_whole_logits_back(debug):
+def test_a_hook_at_every_step_changes_every_gradient(debug):
     def program(compile):
         model = LanguageModel()
         forward = compile(model)
-        for step in range(STEPS + 8):
+        for _ in range(SETTLING_STEPS):
             loss, logits = forward(*model.batch())
-            if step >= STEPS:
-                logits.register_hook(torch.neg)
+            logits.register_hook(torch.neg)
             loss.backward()
         return grads(model)
 
     check(program, debug, 1e-4)
-    assert counts("chunked_forwards") == [3]
+    assert counts("regions", "deferred_computed") == [1, 0]
 
 
 @pytest.mark.parametrize("watched", [0, 1, 2])
@@ -252,8 +249,6 @@ def test_a_loss_that_feeds_another_gets_its_whole_gradient(debug, watched):
             loss = flat(logits, labels)
             return hidden, logits, loss, loss.square() + hidden.mean()
 
-        for _ in range(STEPS):
-            forward(*model.batch())[3].backward()
         outputs = forward(*model.batch())
         outputs[watched].retain_grad()
         (outputs[3] + outputs[2]).backward()
@@ -268,7 +263,7 @@ def test_a_checkpoint_around_the_model_recomputes_the_same_form(debug, reentrant
     def program(compile):
         model = LanguageModel(returned=not reentrant)
         forward = compile(lambda hidden, labels: (flat(z := model.head(hidden), labels), z)[: 1 + model.returned])
-        for _ in range(STEPS + 2):
+        for _ in range(2):
             ids, labels = model.batch()
             outputs = torch.utils.checkpoint.checkpoint(forward, model.embed(ids), labels, use_reentrant=reentrant)
             outputs[0].backward()
@@ -283,7 +278,7 @@ def test_an_optimiser_may_step_in_hooks(debug, at_any_size, tied):
     def program(compile):
         model = LanguageModel(tied=tied)
         step_in_hooks(model, lr=0.1)
-        forward = settled(compile, model)
+        forward = chunked(compile, model)
         for _ in range(3):
             forward()[0].backward()
         return list(model.parameters())
@@ -297,7 +292,7 @@ def test_a_second_derivative_at_every_step_draws_the_same_dropout(debug):
         model.body = nn.Sequential(model.body, nn.Dropout(0.3))
         model.body.weight = model.body[0].weight
         forward = compile(model)
-        for _ in range(STEPS + 3):
+        for _ in range(SETTLING_STEPS + 1):
             second_order(model, lambda: forward(*model.batch()))
         return grads(model)
 
@@ -309,6 +304,6 @@ def test_a_diverged_model_has_a_loss_of_nan(both):
     model.body.bias.data[0] = torch.nan
     for compile in (eager, both):
         model.zero_grad()
-        loss = settled(compile, model)()[0]
+        loss = chunked(compile, model)()[0]
         loss.backward()
         assert loss.isnan() and model.head.weight.grad.isnan().all()

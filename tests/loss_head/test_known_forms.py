@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import check, counts, eager, grads, leaf
-from support.language_models import CLASSES, LOSSES, STEPS, WIDTH, LanguageModel, by_token, flat, settled
+from support.language_models import CLASSES, LOSSES, WIDTH, LanguageModel, by_token, chunked, flat
 from torch import nn
 
 import lazybwd
@@ -17,7 +17,7 @@ def two_steps(make, **arguments):
 
     def program(compile):
         model, losses = make(), []
-        forward = settled(compile, model, **arguments)
+        forward = chunked(compile, model, **arguments)
         for length in (14, 9) if arguments else (14, 14):
             losses.append(forward(*model.batch(length=length))[0])
             (3 * losses[-1]).backward()
@@ -93,7 +93,7 @@ def test_a_cap_that_changes_is_read_at_every_step(inductor):
     def program(compile):
         model = LanguageModel(Capped(), returned=False)
         model.loss.cap = 2.0
-        forward = settled(compile, model, dynamic=True)
+        forward = chunked(compile, model, dynamic=True)
         for model.loss.cap in (2.0, 0.3, 0.7):
             forward()[0].backward()
         return grads(model)
@@ -107,7 +107,7 @@ def test_unreduced_losses_may_be_returned(debug, frozen):
     def program(compile):
         model = LanguageModel(by_token)
         model.head.requires_grad_(not frozen)
-        losses = settled(compile, model)()[0]
+        losses = chunked(compile, model)()[0]
         losses.backward(torch.randn(losses.shape[::-1]).t())
         return losses, grads(model)
 
@@ -126,9 +126,8 @@ def test_a_region_may_have_two_heads(debug, returned):
             losses = flat(logits[0], labels), flat(logits[1][:, :-1], labels[:, 1:])
             return losses[0] + 0.3 * losses[1], losses[1].detach(), *(logits[index] for index in returned)
 
-        for _ in range(STEPS + 1):
-            outputs = forward(*model.batch())
-            outputs[0].backward()
+        outputs = forward(*model.batch())
+        outputs[0].backward()
         return [each + 0 for each in outputs], grads(model), grads(other)
 
     check(program, debug, 1e-4)
@@ -140,7 +139,7 @@ def test_a_loss_without_a_backward_goes_by_chunks(both, mode):
     model = LanguageModel(returned=False)
     batch = model.batch()
     with mode():
-        torch.testing.assert_close(settled(both, model)(*batch), settled(eager, model)(*batch))
+        torch.testing.assert_close(chunked(both, model)(*batch), chunked(eager, model)(*batch))
 
 
 def test_a_layer_under_no_grad_gets_no_gradient(debug):
@@ -161,7 +160,7 @@ def test_a_layer_under_no_grad_gets_no_gradient(debug):
     assert counts("chunked_forwards") == [1]
 
 
-def test_logits_that_are_converted_for_the_user_are_deferred_too(debug):
+def test_logits_that_are_converted_for_the_user_are_lazy_too(debug):
     """accelerate converts every output to float32."""
 
     class Converted(LanguageModel):
@@ -171,6 +170,7 @@ def test_logits_that_are_converted_for_the_user_are_deferred_too(debug):
             return loss.float(), logits.float()
 
     check(two_steps(lambda: Converted(LOSSES["padded labels"])), debug, 1e-2)
+    assert counts("deferred_forwards", "deferred_computed") == [2, 0]
 
 
 def test_unreduced_losses_that_nothing_uses_are_no_fallback(debug):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, counts, grads, leaf, reasons
-from support.language_models import CLASSES, STEPS, WIDTH, LanguageModel, flat, settled
+from support import SETTLING_STEPS, check, counts, grads, leaf, reasons
+from support.language_models import CLASSES, WIDTH, LanguageModel, chunked, flat
 from torch import nn
 
 import lazybwd
@@ -52,9 +52,8 @@ def training(make, **arguments):
     def program(compile):
         model = make()
         forward = compile(model, **arguments)
-        for _ in range(STEPS + 2 if model.returned else 1):
-            loss = forward(*model.batch())[0]
-            loss.backward()
+        loss = forward(*model.batch())[0]
+        loss.backward()
         return loss, grads(model)
 
     return program
@@ -129,27 +128,34 @@ def test_a_running_loss_in_a_buffer_stays_right(debug, small_heads):
     assert reasons("not_chunked") and counts("chunked_forwards") == [0]
 
 
-def test_logits_that_are_read_at_every_step_stay_whole(debug, small_heads):
-    model = LanguageModel()
-    forward = debug(model)
-    for _ in range(2 * STEPS):
-        loss, logits = forward(*model.batch())
-        logits.argmax(-1)
-        loss.backward()
-    assert counts("chunked_forwards", "regions") == [0, 1]
-    assert "its logits are returned" in reasons("not_chunked")
+def test_logits_that_are_read_at_every_step_become_plain_and_their_loss_stays_by_chunks(debug, small_heads):
+    def program(compile):
+        model, found = LanguageModel(), []
+        forward = compile(model)
+        for _ in range(5):
+            loss, logits = forward(*model.batch())
+            found += [loss, logits + 0]
+            loss.backward()
+        assert type(logits) is torch.Tensor
+        return found, grads(model)
+
+    check(program, debug, 1e-4)
+    assert counts("chunked_forwards", "deferred_forwards", "regions") == [5, 3, 1]
 
 
-def test_a_loss_that_is_only_logged_gets_no_early_gradient(debug, small_heads, monkeypatch):
-    monkeypatch.setattr("lazybwd.planning.worth.LEAST_FLOPS_DEFERRED", 0)
-    model = LanguageModel()
-    forward = debug(lambda *batch: (*model(*batch), model.embed.weight.sin()))
-    for _ in range(3 * STEPS):
-        loss, _, other = forward(*model.batch())
-        loss.item()
-        other.sum().backward()
-    assert counts("chunked_forwards") == [0]
-    assert reasons("not_chunked") == "its loss gets no gradient"
+def test_a_loss_that_is_only_logged_gives_its_head_no_gradient(debug, small_heads):
+    def program(compile):
+        model, logged = LanguageModel(), []
+        forward = compile(lambda *batch: (*model(*batch), model.embed.weight.sin()))
+        for _ in range(SETTLING_STEPS):
+            loss, _, other = forward(*model.batch())
+            logged.append(loss.detach())
+            other.sum().backward()
+        assert model.head.weight.grad is None
+        return logged, grads(model)
+
+    check(program, debug, 1e-4)
+    assert counts("deferred_computed") == [0]
 
 
 @pytest.mark.parametrize("returned", [False, True])
@@ -174,7 +180,7 @@ def test_a_small_head_stays_whole_and_a_narrow_one_is_not_mentioned(debug, width
 
 
 def test_the_report_names_a_head_that_goes_by_chunks(debug, small_heads):
-    settled(debug, LanguageModel())()[0].backward()
+    chunked(debug, LanguageModel())()[0].backward()
     assert "computed the loss of head.weight by chunks in 1 forward" in str(lazybwd.explain())
     assert not reasons("not_chunked")
 

@@ -7,9 +7,9 @@ from support.language_models import (
     LOSSES,
     LanguageModel,
     assert_errors_are_of_eagers_size,
+    chunked,
     errors_against_float64,
     head_error_ratios,
-    settled,
 )
 
 pytestmark = pytest.mark.usefixtures("small_heads")
@@ -53,7 +53,7 @@ def test_a_rare_class_keeps_its_gradient_in_float16(debug):
     model = LanguageModel(lambda z, y: LOSSES["mean"](z.float(), y.clamp_max(40)), returned=False)
     model.head.bias.data[-1] = -15
     batch, found = model.batch(), []
-    for forward, autocast in ((model, False), (settled(debug, model), True)):
+    for forward, autocast in ((model, False), (chunked(debug, model), True)):
         model.zero_grad()
         with torch.autocast("cpu", torch.float16, enabled=autocast):
             loss = forward(*batch)[0]
@@ -64,7 +64,7 @@ def test_a_rare_class_keeps_its_gradient_in_float16(debug):
 
 def test_a_scaler_backs_off_and_then_steps(debug):
     model = LanguageModel(LOSSES["padded labels"], returned=False)
-    forward, scaler = settled(debug, model), torch.amp.GradScaler("cpu", 2.0**28, backoff_factor=2.0**-8)
+    forward, scaler = chunked(debug, model), torch.amp.GradScaler("cpu", 2.0**28, backoff_factor=2.0**-8)
     optimiser, before = torch.optim.SGD(model.parameters(), lr=0.1), model.head.weight.detach().clone()
     for _ in range(4):
         optimiser.zero_grad()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SETTLING_STEPS, assert_same, counts, eager, leaf
+from support import assert_same, counts, eager, leaf
 
 pytestmark = pytest.mark.usefixtures("at_any_size", "small_heads")
 
@@ -38,7 +38,7 @@ def test_it_passes_no_gradient_to_its_base(viewed, last_step, hooked, debug):
             inputs[viewed] = leaves[viewed][:]
         for weight in weights if hooked else ():
             weight.register_post_accumulate_grad_hook(lambda each: seen.append(each.shape))
-        for step in [plain] * SETTLING_STEPS + [last_step]:
+        for step in (plain, plain, last_step):
             step(*run(*inputs, labels), weights)
         return [each.grad for each in (*leaves, inputs[viewed])], len(seen)
 

@@ -72,8 +72,8 @@ class LanguageModel(nn.Module):
         return ids.clone(), labels.masked_fill(torch.rand(labels.shape).to(ids.device) >= labelled, -100)
 
 
-def settled(compile, model, **arguments):
-    """Every forward must go by chunks."""
+def chunked(compile, model, **arguments):
+    """Compiles it, and asserts that each forward goes by chunks. Without arguments, a forward draws a batch."""
     forward = compile(model, **arguments)
 
     def by_chunks(*batch):
@@ -82,7 +82,6 @@ def settled(compile, model, **arguments):
         assert compile is eager or counts("chunked_forwards") > before, "the head did not go by chunks"
         return outputs
 
-    by_chunks.compiled = forward
     return by_chunks
 
 
@@ -98,7 +97,7 @@ def errors_against_float64(compile, model, dtype, *, autocast, length=LENGTH, sc
         return [loss.detach().double(), *(each.grad.double() for each in model.parameters())]
 
     model.to(torch.float32 if autocast else dtype)
-    ours, eagers = results(settled(compile, model)), results(model)
+    ours, eagers = results(chunked(compile, model)), results(model)
     loss, model.loss = model.loss, lambda z, y: loss(z.as_subclass(_StaysWide), y)
     return _errors(ours, eagers, results(model.double()))
 
@@ -114,8 +113,8 @@ def errors_when_added_in_place(compile, model, autocast):
         return [loss.detach().double(), *(each.grad.double() for each in model.parameters())]
 
     forward = cast(compile(model))
-    for _ in range(2):
-        results(forward)
+    for each in (cast(model), forward):
+        results(each)
     assert "lazybwd::add_partial_matmul" in operators_run(lambda: results(forward))
     return _errors(results(forward), results(cast(model)), results(model.double()))
 
