@@ -16,7 +16,7 @@ def weighted(output):
 
 LOSSES = {
     "weighted": weighted,
-    "transposed": lambda output: weighted(output.t()),
+    "transposed": lambda output: weighted(output.transpose(0, -1)),
     "expanded": lambda output: weighted(output.sum(0)),
     "sliced": lambda output: weighted(torch.stack([output, output.detach()], -1)),
     "squared": lambda output: weighted(output.square()),

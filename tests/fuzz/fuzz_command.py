@@ -15,8 +15,6 @@ from fuzz_reading import with_reads
 from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
 
 PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
-WARM_PERIOD = 5
-"""One program in so many starts warm."""
 
 
 def parse(arguments):
@@ -26,11 +24,7 @@ def parse(arguments):
     add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
     add("--first-seed", type=int, default=0, help="each program has the next seed (%(default)s)")
     add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
-    add(
-        "--no-habits",
-        action="store_true",
-        help="draw no accumulation, hooks, watchers, late reads, heads or warm starts",
-    )
+    add("--no-habits", action="store_true", help="draw no accumulation, hooks, watchers, late reads or heads")
     add("--jobs", type=int, default=1, help="processes to split the programs over")
     return parser.parse_args(arguments)
 
@@ -38,8 +32,7 @@ def parse(arguments):
 def run_seed(backend, habits, seed):
     torch.set_num_threads(1)
     try:
-        program = with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed)
-        return check(program.started_warm() if habits and seed % WARM_PERIOD == WARM_PERIOD - 1 else program, backend)
+        return check(with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed), backend)
     except Exception as error:
         raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
 
@@ -69,13 +62,16 @@ def summary(results):
         (sum(each.added_in_place for each in coverages), "", "added to .grad in place"),
         (sum(each.ran_in_stages for each in coverages), "", "ran in stages"),
         (sum(each.watched_an_output for each in coverages), "", "watched an output"),
-        (sum(each.deferred for each in coverages), "", "deferred an output"),
-        (sum(each.computed_late for each in coverages), "", "computed a deferred output"),
+        (sum(each.lazy for each in coverages), "", "returned lazy logits"),
+        (sum(each.read for each in coverages), "", "read them"),
+        (sum(each.read_late for each in coverages), "", "read them after their weight had changed"),
+        (sum(each.went_plain for each in coverages), "", "went from lazy logits to plain ones"),
+        (sum(each.lazy_again for each in coverages), "", "went back to lazy ones"),
+        (sum(each.long_way for each in coverages), "", "took the long way from a loss to its logits"),
         (sum(each.chunked for each in coverages), "", "computed a head by chunks"),
         (sum(each.chunked_several for each in coverages), "", "computed several in one region"),
         (sum(each.program.architecture.shares_labels for each in results), "", "had heads that share their labels"),
         (sum(each.program.architecture.has_users_operators for each in results), "", "called a user's operator"),
-        (sum(bool(each.began_with_a_bet) for each in coverages), "", "began with the last run's bet"),
     ]
     return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)
 

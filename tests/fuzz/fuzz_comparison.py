@@ -13,7 +13,7 @@ def copy_of(tensor):
     if torch._C._functorch.is_legacy_batchedtensor(tensor):
         return torch.zeros(())
     dense = tensor.detach().to_dense()
-    return torch.empty_like(dense).copy_(dense)  # The clone of a deferred output would be deferred too.
+    return torch.empty_like(dense).copy_(dense)  # The clone of lazy logits would be lazy too.
 
 
 def copies(tensors):

@@ -1,6 +1,10 @@
 """Which of lazybwd's mechanisms a program reached. A fuzzer that reaches none of them passes, and proves nothing."""
 
+import contextlib
+from unittest import mock
+
 import lazybwd
+from lazybwd.logits import layer, recipe, shortcut
 
 
 class Coverage:
@@ -14,18 +18,41 @@ class Coverage:
         self.added_in_place = False
         self.ran_in_stages = False
         self.watched_an_output = False
-        self.deferred = self.computed_late = self.chunked = False
+        self.lazy = self.read = False
+        self.read_late = False
+        """Lazy logits were read after their weight had changed."""
+        self.went_plain = self.lazy_again = self.long_way = self.chunked = False
         self.chunked_several = False
         """One region computed several heads by chunks."""
-        self.began_with_a_bet = None
         self._regions = []
+
+    @contextlib.contextmanager
+    def of_heads(self):
+        """Observes what no report tells."""
+
+        def on_lazy(*_):
+            self.lazy, self.lazy_again = True, self.went_plain
+
+        def on_plain(*_):
+            self.went_plain = self.lazy
+
+        def on_weight(weight, _, copy):
+            self.read_late |= weight is copy
+
+        def on_long_way(*_):
+            self.long_way = True
+
+        with (
+            spy(layer.Layer, "lazy", on_lazy),
+            spy(layer.Layer, "plain", on_plain),
+            spy(recipe.Original, "in_place_of", on_weight),
+            spy(shortcut, "_for_the_logits", on_long_way),
+        ):
+            yield
 
     def observe(self):
         """Call this after each step."""
         regions = lazybwd.explain().regions
-        if self.began_with_a_bet is None:
-            later = [plan for region in regions for plan in region["plans"][1:] if plan["forwards"]]
-            self.began_with_a_bet = bool(later or lazybwd.stats()["deferred_forwards"])
         for region, before in zip(regions, self._regions):
             replayed = region["replays"] > before["replays"]
             forwards = [plan["forwards"] for plan in before["plans"]]
@@ -39,11 +66,21 @@ class Coverage:
         self.added_in_place |= any(variant["added_in_place"] for variant in called)
         self.ran_in_stages |= any(variant["stages"] > 1 for variant in called)
         self.watched_an_output |= any(variant["watched_outputs"] for variant in called)
-        self.deferred |= any(region["deferred_forwards"] for region in regions)
-        self.computed_late |= any(region["deferred_computed"] for region in regions)
+        self.read |= any(region["deferred_computed"] for region in regions)
         self.chunked |= any(region["chunked_forwards"] for region in regions)
         self.chunked_several |= any(len(region["chunked_heads"]) > 1 for region in regions)
         self._regions = regions
+
+
+def spy(owner, name, see):
+    """`see` gets the result and the arguments. A `Mock` would keep them alive."""
+    real = getattr(owner, name)
+
+    def call(*arguments):
+        see(result := real(*arguments), *arguments)
+        return result
+
+    return mock.patch.object(owner, name, call)
 
 
 def has_grown(variants):

@@ -8,7 +8,7 @@ from fuzz_backwards import BACKWARDS, LOSSES
 from fuzz_batches import BATCHES
 from fuzz_comparison import EXACT, difference
 from fuzz_forwards import FORWARDS
-from fuzz_heads import with_heads, with_users_operators
+from fuzz_heads import with_heads, with_logits, with_users_operators
 from fuzz_layers import LAYERS
 from fuzz_models import Architecture, Model, Node
 from fuzz_programs import Phase, Program, Write
@@ -30,6 +30,7 @@ def draw(seed, heads=False):
     architecture, towers = draw_architecture(rng, width, FORWARDS[forward].runs_twice)
     if heads:
         architecture = with_heads(seed, with_users_operators(seed, architecture), towers)
+        architecture = with_logits(seed, architecture, towers)
     program = Program(
         seed,
         architecture,

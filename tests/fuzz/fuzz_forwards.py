@@ -35,9 +35,15 @@ def fetched(function, *batches):
         return function(*batches)
 
 
+def under(context):
+    return lambda function, *batches: context()(function)(*batches)
+
+
 FORWARDS = {
     "direct": ForwardKind(direct, share=13),
     "checkpointed": ForwardKind(checkpointed, runs_twice=True),
     "offloaded": ForwardKind(offloaded),
     "fetched": ForwardKind(fetched, share=0),
+    "no_grad": ForwardKind(under(torch.no_grad), share=0),
+    "inference_mode": ForwardKind(under(torch.inference_mode), share=0),
 }

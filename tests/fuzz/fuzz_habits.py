@@ -69,7 +69,7 @@ class HabitDrawer:
             before = phases[-1] if phases else phase
             for attempt in range(ATTEMPTS):
                 drawn = replace(phase, treatment=before.treatment, hooks=before.hooks, forward=before.forward)
-                drawn = self.watching(drawn, before.watches)
+                drawn = watching(self.rng, drawn, before.watches)
                 for change in self.changes:
                     if self.rng.random() < self.chance_of_a_change(phase, phases, attempt):
                         drawn = change(drawn)
@@ -121,11 +121,12 @@ class HabitDrawer:
         if rng.random() < 0.3 and not BACKWARDS[phase.backward].independent_outputs:
             extra = rng.choice(self.feeding)
             phase = replace(phase, used=tuple(tuple(sorted({*used, extra})) for used in phase.used))
-        return self.watching(phase, tuple(Hook(how, some(rng, names)) for how in hows))
+        return watching(rng, phase, tuple(Hook(how, some(rng, names)) for how in hows))
 
-    def watching(self, phase, watches):
-        """An output can be asked for only by a kind of backward that chooses its inputs."""
-        if any(WATCHERS[watch.how].asked for watch in watches) and not BACKWARDS[phase.backward].chooses:
-            kinds = {name: kind for name, kind in BACKWARDS.items() if kind.chooses and not kind.second_order}
-            phase = replace(phase, backward=by_share(self.rng, kinds))
-        return replace(phase, watches=watches)
+
+def watching(rng, phase, watches):
+    """An output can be asked for only by a kind of backward that chooses its inputs."""
+    if any(WATCHERS[watch.how].asked for watch in watches) and not BACKWARDS[phase.backward].chooses:
+        kinds = {name: kind for name, kind in BACKWARDS.items() if kind.chooses and not kind.second_order}
+        phase = replace(phase, backward=by_share(rng, kinds))
+    return replace(phase, watches=watches)

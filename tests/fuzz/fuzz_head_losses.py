@@ -1,4 +1,4 @@
-"""The ways to write the loss of a head, from its labels and its logits. To add one, add an entry to `HEAD_LOSSES`."""
+"""The ways to write a head: its logits, its loss, and what follows that. To add one, add an entry to a table."""
 
 import fuzz_namesakes as users
 import torch
@@ -24,6 +24,30 @@ HEAD_LOSSES = {
     "token_losses": lambda y, z: by_token(z, y)[:, None],
     "every_token_loss": lambda y, z: by_token(z, y.clamp_min(0))[:, None],
 }
+
+LOGITS_FORMS = [
+    "{}",
+    "{}",
+    "{0}.view(-1, {0}.shape[-1])",
+    "{}[1:].contiguous()",
+    "{}.float()",
+    "{}.clone()",
+    "{} * 0.5",
+    "{}.div_(3)",
+    "({} / 2).tanh() * 2",
+]
+"""A loss may go on from these."""
+RETURNED_FORMS = [
+    "{}.detach()",
+    "{}.detach().float()",
+    "{}.transpose(0, -1)",
+    "{}[None]",
+    "{}[..., 1:]",
+    "{}.bfloat16()",
+]
+"""No loss goes on from these."""
+AFTER_THE_LOSS = ["loss = loss / 4", "loss = loss + {}.square().mean()", "loss *= 0.5", "loss += {}.mean()"]
+"""Each may take the head's hidden state."""
 
 USERS_LOSSES = {
     "function_called_cross_entropy": lambda y, z: users.cross_entropy(z, y),

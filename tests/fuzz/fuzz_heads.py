@@ -1,16 +1,17 @@
-"""Turns outputs into the cross-entropies of linear layers, and layers into the user's own operators.
+"""Turns outputs into the logits and the cross-entropies of linear layers, and layers into the user's own operators.
 
 Each has a generator of its own, so the seeds that get neither draw the same programs with and without them.
 """
 
 import contextlib
+import math
 import random
 import re
 from dataclasses import replace
 from unittest import mock
 
-from fuzz_head_losses import HEAD_LOSSES, USERS_LOSSES
-from fuzz_layers import USERS_LAYERS, USERS_LINEARS
+from fuzz_head_losses import AFTER_THE_LOSS, HEAD_LOSSES, LOGITS_FORMS, RETURNED_FORMS, USERS_LOSSES
+from fuzz_layers import HEADS, USERS_LAYERS, USERS_LINEARS
 from fuzz_models import Node
 
 
@@ -51,10 +52,44 @@ def with_heads(seed, architecture, towers):
     return replace(architecture, nodes=tuple(nodes), outputs=tuple(outputs), heads=tuple(heads))
 
 
+def with_logits(seed, architecture, towers):
+    """Half of the programs without a head get one that returns its logits. Seven in ten of those have a loss."""
+    rng = random.Random(f"logits {seed}")
+    if architecture.heads or rng.random() < 0.5:
+        return architecture
+    outputs, place = list(architecture.outputs), rng.choice([output for tower in towers for output in tower])
+    hidden, product = re.match(r"h\d+", outputs[place])[0], f"h{len(architecture.nodes)}"
+    if len(towers) == 1 and rng.random() < 0.2:  # The loop can write to a batch, or to a hidden state that it gets.
+        hidden = "x0"
+    elif hidden not in outputs[:place] + outputs[place + 1 :] and rng.random() < 0.3:
+        outputs.append(hidden)
+    ending, heads = [f"shared = {rng.choice(LOGITS_FORMS).format(product)}"], ()
+    (forms,) = rng.choices([["{}"], RETURNED_FORMS, [form for form in LOGITS_FORMS if "_" not in form]], [2, 1, 1])
+    returned = rng.choice(forms)
+    ending.append(f"logits = {returned.format('shared')}")
+    if rng.random() < 0.7:
+        heads, outputs[place] = ((rng.choice(list(HEAD_LOSSES)), 0),), "loss"
+        ending += ["rows = shared.flatten(0, -2)", f"loss = {heads[0][0]}(labels_for(rows, 0), rows)"]
+        ending += [line.format(hidden) for line in rng.sample(AFTER_THE_LOSS, rng.choice([0, 0, 1, 2]))]
+    nodes = (*architecture.nodes, Node(rng.choice(["linear", *HEADS]), hidden))
+    return replace(architecture, nodes=nodes, outputs=(*outputs, "logits"), heads=heads, ending=tuple(ending))
+
+
 @contextlib.contextmanager
-def any_head_by_chunks(seed):
-    """Few programs accumulate over few rows, so with an odd seed every trunk holds the gradient of its logits."""
-    free = dict.fromkeys(["LEAST_CLASSES", "CLASSES_PER_FEATURE", "LEAST_LOGITS", "ROWS_PER_FEATURE"], 0)
-    holding = mock.patch("lazybwd.deferral.forms.Forms._holding_logits", lambda _, heads, __: heads)
-    with mock.patch.multiple("lazybwd.planning.worth", **free), holding if seed % 2 else contextlib.nullcontext():
+def heads_of_any_size(program):
+    """Lowers the thresholds, so that small heads go by chunks and their logits are lazy."""
+    free = ["LEAST_CLASSES", "CLASSES_PER_FEATURE", "LEAST_LOGITS", "ROWS_PER_FEATURE"]
+    patches = {}
+    if program.seed % 2:  # Few programs would reach this with their own sizes.
+        patches["frontend.heads._holds_the_logits_gradient"] = lambda *_: True
+    if program.seed % 5:  # In the others, the sizes decide whether the copy of a weight fits.
+        patches["logits.room.Room.beside"] = lambda *_: math.inf
+    if program.reads_late:  # Plain logits become lazy again within a phase.
+        patches["logits.habit._FIRST_PAUSE"] = 2
+    if program.architecture.ending:
+        free += ["CLASSES_PER_FEATURE_WITHOUT_A_LOSS", "CLASSES_PER_FEATURE_AT_A_BREAK"]
+        patches["loss_head.chunks._CPU_ROWS"] = (88, 88)
+    with contextlib.ExitStack() as stack:
+        for name, value in (patches | {f"planning.worth.{name}": 0 for name in free}).items():
+            stack.enter_context(mock.patch(f"lazybwd.{name}", value))
         yield

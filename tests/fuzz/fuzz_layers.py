@@ -19,12 +19,15 @@ PARAMETERS = {
     "gain": lambda width: torch.rand(width) + 0.5,
     "kernel": lambda width: torch.randn(4, 4, 3) / 3,
     "positions": lambda width: torch.randn(640, width),
+    "classes": lambda width: torch.randn(4 * width + 3, width) / width**0.5,
+    "prior": lambda width: torch.randn(4 * width + 3) / 2,
 }
 BUFFERS = {
     "teacher": PARAMETERS["weight"],
     "mean": PARAMETERS["bias"],
     "spread": PARAMETERS["gain"],
     "table": PARAMETERS["positions"],
+    "frozen_classes": PARAMETERS["classes"],
     "queue": PARAMETERS["weight"],
     "direction": PARAMETERS["bias"],
 }
@@ -39,8 +42,15 @@ class LayerKind(NamedTuple):
 
 
 LAYERS = {}
-TIED_LOGITS = LayerKind(lambda p, x: x @ p.tied.t(), ("tied",), True)
-"""Only a head has it."""
+HEADS = {
+    "tied_logits": LayerKind(lambda p, x: x @ p.tied.t(), ("tied",), True),
+    "wide": LayerKind(lambda p, x: F.linear(x, p.classes, p.prior), ("classes", "prior"), True),
+    "wide_matmul": LayerKind(lambda p, x: x @ p.classes.t(), ("classes",), True),
+    "wide_then_bias": LayerKind(lambda p, x: F.linear(x, p.classes) + p.prior, ("classes", "prior"), True),
+    "wide_sequences": LayerKind(lambda p, x: F.linear(x.unflatten(0, (4, -1)), p.classes), ("classes",), True),
+    "wide_frozen": LayerKind(lambda p, x: F.linear(x, p.frozen_classes, p.prior), ("frozen_classes", "prior"), True),
+}
+"""Only a head has one of these, so its result may have any shape."""
 USERS_LINEARS = {
     "function_called_linear": LayerKind(lambda p, x: users.linear(x, p.weight), ("weight",), True),
     "operator_called_linear": LayerKind(lambda p, x: users.OPERATORS.linear(x, p.weight), ("weight",), True),
@@ -63,7 +73,7 @@ def layer(*tensors, repeatable=True):
 class Layer(nn.Module):
     def __init__(self, kind, index, width, tied):
         super().__init__()
-        self.function, tensors, _ = (LAYERS | USERS_LAYERS | {"tied_logits": TIED_LOGITS})[kind]
+        self.function, tensors, _ = (LAYERS | USERS_LAYERS | HEADS)[kind]
         self.index = index
         for name in tensors:
             if name in BUFFERS:

@@ -31,6 +31,8 @@ class Architecture:
     """Code, such as `h2.t()`."""
     heads: tuple[tuple[str, int], ...] = ()
     """The loss of each head, and the N of the `labelsN` that it takes."""
+    ending: tuple[str, ...] = ()
+    """Lines after the last node. They make the output `logits`, and perhaps the output `loss`."""
 
     @property
     def shares_labels(self):
@@ -53,7 +55,7 @@ class Architecture:
                 lines.append("torch._dynamo.graph_break()")
             call = "checkpoint({}, {}, use_reentrant=False)" if node.checkpointed else "{}({})"
             lines.append(f"h{index} = {call.format(f'self.layer{index}', node.argument)}  # {node.kind}")
-        return "\n    ".join([*lines, f"return [{', '.join(self.outputs)}]"])
+        return "\n    ".join([*lines, *self.ending, f"return [{', '.join(self.outputs)}]"])
 
 
 class Model(nn.Module):

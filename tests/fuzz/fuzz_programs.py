@@ -72,6 +72,10 @@ class Phase:
     forward: str | None = None
     """In place of the program's."""
     reads: tuple[Read, ...] = ()
+    update: Write | None = None
+    """What changes after the backward, besides the small step that every parameter takes."""
+    frozen: bool = False
+    """Whether no parameter requires a gradient in the forward."""
 
     @property
     def targets(self):
@@ -116,19 +120,8 @@ class Program:
     max_variants: int = 8
     threshold: int | None = None
     """The bytes from which adding in place and stages are worth it, in place of lazybwd's own."""
-    copied_weights: int | None = None
-    """If it is set, any output is worth deferring, and only the loss, a write and a phase's `reads` read one.
-
-    The weights behind deferred outputs are copied in the forward if they come to no more than this.
-    """
-    last_run: tuple[Phase, ...] = ()
-    """The phases of an earlier run, whose notes lazybwd finds."""
-
-    def started_warm(self):
-        """The steady phase becomes the last run's, so the changes come in the first steps."""
-        steady, *others = self.phases
-        rest = (replace(steady, steps=self.seed % 3), *others) if others else self.phases
-        return replace(self, last_run=(steady,), phases=tuple(phase for phase in rest if phase.steps))
+    reads_late: bool = False
+    """Whether only the loss, a write and a phase's `reads` read an output. Otherwise each is read at once."""
 
     def without_hooks(self):
         phases = (replace(phase, hooks=(), hooks_change_late=False, watches=()) for phase in self.phases)

@@ -1,6 +1,6 @@
 """Holds a loop's outputs until the moment at which it reads them."""
 
-import re
+import traceback
 
 from fuzz_comparison import copy_of
 from support.reads import READS
@@ -8,7 +8,7 @@ from support.reads import READS
 
 class Readers:
     def __init__(self):
-        self._waiting, self._values, self._refused = [], {}, {}
+        self._waiting, self._values, self._errors = [], {}, {}
 
     def hold(self, phase, number, outputs, suffix):
         for index, read in enumerate(phase.reads):
@@ -22,18 +22,11 @@ class Readers:
         for _, name, read, output in due:
             try:
                 self._values[name] = copy_of(read(output))
-            except RuntimeError as error:
-                if not (weights := refused_weights(error)):
-                    raise
-                self._refused[name] = weights
+            except Exception:
+                self._errors[name] = traceback.format_exc(limit=-6)
 
     def take(self):
-        """The values that were read since the last call, and for each refused read the weights that it named."""
-        found = self._values, self._refused
-        self._values, self._refused = {}, {}
+        """The values that were read since the last call, and the trace of each read that raised."""
+        found = self._values, self._errors
+        self._values, self._errors = {}, {}
         return found
-
-
-def refused_weights(error):
-    named = re.search(r"cannot do so, because (.+) has changed since the forward", str(error))
-    return named and named[1].split(", ")

@@ -19,14 +19,13 @@ from fuzz_carried import Left, follow
 from fuzz_comparison import copies
 from fuzz_forwards import FORWARDS
 from fuzz_grads import GRADS, Former, GradAsTangent
-from fuzz_heads import any_head_by_chunks
+from fuzz_heads import heads_of_any_size
 from fuzz_hooking import Hooking
 from fuzz_layers import noise_calls
 from fuzz_models import Model
 from fuzz_programs import STEPPED, TANGENT
 from fuzz_readers import Readers
 from fuzz_writes import WRITES
-from support.runs import as_in_a_new_process, keeping_notes
 
 import lazybwd
 
@@ -53,8 +52,7 @@ class Step:
     """How often each hook was called, and what became of each `.grad` that was there."""
     weights: dict = field(default_factory=dict)
     """The parameters, if hooks step them."""
-    refused_reads: dict = field(default_factory=dict)
-    """For each, the weights that its error named."""
+    read_errors: dict = field(default_factory=dict)
     left: Left | None = None
     """The `.grad` for the next step. Only a run that follows no other records it."""
     backward_error: Failure | None = None
@@ -68,31 +66,20 @@ class Step:
         return self.forward_error or self.backward_error
 
 
-def train(program, backend=None, **keywords):
-    runs = [(program, keywords)]
-    if program.last_run and backend in ("lazybwd", "lazybwd_eager"):
-        runs.insert(0, (replace(program, phases=program.last_run), {}))
-    with keeping_notes():
-        for each, its_keywords in runs:
-            if backend:
-                as_in_a_new_process()
-            steps = run(each, backend, **its_keywords)
-    return steps
-
-
-def run(program, backend, *, eager=None, postponed=(), after_step=lambda: None):
+def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda: None):
     """Without a backend, this is eager. A write to a `postponed` tensor waits until its step's backward is over.
 
     `eager` has the steps of the run to follow.
     """
     steps = []
+    if backend:
+        torch.compiler.reset()
     with (
         warnings.catch_warnings(),
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),
         torch._inductor.config.patch(fallback_random=True, emulate_precision_casts=program.autocast),
         thresholds(program.threshold),
-        deferring(program.copied_weights),
-        any_head_by_chunks(program.seed),
+        heads_of_any_size(program),
     ):
         warnings.simplefilter("ignore", lazybwd.FallbackWarning)
         warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph|The \.grad attribute of a Tensor")
@@ -116,11 +103,9 @@ def thresholds(size):
     return mock.patch.multiple("lazybwd.planning.worth", LEAST_SHARE=0, **sizes)
 
 
-def deferring(copied_weights):
-    if copied_weights is None:
-        return contextlib.nullcontext()
-    free = {"LEAST_DEFERRED": 0, "LEAST_FLOPS_DEFERRED": 0, "FLOPS_PER_BYTE": 0, "LEAST_SHARE": 0, "HELD_MARGIN": 4}
-    return mock.patch.multiple("lazybwd.planning.worth", COPIED_WEIGHTS=copied_weights, **free)
+def write(change, tensors):
+    for tensor in tensors:
+        WRITES[change.how](tensor)
 
 
 def is_a_view_without_a_grad(tensor):
@@ -148,29 +133,33 @@ class Loop:
         buffers = self.prepare(phase, number, late=False)
         kind, state = BACKWARDS[phase.backward], self.model.tensors()
         written = [(name, state[name]) for name in phase.targets if name in state]
+        updated = phase.update.targets if phase.update else ()
+        to_update = [state[name] for name in updated if name in state]
         leaves, values, losses = dict(self.parameters), {}, []
         for flight in range(kind.forwards):
             batches = self.batches(phase.rows, flight)
             outputs = self.forward(phase, batches)
             tensors = batches | {f"output{place}": output for place, output in enumerate(outputs)}
             suffix = f" of forward {flight}" if flight else ""
-            read = tensors if self.program.copied_weights is None else batches
+            read = batches if self.program.reads_late else tensors
             values |= {name + suffix: value for name, value in copies(read).items()}
             self.readers.read_at("after the next forward")
             self.readers.hold(phase, number, outputs, suffix)
             leaves |= {name + suffix: each for name, each in batches.items() if each.is_leaf and each.requires_grad}
             leaves |= self.hooking.watch(phase.watches, tensors, suffix)
             written += [(name, tensors[name]) for name in phase.targets if name in tensors]
+            to_update += [tensors[name] for name in updated if name in tensors]
             losses.append([self.loss(phase, outputs[place]) for place in phase.used[number % len(phase.used)]])
             del batches, outputs, tensors, read  # The backward must work without them, as it does in a real loop.
 
         buffers |= self.prepare(phase, number, late=True)
         self.readers.read_at("before the write")
-        self.write(phase, [tensor for name, tensor in written if name not in self.postponed])
+        write(phase.write, [tensor for name, tensor in written if name not in self.postponed])
         self.readers.read_at("after the write")
         step = self.backward(phase, losses, leaves, buffers)
-        self.write(phase, [tensor for name, tensor in written if name in self.postponed])
+        write(phase.write, [tensor for name, tensor in written if name in self.postponed])
         self.readers.read_at("after the backward")
+        write(phase.update, to_update)
 
         step = replace(
             step,
@@ -200,17 +189,16 @@ class Loop:
         return found
 
     def forward(self, phase, batches):
+        self.model.requires_grad_(not phase.frozen)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.program.autocast):
-            return FORWARDS[phase.forward or self.program.forward].call(self.function, *batches.values())
+            outputs = FORWARDS[phase.forward or self.program.forward].call(self.function, *batches.values())
+        self.model.requires_grad_()
+        return outputs
 
     def loss(self, phase, output):
         if phase.tangent:
             return GradAsTangent.apply(output, lambda: self.parameters[phase.tangent], TANGENT in self.postponed)
         return LOSSES[phase.loss](output)
-
-    def write(self, phase, tensors):
-        for tensor in tensors:
-            WRITES[phase.write.how](tensor)
 
     def backward(self, phase, losses, leaves, buffers):
         former = {name: Former(each) for name, each in self.parameters.items() if each.grad is not None}
@@ -237,5 +225,5 @@ class Loop:
         for parameter in self.parameters.values():
             parameter.detach().mul_(0.99)
         self.readers.read_at("after the update")
-        values, refused = self.readers.take()
-        return replace(step, values=step.values | values, refused_reads=refused)
+        values, errors = self.readers.take()
+        return replace(step, values=step.values | values, read_errors=errors)

@@ -29,7 +29,6 @@ class Verdict(enum.Enum):
     REFUSED_AS_STOCK = "refused, with its cause, a backward that stock cannot run"
     REFUSED_A_WRITE = "refused, after a write to a tensor that eager saved for these outputs"
     REFUSED_A_WATCHER = "refused, where a watched output would have missed a gradient"
-    REFUSED_A_READ = "refused to read an output, naming a weight that was written to before the backward"
     WRONG = "wrong"
     ERROR = "errors that stock does not have, or that name no cause"
     EAGER_RAISES = "not compared, since eager raises"
@@ -38,7 +37,7 @@ class Verdict(enum.Enum):
 
 
 FINDINGS = (Verdict.WRONG, Verdict.ERROR)
-REFUSALS = (Verdict.REFUSED_AS_STOCK, Verdict.REFUSED_A_WRITE, Verdict.REFUSED_A_WATCHER, Verdict.REFUSED_A_READ)
+REFUSALS = (Verdict.REFUSED_AS_STOCK, Verdict.REFUSED_A_WRITE, Verdict.REFUSED_A_WATCHER)
 COMPARED = (Verdict.PASS, *REFUSALS, *FINDINGS)
 
 
@@ -67,7 +66,8 @@ class Outcome:
 def check(program, backend, stock=None):
     """A backend that is not one of ours needs `stock`, the name of the one to hold it against."""
     coverage, judge = Coverage(), Judge(program, backend, stock or STOCK[backend])
-    steps = train(program, backend, eager=judge.eager, after_step=coverage.observe)
+    with coverage.of_heads():
+        steps = train(program, backend, eager=judge.eager, after_step=coverage.observe)
     verdicts = [judge.verdict(index, step) for index, step in enumerate(steps)]
     large = [step.bytes_written > SMALL_BYTES and verdict in COMPARED for step, (verdict, _) in zip(steps, verdicts)]
     return Outcome(program, verdicts, coverage, sum(large))
@@ -76,7 +76,8 @@ def check(program, backend, stock=None):
 class Judge:
     def __init__(self, program, backend, stock):
         self.program, self.backend, self.stock = program, backend, stock
-        self.tolerance = 0.06 if program.autocast else 1e-8
+        is_rounded = any(".float()" in line for line in program.architecture.ending)
+        self.tolerance = 0.06 if program.autocast else 1e-5 if is_rounded else 1e-8
         self.written = frozenset(name for phase in program.phases for name in phase.written)
         self.eager = train(program)
         self.runs = functools.cache(self.train)
@@ -104,11 +105,9 @@ class Judge:
         if ours.forward_error:
             excused = self.without_hooks.step(self.stock, index).forward_error
             return Verdict.STOCK_CANNOT_RUN if excused else Verdict.ERROR, ours.forward_error.trace
-        if unwritten := [names for names in ours.refused_reads.values() if not self.was_written(names, index)]:
-            return Verdict.ERROR, f"a read was refused because of {unwritten}, which nothing wrote to"
+        for name, trace in ours.read_errors.items():
+            return Verdict.ERROR, f"{name} raised:\n{trace}"
         for name, want in eager.values.items():
-            if name in ours.refused_reads:
-                continue
             if found := difference({name: ours.values[name]}, {name: want}, self.tolerance):
                 return Verdict.WRONG, found
         if eager.error:
@@ -122,13 +121,8 @@ class Judge:
         if found := other_facts(ours.facts, eager.facts):
             return Verdict.WRONG, found
         if not (found := self.other_values(ours, eager.gradients, eager.weights)):
-            return Verdict.REFUSED_A_READ if ours.refused_reads else Verdict.PASS, ""
+            return Verdict.PASS, ""
         return Verdict.WRONG, f"{found}\nStock, without hooks: {self.stock_fault(index) or 'right'}"
-
-    def was_written(self, names, index):
-        """Between a forward and its backward, in this step or, for an output that was held, in the last."""
-        targets = {name for phase, _ in self.program.steps()[max(0, index - 1) : index + 1] for name in phase.targets}
-        return all(name in targets or (name.endswith("tied") and "tied" in targets) for name in names)
 
     def other_values(self, ours, gradients, weights):
         found = difference(ours.gradients, gradients, self.tolerance)

@@ -1,5 +1,6 @@
 """A seeded slice of `make fuzz`, and proof that the fuzzer can fail."""
 
+import pytest
 import torch
 from fuzz_command import main
 from fuzz_drawing import draw
@@ -9,6 +10,7 @@ from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
 from lazybwd._torch.dynamo.probe import name_of
 from lazybwd.cut.exposure import Exposure
+from lazybwd.logits.layer import Exposed
 from lazybwd.loss_head import kept_logits
 
 ONCE_FAILED = [40, 250, 329, 332, 341, 472]
@@ -49,23 +51,28 @@ def test_the_command_fails_on_an_error_that_stock_does_not_have(monkeypatch, cap
     assert 'make fuzz ARGS="--backend lazybwd_eager --no-habits --seed 0"' in capsys.readouterr().out
 
 
-def test_outputs_that_are_read_at_random_moments_have_eagers_values():
-    coverages = passing_coverages(with_reads(with_habits(draw(seed))) for seed in (0, 4, 27))
-    assert all(each.computed_late for each in coverages)
-
-
-def test_the_fuzzer_finds_a_deferred_output_that_reads_a_changed_tensor(monkeypatch):
-    monkeypatch.setattr("lazybwd.deferral.frontier.duplicate", lambda tensor: tensor)
-    assert any(check(with_reads(draw(seed)), "lazybwd_eager").has(*FINDINGS) for seed in range(23, 123))
-
-
 def with_heads(seed):
     return with_reads(with_habits(draw(seed, heads=True)))
 
 
+def test_logits_that_are_read_at_random_moments_have_eagers_values():
+    coverages = passing_coverages(with_heads(seed) for seed in (2, 39, 485))
+    assert any(each.read_late and each.chunked for each in coverages)
+    assert any(each.read_late and not each.chunked for each in coverages)
+    assert any(each.lazy_again for each in coverages)
+    assert any(each.long_way for each in coverages)
+
+
+@pytest.mark.parametrize("factor", Exposed._fields)
+def test_the_fuzzer_finds_lazy_logits_that_do_not_copy_a_factor(monkeypatch, factor):
+    monkeypatch.setattr("lazybwd.logits.split.Exposed", lambda *both: Exposed(*both)._replace(**{factor: False}))
+    assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(485, 585))
+
+
 def test_programs_with_a_head_give_eagers_gradients():
     programs = [with_heads(seed) for seed in (170, 401)]
-    assert all(each.chunked and each.computed_late for each in passing_coverages(programs))
+    coverages = passing_coverages(programs)
+    assert all(each.chunked for each in coverages) and any(each.read for each in coverages)
     assert any(each.architecture.has_users_operators for each in programs)
 
 
@@ -85,8 +92,3 @@ def test_the_fuzzer_finds_an_operator_that_is_matched_by_its_name(monkeypatch):
     for module in ("layers", "steps", "losses"):
         monkeypatch.setattr(f"lazybwd.loss_head.{module}.pytorch_name", name_of)
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(241, 341))
-
-
-def test_programs_that_change_at_a_warm_start_give_eagers_gradients():
-    coverages = passing_coverages(with_reads(with_habits(draw(seed))).started_warm() for seed in (0, 4, 27))
-    assert any(each.began_with_a_bet for each in coverages)
