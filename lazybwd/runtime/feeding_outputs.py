@@ -6,6 +6,7 @@ computes what the later outputs contribute to them, and the region's node then t
 """
 
 import contextlib
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,15 +14,16 @@ from typing import Any
 
 import torch
 
+from lazybwd._torch.aot import calls
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, vmap
 from lazybwd.core.signature import Watch, mask_of
 from lazybwd.runtime import output_watchers, serving
 from lazybwd.runtime.forward_state import ForwardState
-from lazybwd.runtime.nested_views import NestedViews
 from lazybwd.runtime.output_levels import Level, OutputLevels
-from lazybwd.runtime.output_watchers import Feeder, Watchers
+from lazybwd.runtime.output_watchers import Watchers
+from lazybwd.runtime.region_info import RegionInfo
 
 
 class _LinkedViews(threading.local):
@@ -35,43 +37,43 @@ class _LinkedViews(threading.local):
 
 
 _linked = _LinkedViews()
+_detach = operator.methodcaller("detach")
 
 
-def link(
-    levels: OutputLevels, traced: Traced, nested: NestedViews, arguments: Sequence[Any], results: Sequence[Any]
-) -> Sequence[Any]:
+def link(levels: OutputLevels, info: RegionInfo, traced: Traced, arguments: Sequence[Any], results: Any) -> list[Any]:
     """What the user gets in place of the `results` of the region's node."""
-    outputs, positions = list(results), [slot.position for slot in traced.slots]
+    outputs, positions, nested = list(results), info.tangent_positions, info.nested_views
     node = outputs[positions[levels.later[0].slots[0]]].grad_fn
-    feeders, views = Watchers.of(node), dict[int, torch.Tensor]()
+    views: dict[int, torch.Tensor] = {}
+    light_nodes = []
     for level in levels.later:
-        views |= {n: traced.view_from(levels.views[n], arguments, outputs) for n in level.feeders if n in levels.views}
-        if nested:
+        if levels.views:
             new = {levels.views[n].output: n for n in level.feeders if n in levels.views}
-            views |= {new[index]: view for index, view in nested.linked({i: views[n] for i, n in new.items()}).items()}
-        inputs = [views[n] if n in views else outputs[positions[n]] for n in (*level.slots, *level.feeders)]
-        for number, output in zip(level.feeders, inputs[len(level.slots) :]):
-            feeders.add(number, output)
-        for slot, output in zip(level.slots, CompiledOutputs.apply((node, level, feeders.all[:]), *inputs)):
+            made = {index: traced.view_from(levels.views[n], arguments, outputs) for index, n in new.items()}
+            views |= {new[index]: view for index, view in nested.linked(made).items()}
+        inputs = [views[n] if n in views else outputs[positions[n]] for n in level.slots + level.feeders]
+        for slot, output in zip(level.slots, CompiledOutputs.apply((node, level), *inputs)):
             outputs[positions[slot]] = output
+        light_nodes.append(weakref.ref(output.grad_fn))
         for slot, original in levels.repeats.items():
             if slot < len(positions):
                 outputs[positions[slot]] = outputs[positions[original]]
-    if views:
-        _linked.put({view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()})
     node.forward_state.on_outputs_replaced(outputs)
+    node.unwatched = light_nodes
+    if views:  # A view has one of PyTorch's nodes, which would not tell of its first hook.
+        for number, view in views.items():
+            Watchers.of(node).add(number, view)
+        _linked.put({view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()})
     return outputs
 
 
 def feeds_later_work(output: torch.Tensor) -> None:
     """Keeps the hooks of any output of ours as quiet as eager's, also if the work that it feeds has been cut off."""
     node: Any = output.grad_fn
-    if node is None or hooks.has_output_hooks(output):
-        return
     if hasattr(node, "start"):
-        Watchers.of(node.start[0]).add(node.start[1].slots[engine.edge_of(output)[1]], output)
+        Watchers.of(node.start[0]).include(node.start[1].slots[output.output_nr], output)
     elif hasattr(node, "forward_state"):  # Otherwise it is a view, whose node only its own gradient reaches.
-        Watchers.of(node).add(node.forward_state.region.info.tangent_positions.index(engine.edge_of(output)[1]), output)
+        Watchers.of(node).include(node.forward_state.region.info.tangent_positions.index(output.output_nr), output)
 
 
 def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
@@ -114,21 +116,21 @@ def finish(node: Any, tangents: list[Any]) -> Sequence[Any]:
         return serving.gradients(node, node.forward_state, tangents, Watch(watched.whole) if watched.whole else None)
 
 
+@calls.entered_directly
 class CompiledOutputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: tuple[Any, Level, list[Feeder]], *outputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, start: tuple[Any, Level], *outputs: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.start = start
-        return tuple([each.detach() for each in outputs[: len(start[1].slots)]])
+        return tuple(map(_detach, outputs[: len(start[1].slots)]))
 
     @staticmethod
     @frame.untraced
     def backward(ctx: Any, *tangents: Any) -> Any:
-        node, level, earlier = ctx.start
+        node, level = ctx.start
         if not engine.all_grads_are_needed():
             output_watchers.undo_retain_grad(node, ctx, level.slots, tangents)
-        requested, passed = Watchers.of(node).requested_and_passed()
-        slots = [each.slot for each in earlier if requested >> each.slot & 1 or each.has_watcher(passed)]
+        slots = output_watchers.watched_among(node, level.earlier)
         if not slots:
             return None, *tangents, *[None] * len(level.feeders)
         memo, forward = engine.backward_memo(), node.forward_state

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from lazybwd._torch.aot import calls
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, hooks
 from lazybwd.dispatch import Dispatcher
@@ -23,10 +24,11 @@ def apply(region: RegionState, dispatcher: Dispatcher, arguments: list[Any]) -> 
     start = region, dispatcher, inputs, to_save, chain, arguments
     outputs = CompiledFunction.apply(start, *(chain.link(arguments) if chain else arguments))
     if levels := region.info.output_levels:
-        return feeding_outputs.link(levels, dispatcher.plan.traced, region.info.nested_views, given, outputs)
+        return feeding_outputs.link(levels, region.info, dispatcher.plan.traced, given, outputs)
     return outputs
 
 
+@calls.entered_directly
 @hooks.noting_hooks
 class CompiledFunction(torch.autograd.Function):
     """It has the name of stock's, which profiles and tools look for."""

@@ -12,6 +12,8 @@ class Level(NamedTuple):
     slots: list[int]
     feeders: list[int]
     """Those of the level before, with their views, that feed any later output."""
+    earlier: list[int]
+    """The feeders of this level and of all before it."""
 
 
 class OutputLevels(NamedTuple):
@@ -47,7 +49,11 @@ class OutputLevels(NamedTuple):
                     view for view in views if view != number and views[view].base in {number, *found}
                 }
         later = [
-            Level([s for s in levels if levels[s] == level], [n for n in fed if level_of(n) == level - 1])
+            Level(
+                slots=[slot for slot in levels if levels[slot] == level],
+                feeders=[number for number in fed if level_of(number) == level - 1],
+                earlier=[number for number in fed if level_of(number) < level],
+            )
             for level in range(1, max(levels.values(), default=0) + 1)
         ]
         used = {number: view for number, view in views.items() if repeats.get(number, number) in fed}

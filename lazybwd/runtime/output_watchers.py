@@ -9,11 +9,14 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, subclasses
 from lazybwd.core.signature import ALL, mask_of
 from lazybwd.runtime.output_levels import OutputLevels
+
+_NO_HOOKS: Any = weakref.ref(set[None]())
 
 
 class Feeder(NamedTuple):
@@ -29,9 +32,10 @@ class Feeder(NamedTuple):
 
 
 class Watchers:
-    """The outputs of one forward that feed others, earlier levels first, and then any that somebody has looked at.
+    """The outputs of one forward that feed others, and any that somebody has looked at.
 
-    Their hooks hold this, so it holds no node or tensor.
+    Their hooks hold this, so it holds no node or tensor. Most forwards never need it: until somebody looks, the region's
+    node has only `unwatched`, a weak reference to each of its light nodes.
     """
 
     def __init__(self, node: Any) -> None:
@@ -43,12 +47,37 @@ class Watchers:
         """`ctx` is the region's node."""
         if "watchers" not in vars(ctx):
             ctx.watchers = Watchers(ctx)
+        if light_nodes := vars(ctx).get("unwatched"):
+            ctx.watchers._add_feeders([weakref.ref(ctx), *light_nodes])
+            ctx.unwatched = None
         return ctx.watchers
+
+    def _add_feeders(self, nodes: Sequence["weakref.ref[Any]"]) -> None:
+        """`nodes` made the outputs of each level. One that has died or changed may still be asked for, by its edge."""
+        region_node: Any = self._node()
+        forward, later = region_node.forward_state, self._levels.later
+        output_numbers = [forward.region.info.tangent_positions]
+        output_numbers += [{slot: number for number, slot in enumerate(level.slots)} for level in later]
+        for level, reference, output_nr in zip(later, nodes, output_numbers):
+            if (node := reference()) is None:
+                continue
+            for slot in (each for each in level.feeders if each not in self._levels.views):
+                output = forward.outputs[slot]()
+                if output is not None and output.grad_fn is node:
+                    self.add(slot, output)
+                else:
+                    edge = engine.edge_of(GradientEdge(node, output_nr[slot]))
+                    self.all.append(Feeder(slot, forward.outputs[slot], _NO_HOOKS, edge))
 
     def add(self, slot: int, output: Any) -> None:
         edge = engine.edge_of(output)
         its_hooks = hooks.OutputHooks(output, lambda: self.is_reached(slot), lambda: self._refuse_if_missed(slot, edge))
         self.all.append(Feeder(slot, weakref.ref(output), weakref.ref(its_hooks), edge))
+
+    def include(self, slot: int, output: Any) -> None:
+        """Adds an output, unless its hooks are looked after already."""
+        if not hooks.has_output_hooks(output):
+            self.add(slot, output)
 
     def is_reached(self, slot: int) -> bool:
         requested, passed = self.requested_and_passed()
@@ -87,14 +116,28 @@ class Watchers:
             )
 
 
+def watched_among(node: Any, numbers: Sequence[int]) -> list[int]:
+    """Those of these feeding outputs whose gradient this backward must make whole. `node` is the region's."""
+    if node.unwatched and engine.all_grads_are_needed():  # Then only `retain_grad` could look, which tells nobody.
+        outputs = node.forward_state.outputs
+        for slot in numbers:
+            if (output := outputs[slot]()) is not None and output.retains_grad:
+                break
+        else:
+            return []
+    watchers = Watchers.of(node)
+    requested, passed = watchers.requested_and_passed()
+    feeders = (each for each in watchers.all if each.slot in numbers)
+    return [each.slot for each in feeders if requested >> each.slot & 1 or each.has_watcher(passed)]
+
+
 def undo_retain_grad(node: Any, ctx: Any, slots: Iterable[int], tangents: Sequence[Any]) -> None:
     """Takes back what the engine has just retained for those of `ctx`'s outputs that eager would stop short of."""
     for slot, tangent in zip(slots, tangents):
         output = node.forward_state.outputs[slot]()
         if tangent is None or output is None or not output.retains_grad or output.grad_fn is not ctx:
             continue
-        if not hooks.has_output_hooks(output):
-            Watchers.of(node).add(slot, output)
+        Watchers.of(node).include(slot, output)
         if subclasses.is_plain(tangent) and not Watchers.of(node).is_reached(slot):
             hooks.take_back_retained(output, tangent)
 

@@ -1,22 +1,25 @@
-"""Calls a graph that Inductor has compiled without its wrapper, to offset what lazybwd adds to a tiny region's step.
+"""Skips wrappers of PyTorch's that have nothing to do, to offset what lazybwd adds to a tiny region's step.
 
 Private APIs:
 - `CompiledFxGraph.current_callable`: what the wrapper calls. After the first call, which tunes the kernels, the wrapper
   only tells a profiler or a debugger of the graph.
 - `_is_profiler_enabled`, `RECORD_GRAPH_EXECUTION`, `_always_enter_call_range`: whether one of those listens.
+- `Function._backward_cls`, its `apply` and `apply_boxed`, `set_code_exec_strategy`: how the engine calls a backward.
 """
 
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._inductor import debug
 from torch._inductor.output_code import CompiledFxGraph
 
 from lazybwd._torch.dynamo import stock
+from lazybwd._torch.eager.hooks import Function
 
 
 def unwrapped(graph: Any) -> Any:
-    """A graph inside other wrappers is left as it is. On torch 2.11 every forward is."""
+    """A graph that Inductor has compiled. One inside other wrappers is left as it is. On torch 2.11 every forward is."""
     is_plain = type(graph) is CompiledFxGraph and not getattr(graph, "_always_enter_call_range", False)
     if not (is_plain and stock.is_tested()):
         return graph
@@ -30,3 +33,16 @@ def unwrapped(graph: Any) -> Any:
         return graph(inputs)
 
     return run
+
+
+def entered_directly(function: Function) -> Function:
+    """Has the engine call the Function's untraced `backward` without the three frames that lead up to it.
+
+    Dynamo still skips all that it calls. If it asks for boxed tangents, it must also take them one by one.
+    """
+    if stock.is_tested():
+        backward, skip = function.backward.__wrapped__, eval_frame._FrameAction.SKIP  # type: ignore[attr-defined]
+        eval_frame.set_code_exec_strategy(backward.__code__, eval_frame._FrameExecStrategy(skip, skip))
+        nodes: Any = function._backward_cls  # type: ignore[attr-defined]
+        nodes.apply = nodes.apply_boxed = backward
+    return function

@@ -116,7 +116,8 @@ def on_first_output_hook(function: Any, install: Callable[[torch.Tensor], None])
             return install(output)
         torch.autograd.function.BackwardCFunction._register_hook_dict(node, output)  # type: ignore[attr-defined]
 
-    function._backward_cls._register_hook_dict = register_hook_dict
+    nodes = function._backward_cls
+    nodes._register_hook_dict, nodes.lazybwd_install = register_hook_dict, staticmethod(install)
 
 
 class OutputHooks(OrderedDict[int, Any]):
@@ -133,7 +134,9 @@ class OutputHooks(OrderedDict[int, Any]):
 
     @staticmethod
     def of(output: Any) -> "OutputHooks":
-        """Those that it has, or else new ones that skip only a missing gradient."""
+        """Those that it has or that its node gives it, or else new ones that skip only a missing gradient."""
+        if install := getattr(output.grad_fn, "lazybwd_install", None):
+            install(output)
         return output._backward_hooks if has_output_hooks(output) else OutputHooks(output, lambda: True, lambda: None)
 
     def __setitem__(self, key: int, hook: Any) -> None:
