@@ -19,6 +19,7 @@ from lazybwd.compiler import autotune, backward_costs, input_layouts
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.general import GeneralBackward, Restride
 from lazybwd.compiler.input_layouts import InputLayout
+from lazybwd.compiler.picking import Pick, picker
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.staged import now
 from lazybwd.compiler.variant import Call, Variant
@@ -39,7 +40,7 @@ class PreparedCall:
     run: Boxed
     """The variant's own, unless it is the general one."""
     symbols: list[int]
-    reads: list[ArgIndex]
+    pick_reads: Pick
     saved_reads: list[SavedIndex]
     restrides: list[Restride]
     copies: int
@@ -147,7 +148,7 @@ class Dispatcher:
         region, record = self._region, call.variant.record
         region.count_call(record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
         CLOCK.on_backward(region.activity, record.cost, self.record.cost, metadata.symbols, call.bytes_not_copied)
-        return [*call.symbols, *map(values.__getitem__, call.reads), *grads]
+        return [*call.symbols, *call.pick_reads(values), *grads]
 
     def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:
         """The first call that needs fewer gradients may be the only one, so it borrows a variant that gives more."""
@@ -178,7 +179,7 @@ class Dispatcher:
             variant=variant,
             run=backward.for_subset(variant.run, call, scope.defined_tangents, gradients),
             symbols=list(metadata.symbols),
-            reads=backward.reads,
+            pick_reads=picker(backward.reads),
             saved_reads=backward.saved_reads,
             restrides=restrides,
             copies=len(restrides),
@@ -225,7 +226,7 @@ class Dispatcher:
             variant=variant,
             run=variant.run,
             symbols=call.symbols_for(variant.signature),
-            reads=pruned.reads,
+            pick_reads=picker(pruned.reads),
             saved_reads=args.saved_among(pruned.reads),
             restrides=[(e.arg, e.traced_stride, c) for e, c in copies.items() if c or e.stride != e.traced_stride],
             copies=sum(copies.values()),

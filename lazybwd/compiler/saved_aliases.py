@@ -38,6 +38,6 @@ class SavedAliases:
             (alias, tensor)
             for values, pairs in ((inputs, self.inputs), (outputs, self._outputs))
             for alias, index in pairs
-            if isinstance(tensor := values[index], torch.Tensor) and saved[alias] is not tensor
+            if (tensor := values[index]) is not saved[alias] and isinstance(tensor, torch.Tensor)
             if not tensor.is_inference()
         ]

@@ -58,8 +58,7 @@ def link(levels: OutputLevels, info: RegionInfo, traced: Traced, arguments: Sequ
         for slot, original in levels.repeats.items():
             if slot < len(positions):
                 outputs[positions[slot]] = outputs[positions[original]]
-    node.forward_state.on_outputs_replaced(outputs)
-    node.unwatched = light_nodes
+    node.forward_state.on_outputs_replaced(outputs, light_nodes)
     if views:  # A view has one of PyTorch's nodes, which would not tell of its first hook.
         for number, view in views.items():
             Watchers.of(node).add(number, view)
@@ -71,9 +70,10 @@ def feeds_later_work(output: torch.Tensor) -> None:
     """Keeps the hooks of any output of ours as quiet as eager's, also if the work that it feeds has been cut off."""
     node: Any = output.grad_fn
     if hasattr(node, "start"):
-        Watchers.of(node.start[0]).include(node.start[1].slots[output.output_nr], output)
+        Watchers.of(node.start[0]).include(node.start[1].slots[engine.edge_of(output)[1]], output)
     elif hasattr(node, "forward_state"):  # Otherwise it is a view, whose node only its own gradient reaches.
-        Watchers.of(node).include(node.forward_state.region.info.tangent_positions.index(output.output_nr), output)
+        positions = node.forward_state.region.info.tangent_positions
+        Watchers.of(node).include(positions.index(engine.edge_of(output)[1]), output)
 
 
 def with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:

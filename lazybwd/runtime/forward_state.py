@@ -34,6 +34,8 @@ class ForwardState:
     finished_backwards: tuple[Scope, ...] = ()
     """Those that ran without `retain_graph`."""
     freed_in_step = 0
+    light_nodes: Sequence["weakref.ref[Any]"] = ()
+    """One for each later level of its outputs."""
     _leftovers: Leftovers | None = None
     _saved_fingerprints: Fingerprints | None = None
     _output_fingerprints: Fingerprints | None = None
@@ -46,7 +48,7 @@ class ForwardState:
         self._graphed, info = graphed, self.region.info
         self.streams = streams.current() if streams.TABLE else []
         self._in_first_step = self.region.retention.before_first_backward
-        self.outputs = list(map(weakref.ref, map(outputs.__getitem__, info.tangent_positions)))
+        self.outputs = list(map(weakref.ref, info.pick_slots(outputs)))
         """By their slots."""
         plan, hooked = self.dispatcher.plan, engine.saved_tensor_hooks()
         if hooked or plan.sources or self.inputs.serve_any_backward:
@@ -85,8 +87,8 @@ class ForwardState:
         """The edges to the inputs' own nodes."""
         return self.chain.next_functions(ctx) if self.chain else ctx.next_functions
 
-    def on_outputs_replaced(self, outputs: Sequence[Any]) -> None:
-        self.outputs = [weakref.ref(outputs[p]) for p in self.region.info.tangent_positions]
+    def on_outputs_replaced(self, outputs: Sequence[Any], light_nodes: Sequence["weakref.ref[Any]"]) -> None:
+        self.outputs, self.light_nodes = list(map(weakref.ref, self.region.info.pick_slots(outputs))), light_nodes
 
     def on_watched(self) -> None:
         self.was_watched = True

@@ -5,6 +5,7 @@ and the custom Functions with zeros. Both are muted, so the leaves behind them a
 """
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class Partial(list[Any]):
 
 def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients: Sequence[Any]) -> Sequence[Any]:
     region, inputs = forward.region, forward.inputs
+    if NoneType not in map(type, region.info.pick_differentiable(gradients)):
+        return gradients
     if isinstance(gradients, Partial):
         needed &= ~gradients.delivered
     missing = [(edge, index) for edge, index in region.info.edges if gradients[index] is None and needed >> index & 1]

@@ -34,28 +34,26 @@ class Feeder(NamedTuple):
 class Watchers:
     """The outputs of one forward that feed others, and any that somebody has looked at.
 
-    Their hooks hold this, so it holds no node or tensor. Most forwards never need it: until somebody looks, the region's
-    node has only `unwatched`, a weak reference to each of its light nodes.
+    Their hooks hold this, so it holds no node or tensor. It is made only once somebody looks.
     """
 
     def __init__(self, node: Any) -> None:
         self._levels = node.forward_state.region.info.output_levels or OutputLevels([], {}, {}, {})
-        self._node, self.all = weakref.ref(node), list[Feeder]()
+        self._node, self.all, self._has_feeders = weakref.ref(node), list[Feeder](), False
 
     @staticmethod
     def of(ctx: Any) -> "Watchers":
         """`ctx` is the region's node."""
         if "watchers" not in vars(ctx):
             ctx.watchers = Watchers(ctx)
-        if light_nodes := vars(ctx).get("unwatched"):
-            ctx.watchers._add_feeders([weakref.ref(ctx), *light_nodes])
-            ctx.unwatched = None
+        ctx.watchers.include_feeders(ctx.forward_state)
         return ctx.watchers
 
-    def _add_feeders(self, nodes: Sequence["weakref.ref[Any]"]) -> None:
-        """`nodes` made the outputs of each level. One that has died or changed may still be asked for, by its edge."""
-        region_node: Any = self._node()
-        forward, later = region_node.forward_state, self._levels.later
+    def include_feeders(self, forward: Any) -> None:
+        """All but the views, once they are linked. One that has died or changed may still be asked for, by its edge."""
+        if self._has_feeders or not forward.light_nodes:
+            return
+        later, nodes = self._levels.later, [self._node, *forward.light_nodes]
         output_numbers = [forward.region.info.tangent_positions]
         output_numbers += [{slot: number for number, slot in enumerate(level.slots)} for level in later]
         for level, reference, output_nr in zip(later, nodes, output_numbers):
@@ -68,6 +66,7 @@ class Watchers:
                 else:
                     edge = engine.edge_of(GradientEdge(node, output_nr[slot]))
                     self.all.append(Feeder(slot, forward.outputs[slot], _NO_HOOKS, edge))
+        self._has_feeders = True
 
     def add(self, slot: int, output: Any) -> None:
         edge = engine.edge_of(output)
@@ -118,7 +117,7 @@ class Watchers:
 
 def watched_among(node: Any, numbers: Sequence[int]) -> list[int]:
     """Those of these feeding outputs whose gradient this backward must make whole. `node` is the region's."""
-    if node.unwatched and engine.all_grads_are_needed():  # Then only `retain_grad` could look, which tells nobody.
+    if "watchers" not in vars(node) and engine.all_grads_are_needed():  # That leaves `retain_grad`, which tells nobody.
         outputs = node.forward_state.outputs
         for slot in numbers:
             if (output := outputs[slot]()) is not None and output.retains_grad:

@@ -11,6 +11,7 @@ from lazybwd._torch.aot.joint import WHOLE
 from lazybwd._torch.fx import operators
 from lazybwd._torch.fx.graphs import spec
 from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.compiler.picking import picker
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.signature import Autocast, Scope, bits, mask_of
@@ -38,6 +39,8 @@ class RegionInfo:
         self.edges = [(edge, index) for edge, index in enumerate(tensors) if index in differentiable]
         """For each differentiable input, its position in `ctx.next_functions` and among the inputs."""
         self.tangent_positions = [slot.position for slot in traced.slots]
+        self.pick_slots = picker(self.tangent_positions)
+        self.pick_differentiable = picker([index for _, index in self.edges])
         self.full_scope = Scope((1 << len(traced.slots)) - 1, mask_of(differentiable))
         self.has_effects = traced.forward.effects or traced.backward.has_effects
         self.can_replay = first.has_own_inputs and not traced.forward.effects
@@ -47,6 +50,7 @@ class RegionInfo:
         self.long_lived = (traced.parameters - traced.requires_grad) | traced.leaves
         """Buffers, and leaves that need a gradient, which live as long as the autograd graph anyway."""
         self.unmutated = [index for index in tensors if first.has_own_inputs and index not in self.mutated]
+        self.pick_unmutated = picker(self.unmutated)
         self.transient = [index for index in self.unmutated if index not in self.long_lived]
         self.traced_as_leaves = sorted(traced.leaves - traced.parameters - set(self.mutated))
         """Dynamo does not guard that, so a block that first got a leaf may get an activation at its next call."""

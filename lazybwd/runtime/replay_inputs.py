@@ -68,7 +68,7 @@ class ReplayInputs:
         """Call this before the forward runs. What autograd should save is added to `to_save`."""
         self._info = info
         self._values = values = list(inputs)
-        self._versions = engine.versions(list(map(values.__getitem__, info.unmutated)))
+        self._versions = engine.versions(info.pick_unmutated(values))
         self._rng_states: Any = info.generators and list(map(thread_state.generator_state, info.generators))
         self._stand_ins: dict[int, torch.Tensor] = {}
         """What takes the place of an input that has died. Their versions say nothing."""

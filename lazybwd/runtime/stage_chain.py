@@ -12,6 +12,7 @@ import torch
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, subclasses, thread_state
 from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.compiler.picking import picker
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Staging
@@ -32,7 +33,7 @@ class Stager:
     def __init__(self, info: RegionInfo, record: RegionRecord, is_enabled: bool) -> None:
         self._info, self._record, self._is_enabled, traced = info, record, is_enabled, info.first.traced
         leaves = {index for _, index in info.edges} & traced.leaves
-        self._parameters = sorted(leaves & traced.parameters or leaves)
+        self._pick_parameters = picker(sorted(leaves & traced.parameters or leaves))
         self._stagings: dict[tuple[Plan, Hooked], Staging | str] = {}
         self._forwards, self._saw_node_hooks, self.is_active = 0, False, True
         tensors = [each for each in (*info.first.args.specs, *info.first.leaves.values()) if type(each) is TensorSpec]
@@ -40,10 +41,10 @@ class Stager:
         self._stays_active = is_enabled and is_large
 
     def chain_for(self, plan: Plan, arguments: Sequence[Any]) -> "Chain | None":
-        parameters = list(map(arguments.__getitem__, self._parameters))
+        parameters = self._pick_parameters(arguments)
         if self._forwards % _NODE_HOOK_PERIOD == 0:
-            ends = [each for each in parameters[:1] + parameters[-1:] if each.is_leaf and subclasses.is_ordinary(each)]
-            self._saw_node_hooks = any(map(hooks.has_accumulator_hook, ends))
+            ends = [each for each in (*parameters[:1], *parameters[-1:]) if each.is_leaf]
+            self._saw_node_hooks = any(map(hooks.has_accumulator_hook, filter(subclasses.is_ordinary, ends)))
         self._forwards += 1
         self.is_active = self._stays_active or self._forwards < _LOOKS
         on_parameters = self._saw_node_hooks or hooks.any_has_gradient_hook(parameters)

@@ -4,13 +4,17 @@ Private APIs:
 - `CompiledFxGraph.current_callable`: what the wrapper calls. After the first call, which tunes the kernels, the wrapper
   only tells a profiler or a debugger of the graph.
 - `_is_profiler_enabled`, `RECORD_GRAPH_EXECUTION`, `_always_enter_call_range`: whether one of those listens.
+- `RuntimeWrapper.disable_amp`, `ViewAndMutationMeta`, `_should_disable_saved_tensors_hooks`: what that wrapper does.
 - `Function._backward_cls`, its `apply` and `apply_boxed`, `set_code_exec_strategy`: how the engine calls a backward.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._functorch._aot_autograd.runtime_wrappers import _should_disable_saved_tensors_hooks
 from torch._inductor import debug
 from torch._inductor.output_code import CompiledFxGraph
 
@@ -19,7 +23,7 @@ from lazybwd._torch.eager.hooks import Function
 
 
 def unwrapped(graph: Any) -> Any:
-    """A graph that Inductor has compiled. One inside other wrappers is left as it is. On torch 2.11 every forward is."""
+    """For a graph from Inductor. One inside other wrappers is left as it is. On torch 2.11 every forward is."""
     is_plain = type(graph) is CompiledFxGraph and not getattr(graph, "_always_enter_call_range", False)
     if not (is_plain and stock.is_tested()):
         return graph
@@ -31,6 +35,36 @@ def unwrapped(graph: Any) -> Any:
             return graph.current_callable(inputs)
         has_run = True
         return graph(inputs)
+
+    return run
+
+
+def wrapper_is_idle(wrapper: Any, metadata: Any) -> bool:
+    """Whether AOTAutograd's `RuntimeWrapper` returns its node's results as they are, and leaves the thread as it is."""
+    return stock.is_tested() and not (
+        wrapper.disable_amp
+        or any(each.mutates_data or each.mutates_metadata for each in metadata.input_info)
+        or any(each.mutates_storage_metadata or each.mutation_inductor_storage_resize for each in metadata.input_info)
+        or metadata.num_forward_returns != metadata.num_outputs
+        or metadata.num_outputs_aliased
+        or metadata.dynamic_outputs
+        or metadata.grad_enabled_mutation is not None
+        or metadata.tokens
+        or _should_disable_saved_tensors_hooks()
+    )
+
+
+def past_idle_wrapper(wrapped: Any, node: Sequence[Any]) -> Any:
+    """Calls `node[0]` itself. The wrapper checks custom operators in its first call, and turns grad mode on."""
+    has_run, profiler = False, torch.autograd.profiler
+
+    @functools.wraps(wrapped)
+    def run(inputs: list[Any]) -> Any:
+        nonlocal has_run
+        if has_run and torch.is_grad_enabled() and not profiler._is_profiler_enabled:
+            return list(node[0](inputs))
+        has_run = True
+        return wrapped(inputs)
 
     return run
 

@@ -33,7 +33,7 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
-from lazybwd._torch.aot import cutting, joint
+from lazybwd._torch.aot import calls, cutting, joint
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.settings import Settings, cacheable, cached_apart, code_version
@@ -191,7 +191,9 @@ def _replacing_apply(node: list[Apply]) -> Iterator[list[Traced]]:
             # A plan that leaves gradients out must keep their edges, so our node does the detaching.
             wrapper.indices_of_inps_to_detach = []
         wrapped.append(bool(uncompiled) or not wrapper.trace_joint)
-        return post_compile(wrapper, apply, *args, **kwargs)
+        run = post_compile(wrapper, apply, *args, **kwargs)
+        is_idle = uncompiled and calls.wrapper_is_idle(wrapper, kwargs["runtime_metadata"])
+        return calls.past_idle_wrapper(run, node) if is_idle else run
 
     with mock.patch.object(RuntimeWrapper, "post_compile", wrap_ours):
         yield traces

@@ -5,6 +5,7 @@ Private APIs:
 - `CompiledFunction.compiled_fw`, `Tensor._is_view`: the same work without its checks, where the metadata allows it.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from lazybwd._torch.dynamo import stock
 
 Run = Callable[[Any, Sequence[Any]], tuple[Sequence[Any], list[Any], list[Any]]]
 """From `ctx` and the inputs to the outputs, the saved scalars, and the other saved values."""
+_is_view = torch.Tensor._is_view
 
 
 def runner(function: Any) -> Run:
@@ -31,7 +33,9 @@ def runner(function: Any) -> Run:
     def directly(ctx: Any, inputs: Sequence[Any]) -> Any:
         """Skips AOTAutograd's checks, to offset the cost of recording the inputs for a replay."""
         results = compiled(list(inputs))
-        saved = [_without_base(each, inputs) if each._is_view() else each for each in results[count:]]
+        saved = list(results[count:])
+        for index in itertools.compress(itertools.count(), map(_is_view, saved)):
+            saved[index] = _without_base(saved[index], inputs)
         return tuple(results[:count]), [], saved
 
     return directly if stock.is_tested() and _only_splits_its_results(function) else through_stock
@@ -54,7 +58,7 @@ def _only_splits_its_results(function: Any) -> bool:
 
 def _without_base(view: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
     """Its base may be an output, and output -> node -> saved view -> base would be a cycle that is never freed."""
-    return view if any(view is each for each in inputs) else view.detach()
+    return view if id(view) in map(id, inputs) else view.detach()
 
 
 class StandInContext:
