@@ -60,6 +60,7 @@ class Heads(NamedTuple):
             records.register(record)
             run = split.around(self.module.forward)
         else:
+            frame.fill_missing_outputs(self.module, split.device)
             private = settings.with_private(Private(outputs=split.private_outputs))
             run = split.around(compile_body(self.module, private, split.idle_inputs))
         unreturned = [head.cost for head in self.chunked if not head.is_returned]

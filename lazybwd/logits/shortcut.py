@@ -5,6 +5,7 @@ While nobody looks at the logits' gradient, it hands its tangent to the body. Ot
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class LongWay(NamedTuple):
     loss: Node
     operands: dict[Node, bool]
     """Each with whether somebody else may write to it."""
+    on_taken: Callable[[], None]
 
 
 class _Kept(NamedTuple):
@@ -97,6 +99,7 @@ def _is_watched(ctx: Any) -> bool:
 
 def _for_the_logits(way: LongWay, kept: _Kept, tangent: Tensor) -> Tensor:
     """The logits are computed again, since the user may have changed those that were returned."""
+    way.on_taken()
     with thread_state.as_at_the_top():
         if kept.of_weight is not None and not torch.equal(fingerprint(kept.factors.weight), kept.of_weight):
             raise RuntimeError(silent_writes.refusal("weight"))

@@ -1,5 +1,6 @@
 """Splits a region at its heads' inputs. The body is compiled once, and each forward decides what its logits will be."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import compiling, lazy_tensor
+from lazybwd.core.activity import Kind
 from lazybwd.core.costs import HeadCost
 from lazybwd.core.records import RegionRecord
 from lazybwd.cut.joint_graph import ancestors
@@ -41,6 +43,7 @@ def operands_of(module: GraphModule, found: Sequence[Logits]) -> Operands:
 class Split:
     def __init__(self, module: GraphModule, found: Sequence[Logits], settings: Settings, record: RegionRecord) -> None:
         self._module, self._found, self._in_a_pool = module, found, settings.cudagraphs
+        self.device = example(found[0].node).device
         self._operands = operands_of(module, found)
         self._autocast = probe.autocast_states(module, settings.autocast)
         self._views = Part(self._operands.repeated, self._autocast)
@@ -55,7 +58,7 @@ class Split:
         self._count, self.outputs = len(returned), [None if each in self._moved else each for each in returned]
         """Those of the body. A head's input takes the place of its logits, and so their name in the report."""
         taken = sorted(node for node in self._operands.taken if node.op != "placeholder")
-        for node in reversed(taken):
+        for node in sorted(taken, key=probe.has_history)[::-1]:
             self._make_an_output(node)
         self._places = [(node, self.outputs.index(node)) for node in taken]
         self._losses = [
@@ -65,7 +68,7 @@ class Split:
     def _make_an_output(self, node: Node) -> None:
         if node not in self.outputs:
             free = [i for i, moved in self._moved_outputs if self.outputs[i] is None and node in ancestors([moved])]
-            if free and probe.has_history(node):
+            if free:
                 self.outputs[free[0]] = node
             else:
                 self.outputs.append(node)
@@ -108,7 +111,10 @@ class Split:
             own = {linear.node, *logits.finishing, *logits.reducing}
             operands = {each for node in (*logits.finishing, *reducing) for each in node.all_input_nodes} - own
             ends, exposure = (logits.node, start), {node: self._is_exposed(node) for node in operands}
-            way = LongWay(linear.node, finishing, ends, Part(reducing, self._autocast), reducing[-1], exposure)
+            on_taken = functools.partial(record.activity.note, Kind.LONG_WAY, cost)
+            way = LongWay(
+                linear.node, finishing, ends, Part(reducing, self._autocast), reducing[-1], exposure, on_taken
+            )
         layer = Layer(logits, Exposed(*exposed), Room.of(logits, self._module), cost, record)
         return _Head(layer, linear.node, finishing, logits.node, way)
 

@@ -4,33 +4,28 @@ That is decided anew for each forward and must compile nothing, so it is no argu
 """
 
 import contextlib
-import threading
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 
-class _Requests(threading.local):
-    def __init__(self) -> None:
-        self.by_head: dict[int, Tensor | None] = {}
-
-
-_requests = _Requests()
+_requests: ContextVar[dict[int, Tensor | None] | None] = ContextVar("requests", default=None)
 
 
 @contextlib.contextmanager
 def requested(heads: Iterable[int]) -> Iterator[dict[int, Tensor | None]]:
     """Heads are told by `Job.number`. Each that runs in the block leaves its product there, without its bias."""
-    outer, _requests.by_head = _requests.by_head, dict.fromkeys(heads)
+    token = _requests.set(products := dict.fromkeys(heads))
     try:
-        yield _requests.by_head
+        yield products
     finally:
-        _requests.by_head = outer
+        _requests.reset(token)
 
 
 def if_requested(head: int, hidden: Tensor, weight: Tensor) -> Tensor | None:
-    if head not in _requests.by_head:
+    if not (products := _requests.get()) or head not in products:
         return None
-    whole = _requests.by_head[head] = torch.mm(hidden, weight.t())
+    whole = products[head] = torch.mm(hidden, weight.t())
     return whole

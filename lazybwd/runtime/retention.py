@@ -80,18 +80,6 @@ class Retention:
         """Of the tensors that a backward recomputes from. See `Sources`."""
         return self.before_first_backward or self.saw_replay or self._saw_a_check
 
-    def take_over_from(self, other: "Retention") -> None:
-        """The same code has run as another region so far. What that has learnt of the loop still holds."""
-        self.saw_replay |= other.saw_replay
-        self.allows_donation &= other.allows_donation
-        if (lessons := other.splits_seen) is not None:
-            self._last_split = self.step
-            self._split_horizon, self._patience = map(max, (self._split_horizon, self._patience), lessons)
-
-    @property
-    def splits_seen(self) -> tuple[int, int] | None:
-        return (self._split_horizon, self._patience) if self.expects_a_split else None
-
     @property
     def expects_a_split(self) -> bool:
         return self._last_split is not None and self.step - self._last_split <= self._split_horizon

@@ -72,6 +72,15 @@ def outputs_of(module: GraphModule) -> Sequence[Any]:
     return returned if isinstance(returned, (tuple, list)) else ()
 
 
+def fill_missing_outputs(module: GraphModule, device: torch.device) -> None:
+    """With empty tensors. AOTAutograd takes no None among the outputs of a part that DDP has split off."""
+    graph, output = module.graph, module.graph.output_node()
+    with graph.inserting_before(output):
+        filled = [each or graph.call_function(torch.empty, (0,), {"device": device}) for each in outputs_of(module)]
+    output.args = (tuple(filled),)
+    module.recompile()
+
+
 def traced_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """The inputs with their symbolic sizes. DDP's graph splitter passes those; Dynamo passes the real tensors."""
     return [
