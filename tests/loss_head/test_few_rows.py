@@ -146,7 +146,7 @@ def test_on_a_gpu_it_adds_the_last_classes_of_an_odd_vocabulary_apart(debug):
 
 
 def test_no_second_gradient_of_the_weight_exists(unpadded):
-    model = LanguageModel(tied=True, width=256, classes=4096)
+    model = LanguageModel(tied=True, returned=False, width=256, classes=4096)
     forward, batch = accumulating(unpadded, model, 43), model.batch(length=43)
     assert memory(lambda: forward(*batch)[0].backward()).peak < model.head.weight.nbytes * 0.9
 
