@@ -14,7 +14,6 @@ from torch.fx import Node
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, thread_state
-from lazybwd.core.fingerprint import fingerprint
 from lazybwd.core.signature import ALL
 from lazybwd.logits.recipe import Recipe
 from lazybwd.logits.tail import Part, Values
@@ -37,11 +36,12 @@ class LongWay(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """What one forward holds for the long way. Only the weight may be the user's, and eager's backward reads that."""
+    """What one forward holds for the long way, beside the weight, which autograd saves."""
 
-    factors: Recipe
+    hidden: Tensor
+    bias: Tensor | None
     of_weight: Tensor | None
-    """Its fingerprint, if it is."""
+    """The weight's fingerprint, if it is the user's own. Eager's backward reads it too then."""
     operands: Values
     anchor: Tensor
     """It has the logits' history, and no memory."""
@@ -52,15 +52,13 @@ def with_a_shortcut(
 ) -> Tensor:
     """`exposed` says of the hidden state and of the weight whether somebody else may write to them."""
     is_read_by_eager = factors.hidden.requires_grad
-    with torch.no_grad():
-        hidden, weight = _owned(factors.hidden, exposed[0]), _owned(factors.weight, exposed[1] and not is_read_by_eager)
-        of_weight = fingerprint(weight) if exposed[1] and is_read_by_eager else None
-        operands = {node: _owned(values[node], is_exposed) for node, is_exposed in way.operands.items()}
-        owned = Recipe(hidden, weight, _owned(factors.bias, True))
-    its_hooks = hooks.OutputHooks(logits, lambda: True, lambda: None)
-    watched = Feeder(0, weakref.ref(logits), weakref.ref(its_hooks), engine.edge_of(logits))
+    hidden, weight = _owned(factors.hidden, exposed[0]), _owned(factors.weight, exposed[1] and not is_read_by_eager)
+    of_weight = silent_writes.note(weight) if exposed[1] and is_read_by_eager else None
+    operands = {node: _owned(values[node], is_exposed) for node, is_exposed in way.operands.items()}
+    watched = Feeder(0, weakref.ref(logits), weakref.ref(hooks.OutputHooks.of(logits)), engine.edge_of(logits))
     with torch.enable_grad():
-        return ChunkedLoss.apply((way, _Kept(owned, of_weight, operands, _Anchor.apply(logits)), watched), loss, logits)
+        kept = _Kept(hidden, _owned(factors.bias, True), of_weight, operands, _Anchor.apply(logits))
+        return ChunkedLoss.apply((way, kept, watched, weight), loss, logits)
 
 
 def _owned(value: Any, is_exposed: bool) -> Any:
@@ -71,9 +69,10 @@ def _owned(value: Any, is_exposed: bool) -> Any:
 
 class ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: tuple[LongWay, _Kept, Feeder], loss: Tensor, _: Tensor) -> Tensor:
+    def forward(ctx: Any, start: tuple[LongWay, _Kept, Feeder, Tensor], loss: Tensor, _: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.way, ctx.kept, ctx.logits = start
+        ctx.way, ctx.kept, ctx.logits, weight = start
+        ctx.save_for_backward(weight)
         return loss.detach()
 
     @staticmethod
@@ -82,28 +81,28 @@ class ChunkedLoss(torch.autograd.Function):
         kept = ctx.kept
         if not engine.graph_is_retained():  # The user may keep the loss, and with it this node, for the whole run.
             ctx.kept = None
-        # A second derivative passes through the logits too, and their hooks may not be there yet.
-        if tangent is None or not (torch.is_grad_enabled() or _is_watched(ctx)):
+        if tangent is None or not _is_watched(ctx):
             return None, tangent, None
-        if kept is None:
-            engine.raise_second_time(ctx)
-        return None, None, _for_the_logits(ctx.way, kept, tangent)
+        (weight,) = ctx.saved_tensors
+        return None, None, _for_the_logits(ctx.way, kept, weight, tangent)
 
 
 def _is_watched(ctx: Any) -> bool:
-    """Whether a hook, `retain_grad` or the backward in progress wants the logits' gradient."""
+    """Whether anybody may look at the logits' gradient. A second derivative passes them too, whenever it comes."""
     edges = () if engine.all_grads_are_needed() else engine.requested_edges()
-    is_asked_for = edges is None or ctx.logits.edge in edges
-    return is_asked_for or ctx.logits.has_watcher(ALL) or hooks.has_node_hook(ctx.next_functions[1][0])
+    if edges is None or ctx.logits.edge in edges:
+        return True
+    is_hooked = ctx.logits.has_watcher(ALL) or hooks.has_node_hook(ctx.next_functions[1][0])
+    return (is_hooked or torch.is_grad_enabled()) and ctx.logits.hooks().is_reached()
 
 
-def _for_the_logits(way: LongWay, kept: _Kept, tangent: Tensor) -> Tensor:
+def _for_the_logits(way: LongWay, kept: _Kept, weight: Tensor, tangent: Tensor) -> Tensor:
     """The logits are computed again, since the user may have changed those that were returned."""
     way.on_taken()
     with thread_state.as_at_the_top():
-        if kept.of_weight is not None and not torch.equal(fingerprint(kept.factors.weight), kept.of_weight):
-            raise RuntimeError(silent_writes.refusal("weight"))
-        values = kept.operands | {way.layer: kept.factors.compute()}
+        if kept.of_weight is not None:
+            silent_writes.assert_unchanged(weight.new_ones(()), weight, kept.of_weight, "weight")
+        values = kept.operands | {way.layer: Recipe(kept.hidden, weight, kept.bias).compute()}
         way.finishing.run(values, with_history=False)
         logits = _Joined.apply(kept.anchor, [values[way.logits[0]]])
         values = kept.operands | {way.logits[1]: logits}

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import compiling, lazy_tensor
+from lazybwd._torch.eager import compiling, engine, hooks, lazy_tensor
 from lazybwd.core.activity import Kind
 from lazybwd.core.costs import HeadCost
 from lazybwd.core.records import RegionRecord
@@ -29,6 +29,8 @@ class _Head(NamedTuple):
     product: Node
     finishing: Part
     logits: Node
+    sources: list[Node]
+    """The inputs and the values of the body that the logits' gradient goes to."""
     long_way: LongWay | None
 
 
@@ -116,7 +118,9 @@ class Split:
                 linear.node, finishing, ends, Part(reducing, self._autocast), reducing[-1], exposure, on_taken
             )
         layer = Layer(logits, Exposed(*exposed), Room.of(logits, self._module), cost, record)
-        return _Head(layer, linear.node, finishing, logits.node, way)
+        between = ancestors([logits.node], self._operands.taken)
+        sources = self._operands.taken.intersection(each for node in between for each in node.all_input_nodes)
+        return _Head(layer, linear.node, finishing, logits.node, sorted(filter(is_tensor, sources)), way)
 
     def around(self, body: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
         """What runs the whole region."""
@@ -150,5 +154,19 @@ def _run_head(head: _Head, is_lazy: bool, product: torch.Tensor | None, values: 
         values[head.product] = layer.plain(factors, product)
         head.finishing.run(values)
         values[head.logits] = layer.of_the_usual_type(values[head.logits])
-    if way and not compiling.is_on_fake_tensors():
-        values[way.loss] = with_a_shortcut(way, values[way.loss], values[head.logits], factors, layer.exposed, values)
+    if (logits := values[head.logits]).grad_fn is None or compiling.is_on_fake_tensors():
+        return
+    _call_hooks_as_eager_would(logits, [values[node] for node in head.sources if values[node].requires_grad])
+    if way:
+        values[way.loss] = with_a_shortcut(way, values[way.loss], logits, factors, layer.exposed, values)
+
+
+def _call_hooks_as_eager_would(logits: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
+    """The body is one node, so the engine visits the logits for the gradient of any of its inputs."""
+    edge, are_reached = engine.edge_of(logits), list(map(hooks.is_reached_for, sources))
+
+    def is_reached() -> bool:
+        edges = None if engine.all_grads_are_needed() else engine.requested_edges()
+        return edges is None or edge in edges or any(each() for each in are_reached)
+
+    hooks.OutputHooks(logits, is_reached, lambda: None)

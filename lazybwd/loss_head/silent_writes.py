@@ -22,17 +22,19 @@ def note(matrix: Tensor) -> Tensor:
     return fingerprint(matrix)
 
 
-def refusal(what: str) -> str:
-    return (
-        f"lazybwd computed a loss head by chunks, and its {what} has been changed in place since that forward. "
-        "Change it after the backward, or pass the option chunk_loss=False."
-    )
+def assert_unchanged(tangent: Tensor, matrix: Tensor, before: Tensor, what: str) -> None:
+    """Zeros stand for no tangent."""
+    if matrix.untyped_storage() in _noted:
+        operators.ASSERT_TENSOR(
+            (fingerprint(matrix) == before) | (tangent == 0).all(),
+            f"lazybwd computed a loss head by chunks, and its {what} has been changed in place since that forward. "
+            "Change it after the backward, or pass the option chunk_loss=False.",
+        )
 
 
 def _check(tangent: Tensor, matrix: Tensor, before: Tensor, what: str) -> Tensor:
-    """Returns the tangent, so that the check runs only for a gradient that needs it. Zeros stand for no tangent."""
-    if matrix.untyped_storage() in _noted:
-        operators.ASSERT_TENSOR((fingerprint(matrix) == before) | (tangent == 0).all(), refusal(what))
+    """Returns the tangent, so that the check runs only for a gradient that needs it."""
+    assert_unchanged(tangent, matrix, before, what)
     return tangent.clone(memory_format=torch.contiguous_format)
 
 

@@ -10,7 +10,6 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-
 _requests: ContextVar[dict[int, Tensor | None] | None] = ContextVar("requests", default=None)
 
 

@@ -41,7 +41,7 @@ def for_unreached_inputs(ctx: Any, forward: ForwardState, needed: int, gradients
         tensor = None if index in region.info.mutated else inputs.alive(index)
         if not isinstance(tensor, torch.Tensor):
             tensor = None
-        if region.options.unused_gradients == "zeros":
+        if region.options.unused_gradients == "zeros" and not region.info.unused_in_stock >> index & 1:
             gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
             zeros.append(index)
             continue

@@ -14,7 +14,7 @@ from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.picking import picker
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
-from lazybwd.core.signature import Autocast, Scope, bits, mask_of
+from lazybwd.core.signature import ALL, Autocast, Scope, bits, mask_of
 from lazybwd.runtime.nested_views import NestedViews
 from lazybwd.runtime.output_levels import OutputLevels
 
@@ -32,9 +32,7 @@ class RegionInfo:
             tensors = [i for i in range(traced.num_inputs) if not traced.flat or isinstance(flat[i], TensorSpec)]
         self.detached = frozenset(traced.detached if first.has_backward else ())
         """The inputs that no output depends on differentiably. Without an edge, the engine never visits them."""
-        self.has_idle_edges = not self.detached.isdisjoint(idle)
-        """The weights of a split head keep theirs, so that DDP's reducer hears of them as in stock."""
-        self.detached -= frozenset(idle)
+        self.detached -= frozenset(idle)  # DDP's reducer must hear of a split head's weights, as it does in stock.
         differentiable = traced.requires_grad - self.detached
         self.edges = [(edge, index) for edge, index in enumerate(tensors) if index in differentiable]
         """For each differentiable input, its position in `ctx.next_functions` and among the inputs."""
@@ -42,6 +40,11 @@ class RegionInfo:
         self.pick_slots = picker(self.tangent_positions)
         self.pick_differentiable = picker([index for _, index in self.edges])
         self.full_scope = Scope((1 << len(traced.slots)) - 1, mask_of(differentiable))
+        unreached = self.full_scope.needed_grads & ~first.reach.gradients_for(ALL, ALL) if first.has_backward else 0
+        self.has_idle_edges = bool(unreached)
+        """Whether some input has an edge and never gets a gradient, as a leaf under `no_grad` or a split head does."""
+        self.unused_in_stock = unreached & ~mask_of(idle)
+        """A bit for each of those that stock gives no zeros either."""
         self.has_effects = traced.forward.effects or traced.backward.has_effects
         self.can_replay = first.has_own_inputs and not traced.forward.effects
         self.cudagraphs = first.settings.cudagraphs

@@ -16,7 +16,7 @@ from logits_support import (
     features_and_logits,
     loss_and_logits,
 )
-from support import check, counts, grads, memory, step_in_hooks
+from support import check, counts, grads, memory, mlp, step_in_hooks
 from torch.utils.checkpoint import checkpoint
 
 
@@ -160,16 +160,30 @@ def test_the_logits_gradient_after_a_silent_write_to_the_weight_is_right_or_refu
             program(debug)
 
 
-def test_under_saved_tensor_hooks_the_weight_may_change_before_the_backward(debug):
+@pytest.mark.parametrize("outputs", [features_and_logits, loss_and_logits])
+def test_under_saved_tensor_hooks_the_weight_may_change_before_the_backward(debug, outputs):
     def program(compile):
-        model = Encoder()
+        model = Encoder(outputs)
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
-            logits = always_lazy(compile, model)(batch())[1]
+            first, logits = always_lazy(compile, model)(batch())
         model.head.weight.detach().mul_(2)
-        logits.square().mean().backward()
-        return grads(model)
+        logits.retain_grad()
+        (first.sum() + logits.square().mean()).backward()
+        return grads(model), logits.grad
 
     check(program, debug)
+
+
+@pytest.mark.parametrize("wanted", ["other", "body", "head"])
+def test_their_hooks_run_only_in_a_backward_that_eager_would_take_through_them(debug, wanted):
+    def program(compile):
+        model = Encoder(lambda model, hidden, x: (model.other(x), *loss_and_logits(model, hidden, x)), other=mlp(16, 1))
+        calls, (other, loss, logits) = [], compile(model)(batch())
+        logits.register_hook(calls.append)
+        (loss + other.sum() + logits.mean()).backward(inputs=list(getattr(model, wanted).parameters()))
+        return calls, grads(model)
+
+    check(program, debug, reaches_backward=wanted != "head")
 
 
 def test_they_can_be_a_tangent(debug):
@@ -196,8 +210,16 @@ def test_an_optimiser_in_hooks_steps_the_head_when_eagers_does(debug, outputs):
     assert counts("deferred_forwards") == [3]
 
 
-def test_zeros_are_still_given_if_they_are_asked_for(debug):
-    model = Encoder()
+def test_the_hooks_of_an_unread_head_are_not_called_if_its_input_is_used(debug):
+    model, calls = Encoder(lambda model, hidden, x: (hidden, model.head(hidden))), []
+    model.head.weight.register_post_accumulate_grad_hook(calls.append)
+    always_lazy(debug, model)(batch())[0].sum().backward()
+    assert not calls and model.body.weight.grad is not None
+
+
+@pytest.mark.parametrize("outputs", [features_and_logits, lambda model, hidden, x: (hidden, model.head(hidden))])
+def test_zeros_are_still_given_if_they_are_asked_for(debug, outputs):
+    model = Encoder(outputs)
     always_lazy(debug, model, options={"unused_gradients": "zeros"})(batch())[0].sum().backward()
     assert model.head.weight.grad is not None and not model.head.weight.grad.any()
 

@@ -90,3 +90,12 @@ def test_zeros_can_still_be_asked_for(debug):
     w.register_hook(seen.append)
     debug(lambda x, w: (x.sin(), w.cos()), options={"unused_gradients": "zeros"})(leaf(3), w)[0].sum().backward()
     torch.testing.assert_close([*seen, w.grad], [torch.zeros(3)] * 2)
+
+
+@pytest.mark.parametrize("unused_gradients", ["none", "zeros"])
+def test_a_leaf_that_no_output_ever_depends_on_is_left_alone(debug, unused_gradients):
+    used, detached, calls = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True), []
+    detached.register_post_accumulate_grad_hook(calls.append)
+    forward = debug(lambda: (used * detached.detach()).sin(), options={"unused_gradients": unused_gradients})
+    forward().sum().backward()
+    assert used.grad is not None and detached.grad is None and not calls

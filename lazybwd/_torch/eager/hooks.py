@@ -139,6 +139,10 @@ class OutputHooks(OrderedDict[int, Any]):
             install(output)
         return output._backward_hooks if has_output_hooks(output) else OutputHooks(output, lambda: True, lambda: None)
 
+    def is_reached(self) -> bool:
+        """Whether eager's backward would compute this tensor's gradient."""
+        return self._callbacks[0]()
+
     def __setitem__(self, key: int, hook: Any) -> None:
         is_reached, on_replaced = self._callbacks
 
@@ -153,6 +157,15 @@ class OutputHooks(OrderedDict[int, Any]):
 
     def read_the_gradient(self) -> bool:
         return not all(map(_is_fsdps, self.values()))
+
+
+def is_reached_for(tensor: torch.Tensor) -> Callable[[], bool]:
+    """What tells, in a later backward, whether eager's would compute this tensor's gradient. It holds no tensor."""
+    if hasattr(tensor.grad_fn, "lazybwd_install"):
+        return OutputHooks.of(tensor).is_reached
+    with torch.enable_grad():
+        node = tensor.grad_fn or tensor.view_as(tensor).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    return lambda: node is not None and engine.will_reach(node)
 
 
 def has_output_hooks(tensor: torch.Tensor) -> bool:
