@@ -168,12 +168,12 @@ class _Tally:
             elif kind is Kind.DEFERRED:
                 forward.on_deferred(*facts)
             elif kind is Kind.COMPUTED:
-                self._bill_logits(*facts, _measure(forward.bindings))
+                self._bill_logits(facts[0], _measure(forward.bindings))
             elif kind is Kind.HEAD_BACKWARD:  # Stock has it in the backward of a region that has a plan.
                 for bill in [self.ours] if self._first else [self.ours, self.stock]:
-                    _bill_heads_backward(bill, *facts, _measure(forward.bindings))
+                    _bill_heads_backward(bill, facts[0], _measure(forward.bindings))
             elif kind is Kind.LONG_WAY:
-                self._bill_long_way(*facts, _measure(forward.bindings))
+                self._bill_long_way(facts[0], _measure(forward.bindings))
             elif kind is Kind.CHUNKS:
                 forward.on_chunks()
                 self.ours.add(flops=facts[0], moved=2 * facts[1])
