@@ -11,7 +11,7 @@ from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import frame, logs
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.dynamo.settings import Private, Settings
-from lazybwd._torch.eager import lazy_tensor
+from lazybwd._torch.eager import compiling, lazy_tensor
 from lazybwd._torch.fx.shapes import expression
 from lazybwd.core import records
 from lazybwd.core.options import Options
@@ -67,7 +67,8 @@ class Heads(NamedTuple):
         record.note_heads([*unreturned, *(split.costs if split else ())])
 
         def count_and_run(*inputs: Any) -> Any:
-            record.count_chunked(names)
+            if not compiling.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
+                record.count_chunked(names)
             return run(*inputs)
 
         return count_and_run if names else run

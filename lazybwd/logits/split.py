@@ -169,4 +169,4 @@ def _call_hooks_as_eager_would(logits: torch.Tensor, sources: Sequence[torch.Ten
         edges = None if engine.all_grads_are_needed() else engine.requested_edges()
         return edges is None or edge in edges or any(each() for each in are_reached)
 
-    hooks.OutputHooks(logits, is_reached, lambda: None)
+    hooks.quiet_unless(is_reached, logits)

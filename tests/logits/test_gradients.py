@@ -180,8 +180,9 @@ def test_their_hooks_run_only_in_a_backward_that_eager_would_take_through_them(d
         model = Encoder(lambda model, hidden, x: (model.other(x), *loss_and_logits(model, hidden, x)), other=mlp(16, 1))
         calls, (other, loss, logits) = [], compile(model)(batch())
         logits.register_hook(calls.append)
+        logits.retain_grad()
         (loss + other.sum() + logits.mean()).backward(inputs=list(getattr(model, wanted).parameters()))
-        return calls, grads(model)
+        return calls, grads(model), logits.grad
 
     check(program, debug, reaches_backward=wanted != "head")
 

@@ -49,10 +49,10 @@ class AddressTrap:
             has_storage(tensor)
             return storage(tensor)
 
-        callbacks = _GIVES_A_BOOL(has_storage), _GIVES_AN_ADDRESS(get_storage)
-        copy[first], copy[first + 1] = map(_address, callbacks)
+        self._callbacks = _GIVES_A_BOOL(has_storage), _GIVES_AN_ADDRESS(get_storage)
+        copy[first], copy[first + 1] = map(_address, self._callbacks)
         # A tensor may be destroyed after this module, and finds its destructor there.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((copy, callbacks)))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
         self._pytorchs, self._ours = table + header, ctypes.addressof(copy) + header
 
     def set(self, tensor: torch.Tensor) -> None:

@@ -26,10 +26,11 @@ _post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 class Own(enum.Enum):
-    """The keys of our own pre-hooks on a leaf's node. They never look at the gradient, so they do not count."""
+    """The keys of our own pre-hooks on a node. They change no gradient and show none, so they do not count."""
 
     WAITS_FOR_A_THREAD = enum.auto()
     WAITS_FOR_A_STREAM = enum.auto()
+    TAKES_BACK_RETAINED = enum.auto()
 
 
 OWN = frozenset(Own)
@@ -166,6 +167,19 @@ def is_reached_for(tensor: torch.Tensor) -> Callable[[], bool]:
     with torch.enable_grad():
         node = tensor.grad_fn or tensor.view_as(tensor).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
     return lambda: node is not None and engine.will_reach(node)
+
+
+def quiet_unless(is_reached: Callable[[], bool], tensor: Any) -> None:
+    """For a new, computed tensor that the engine may visit where eager would not. Covers `retain_grad` too."""
+    OutputHooks(tensor, is_reached, lambda: None)
+    reference, number = weakref.ref(tensor), tensor.output_nr
+
+    def take_back(tangents: Sequence[Any]) -> None:
+        alive, tangent = reference(), tangents[number]
+        if alive is not None and alive.retains_grad and tangent is not None and not is_reached():
+            take_back_retained(alive, tangent)
+
+    _hooks_of(tensor.grad_fn.register_prehook)()[Own.TAKES_BACK_RETAINED] = take_back  # type: ignore[index]
 
 
 def has_output_hooks(tensor: torch.Tensor) -> bool:
