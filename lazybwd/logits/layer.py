@@ -50,21 +50,23 @@ class Layer:
             bias = values[linear.bias].to(self._dtype) if linear.bias else None
             return Recipe(values[linear.hidden].to(self._dtype), weight.t() if linear.is_transposed else weight, bias)
 
-    def choose(self, shape: tuple[int, ...]) -> bool:
-        """Whether the coming forward's logits, of that shape, will be lazy."""
+    def choose(self, shape: tuple[int, ...], values: Values) -> bool:
+        """Whether the coming forward's logits, of that shape, will be lazy. `values` has the inputs."""
         if compiling.is_on_fake_tensors() or cudagraphs.is_capturing():
             return False
         if engine.current_backward() == -1:  # A checkpoint's recomputation is no new forward.
             # A compiled reader that has only seen plain logits would have to be compiled again.
             may_be_lazy = self._was_lazy or self._was_traced or logs.optional_compiles_allowed()
-            self._was_lazy = self._habit.on_forward(CLOCK.number) and may_be_lazy and self._fits(shape)
+            self._was_lazy = self._habit.on_forward(CLOCK.number) and may_be_lazy and self._fits(shape, values)
         return self._was_lazy
 
-    def _fits(self, shape: tuple[int, ...]) -> bool:
+    def _fits(self, shape: tuple[int, ...], values: Values) -> bool:
         room = (
-            self._room if self._latest() is None else Room(False, 0)
-        )  # Stock has one tangent for all the kept logits.
-        if why := why_not(self._linear, room, math.prod(shape[:-1]), shape[-1]):
+            self._room if self._latest() is None else Room()
+        )  # Stock has one tangent for all the logits that are kept.
+        weights = [values[each] for each in room.weights if each in values]
+        is_accumulating = any(each.is_leaf and each.grad is not None for each in weights)
+        if why := why_not(self._linear, room, math.prod(shape[:-1]), shape[-1], is_accumulating):
             self._record.note_not_deferred(why, [self._name])
         return not why
 
@@ -120,12 +122,12 @@ class Layer:
         self._was_traced = True
 
 
-def why_not(linear: Linear, room: Room, rows: int, classes: int) -> str | None:
+def why_not(linear: Linear, room: Room, rows: int, classes: int, is_accumulating: bool = False) -> str | None:
     """Why logits of these sizes are computed at once."""
     value = example(linear.node)
     if 4 * rows * classes < worth.LEAST_LOGITS * (1 if value.is_cpu else worth.DEVICE_LOGITS_FACTOR):
         return "its logits are too small for that to pay"
-    if (rows + classes) * linear.width * value.itemsize > room.beside(rows * classes * value.itemsize):
+    if (rows + classes) * linear.width * value.itemsize > room.beside(rows * classes * value.itemsize, is_accumulating):
         return "a copy of its weight would take more memory than stock does"
     return None
 

@@ -127,7 +127,7 @@ class Split:
 
         def run(*inputs: Any) -> list[Any]:
             values, shapes = self._operands.read(inputs)
-            are_lazy = [head.layer.choose(shape) for head, shape in zip(self._heads, shapes)]
+            are_lazy = [head.layer.choose(shape, values) for head, shape in zip(self._heads, shapes)]
             with whole_logits.requested(n for n, is_lazy in enumerate(are_lazy) if not is_lazy) as products:
                 results = body(*inputs)
             values.update((node, results[place]) for node, place in self._places)

@@ -144,6 +144,20 @@ def test_no_step_that_reads_them_takes_more_memory_than_stocks(unpadded, outputs
     assert counts("deferred_computed") == [3]
 
 
+@pytest.mark.parametrize("other_weights", [1, 8])
+def test_they_are_plain_if_a_read_after_the_update_would_pass_stocks_peak(debug, other_weights):
+    def outputs(model, hidden, x):
+        return with_every_label(model, hidden + model.other.weight[: len(x)], x)
+
+    model, x = Encoder(outputs, 100, other=nn.Embedding(CLASSES * other_weights, 100)), batch(ROWS, 100)
+    forward = debug(model)
+    loss, logits = forward(x)
+    assert is_lazy(logits) == (other_weights == 1)
+    loss.backward()
+    del logits
+    assert is_lazy(forward(x)[1])  # With a `.grad`, stock holds a second set of gradients.
+
+
 def test_a_read_frees_the_copy_of_an_unchanged_weight_first(debug):
     forward, x = debug(Encoder(width=200)), batch(ROWS, 200)
     with torch.no_grad():

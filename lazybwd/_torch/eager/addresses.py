@@ -20,7 +20,7 @@ import torch._dynamo
 _TABLE, _HAS_STORAGE = "_ZTVN3c1010TensorImplE", "_ZNK3c1010TensorImpl11has_storageEv"
 _HEADER, _ENTRIES = 2, 96
 """A table begins with an offset and a type, and an object points past those. This one has about 45 entries."""
-_FRAMES = 24
+_FRAMES = 128
 _GIVES_A_BOOL = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _GIVES_AN_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
