@@ -22,7 +22,10 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
         last = len(rows) - len(rows) % _ROWS
         sums = rows[:last].view(-1, _ROWS, _COLUMNS).sum(1).view(-1), rows[last:].sum(0)
         data = torch.cat([*(each.view(torch.int32) for each in sums), data[end:]])
-    return data.cumsum(0).pow_(3).sum()  # Not linear, so that changes which balance each other do not cancel.
+    elif data.numel() and not len(data) % 2:  # Each becomes 8 bytes, which in a tiny model would set the peak.
+        data = data.view(torch.int16)
+    # Not linear, so that changes which balance each other do not cancel.
+    return data.long().cumsum_(0).pow_(3).sum()
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
