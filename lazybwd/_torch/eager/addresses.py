@@ -36,7 +36,7 @@ class AddressTrap:
             raise OSError("a tensor does not begin with its method table")
         copy = (ctypes.c_void_p * _ENTRIES)(*(ctypes.c_void_p * _ENTRIES).from_address(table))
         first = list(copy).index(_address(library[_HAS_STORAGE]))
-        storage = _GIVES_AN_ADDRESS(copy[first + 1])  # It is declared next, and has no symbol.
+        storage = _GIVES_AN_ADDRESS(copy[first + 1] or 0)  # It is declared next, and has no symbol.
         if ctypes.c_void_p.from_address(storage(key(sample))).value != sample.untyped_storage()._cdata:
             raise OSError("a tensor's method table is in another order")
 
