@@ -61,9 +61,8 @@ class Layer:
         return self._was_lazy
 
     def _fits(self, shape: tuple[int, ...], values: Values) -> bool:
-        room = (
-            self._room if self._latest() is None else Room()
-        )  # Stock has one tangent for all the logits that are kept.
+        # Stock has one tangent for all the logits that are kept.
+        room = self._room if self._latest() is None else Room()
         weights = [values[each] for each in room.weights if each in values]
         is_accumulating = any(each.is_leaf and each.grad is not None for each in weights)
         if why := why_not(self._linear, room, math.prod(shape[:-1]), shape[-1], is_accumulating):

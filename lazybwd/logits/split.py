@@ -63,9 +63,8 @@ class Split:
         for node in sorted(taken, key=probe.has_history)[::-1]:
             self._make_an_output(node)
         self._places = [(node, self.outputs.index(node)) for node in taken]
-        self._losses = [
-            (i, way.loss) for *_, way in self._heads if way for i, n in enumerate(returned) if n is way.loss
-        ]
+        losses = {head.long_way.loss for head in self._heads if head.long_way}
+        self._losses = [(index, node) for index, node in enumerate(returned) if node in losses]
 
     def _make_an_output(self, node: Node) -> None:
         if node not in self.outputs:

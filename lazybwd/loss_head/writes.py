@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from torch import Tensor
 from torch.fx import Node
 
 from lazybwd._torch.dynamo import probe
@@ -29,11 +30,15 @@ def check_unchanged(linear: Linear, path: Path, target: Node, loss: Node, result
 
 
 def is_written_from(first: Node, operand: Node) -> bool:
-    """Whether that node or a later one may write to the operand's memory."""
-    if not probe.times_written(example(operand)):
-        return False
-    nodes = [first, *_between(first, first.graph.output_node())]
-    return _may_be_written(operand, [node for node in nodes if not _only_reads(node, operand)])
+    """Whether that node or a later one may write to the operand's memory.
+
+    Neither a Triton kernel, which returns nothing, nor the in-place operator for `x.data = y` need move a version.
+    """
+    nodes = [node for node in (first, *_between(first, first.graph.output_node())) if _aliases_in(node, operand)]
+    is_unseen = any(
+        example(node) is None or (steps.is_in_place(node) and node.args[:1] == (operand,)) for node in nodes
+    )
+    return is_unseen or _may_be_written(operand, [node for node in nodes if not _only_reads(node, operand)])
 
 
 def _only_reads(node: Node, operand: Node) -> bool:
@@ -50,5 +55,9 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
 
 
 def _may_be_written(operand: Node, nodes: Sequence[Node]) -> bool:
-    taken = (tensor for node in nodes for each in node.all_input_nodes for tensor in probe.tensors_in(example(each)))
-    return any(probe.shares_memory(each, example(operand)) and probe.times_written(each) for each in taken)
+    return any(probe.times_written(each) for node in nodes for each in _aliases_in(node, operand))
+
+
+def _aliases_in(node: Node, operand: Node) -> list[Tensor]:
+    taken = (tensor for each in node.all_input_nodes for tensor in probe.tensors_in(example(each)))
+    return [each for each in taken if probe.shares_memory(each, example(operand))]

@@ -103,6 +103,20 @@ def changed_afterwards(model, hidden):
     return rows, logits
 
 
+def updating_its_weight(update):
+    def outputs(model, hidden, x):
+        with torch.no_grad():
+            logits = model.head(hidden)
+            update(model.head.weight)
+        return hidden, logits
+
+    return outputs
+
+
+def replace_data(weight):
+    weight.data = weight * 2
+
+
 def into_a_buffer(logits, hidden, total=torch.zeros(())):  # noqa: B008
     loss = mean(logits, hidden)
     total.add_(loss.detach())
@@ -114,6 +128,8 @@ PLAIN = {
     "also go into argmax": lambda model, hidden, x: (*(both := loss_and_logits(model, hidden, x)), both[1].argmax()),
     "more than once": lambda model, hidden, x: (hidden, (logits := model.head(hidden)).double(), logits),
     "may be changed in place": lambda model, hidden, x: (hidden, *changed_afterwards(model, hidden)),
+    "linear may be changed": updating_its_weight(lambda weight: weight.data.mul_(2)),
+    "its linear may be": updating_its_weight(replace_data),
     "its add_ may be changed": with_a_loss(lambda z: z, into_a_buffer),
     "goes on into dropout": with_a_loss(lambda z: z, lambda z, h: F.dropout(mean(z, h), 0.5)),
     "too small": without_a_loss(lambda model, hidden: model.head(hidden[:64])),

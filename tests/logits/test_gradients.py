@@ -174,6 +174,20 @@ def test_under_saved_tensor_hooks_the_weight_may_change_before_the_backward(debu
     check(program, debug)
 
 
+def test_a_saved_tensor_hook_may_do_anything_with_the_value_of_a_cap(debug):
+    def pack(tensor):
+        return tensor.detach() / (scale := tensor.detach().abs().max().item() + 1), scale
+
+    def program(compile):
+        model = Encoder(lambda model, hidden, x: (hidden, model.head(hidden).tanh() * 3))
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0] * packed[1]):
+            logits = compile(model)(batch())[1]
+        return torch.autograd.grad(logits.square().mean(), model.head.weight)
+
+    check(program, debug, reaches_backward=False)
+    assert counts("deferred_forwards") == [1]
+
+
 @pytest.mark.parametrize("wanted", ["other", "body", "head"])
 def test_their_hooks_run_only_in_a_backward_that_eager_would_take_through_them(debug, wanted):
     def program(compile):

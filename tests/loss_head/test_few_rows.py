@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("small_heads", "at_any_size")
 
 
 def few_rows(loss="mean", *, returned=False, classes=200):
-    """With so few rows, only a tied weight's copy fits beside lazy logits."""
+    """With so few rows, only a tied weight's copy always fits beside lazy logits."""
     return LanguageModel(LOSSES[loss], tied=returned, returned=returned, width=WIDTH, classes=classes)
 
 
@@ -174,7 +174,7 @@ def test_lazy_logits_take_this_way_without_a_grad(debug):
 def test_returned_logits_are_plain_if_the_weights_copy_does_not_fit(debug):
     def program(compile):
         model = LanguageModel(width=WIDTH, classes=200)
-        accumulating(compile, model)
+        compile(model)(*model.batch())[0].backward()
         return grads(model)
 
     check(program, debug, 1e-4)

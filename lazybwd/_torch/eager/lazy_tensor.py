@@ -136,7 +136,7 @@ class LazyTensor(torch.Tensor):
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """An operator that takes one lazy tensor gives a lazy one. Its other tensors must be small: they are copied."""
+    """A view, a softmax or a pointwise operator of a lazy tensor is lazy too. Its other tensors are copied."""
     _thread.is_recording = True
     try:
         yield
@@ -151,7 +151,9 @@ def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
         return _detached(args[0])
     if place == 0 and operator.overloadpacket in _TAKE_ONLY_METADATA:
         return operator(_meta(args[0]), *args[1:], **kwargs | {"device": kwargs.get("device") or args[0].device})
-    is_recorded = getattr(_thread, "is_recording", False) or _is_a_copy(operator, args, kwargs)
+    is_recorded = _is_a_copy(operator, args, kwargs) or (
+        getattr(_thread, "is_recording", False) and _can_wait(operator)
+    )
     if place is not None and is_recorded and (recorded := _recorded(operator, args, kwargs, place)) is not None:
         return recorded
     given: dict[int, LazyTensor] = {}
@@ -167,6 +169,12 @@ def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
     for lazy in given.values():
         _follow(lazy, _values(lazy))  # As after `t_` or `resize_`.
     return tree_map(lambda value: given.get(id(value), value), result)
+
+
+def _can_wait(operator: Any) -> bool:
+    """A saved-tensor hook may call any other operator while some are recorded."""
+    is_known = operator in (aten._log_softmax.default, aten._unsafe_view.default)
+    return is_known or operator.is_view or torch.Tag.pointwise in operator.tags
 
 
 def _is_a_copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
