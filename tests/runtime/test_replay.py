@@ -202,3 +202,20 @@ def test_a_late_penalty_is_differentiated_through_the_history_of_a_temporary_inp
         return torch.autograd.grad(slope.square().sum(), start)
 
     check(program, debug)
+
+
+@pytest.mark.filterwarnings("ignore:.*would draw other random numbers:lazybwd.FallbackWarning")
+def test_a_replay_leaves_the_generator_alone_if_only_an_unused_checkpoint_draws(debug):
+    def program(compile):
+        weight = torch.ones(8, requires_grad=True)
+
+        def region(x):
+            torch.utils.checkpoint.checkpoint(
+                lambda x: torch.dropout(x * weight, 0.5, True).sin(), x, use_reentrant=False
+            )
+            return (x * weight).softmax(0)
+
+        return torch.autograd.grad(compile(region)(torch.arange(8.0))[0], weight, create_graph=True), torch.rand(4)
+
+    with torch._inductor.config.patch(fallback_random=True):
+        check(program, debug)

@@ -65,7 +65,7 @@ class ForwardFacts:
             bases=[bases.get(node, len(bases) + index) for index, node in enumerate(outputs)],
             rng_ops=[(str(node.target), _static_sizes(node)) for node in rng_ops],
             rng_matches_eager=not any(map(operators.is_inductor_rng, rng_ops)),
-            generators=sorted({tensor.device for node in suspects for tensor in _results(node)} - {_META}, key=str),
+            generators=sorted({device for node in suspects for device in _devices(node)} - {_META}, key=str),
             effects=any(operators.has_effect(node, children) for node in calls),
             opaque_ops=sorted({operators.describe(node) for node in calls if operators.is_opaque(node)}),
         )
@@ -78,6 +78,11 @@ class ForwardFacts:
 
 def _results(node: Node) -> list[torch.Tensor]:
     return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+
+
+def _devices(node: Node) -> set[torch.device]:
+    """A checkpoint's `run_and_save_rng_state` has no example of its own. Its users pick its results."""
+    return {tensor.device for each in ([node] if _results(node) else node.users) for tensor in _results(each)}
 
 
 def _static_sizes(node: Node) -> tuple[int | None, ...]:
