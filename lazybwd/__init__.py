@@ -2,6 +2,6 @@
 
 from lazybwd.core.records import FallbackWarning, stats
 from lazybwd.frontend.api import compile, disable, enable
-from lazybwd.frontend.report import explain
+from lazybwd.report.explain import explain
 
 __all__ = ["FallbackWarning", "compile", "disable", "enable", "explain", "stats"]

@@ -7,8 +7,10 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import stock
 from lazybwd.core import records
+from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import split_options
 from lazybwd.frontend.selfcheck import SelfCheck
+from lazybwd.report.explain import tell_of_attempts
 
 if TYPE_CHECKING:
     from lazybwd._torch.dynamo.attempts import Attempts
@@ -46,8 +48,8 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this. Plans and variants go with Dynamo's own cache."""
         records.clear()
-        if attempts:
-            attempts.clear()
+        if not isinstance(_attempts, Failure):
+            _attempts.clear()
         stock.reset_cudagraphs()
 
 
@@ -55,20 +57,18 @@ def _is_ours(backend: object) -> bool:
     return isinstance(backend, Backend)
 
 
-def _watch_dynamo() -> tuple["Attempts | None", str]:
+def _follow_dynamo() -> "Attempts":
     """This cannot wait for the first graph, which may never come. If it fails, the report says why."""
-    try:
-        from lazybwd._torch.dynamo import wrappers
-        from lazybwd._torch.dynamo.attempts import Attempts
+    from lazybwd._torch.dynamo import wrappers
+    from lazybwd._torch.dynamo.attempts import Attempts
 
-        watched = Attempts(_is_ours)
-        watched.start()
-        wrappers.mend_those_of(_is_ours)
-    except Exception as error:
-        return None, records.summary(error)
-    return watched, ""
+    started = Attempts(_is_ours)
+    started.start()
+    wrappers.mend_those_of(_is_ours)
+    return started
 
 
-attempts, why_no_attempts = _watch_dynamo()
+_attempts = attempt(_follow_dynamo)
+tell_of_attempts(_attempts)
 inductor_backend = Backend("lazybwd", inductor=True)
 eager_backend = Backend("lazybwd_eager", inductor=False)

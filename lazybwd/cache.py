@@ -6,40 +6,45 @@ stored on disk: a variant is made again from the plan's graph, and Inductor's ow
 The last free place is reserved for the general variant, which serves any scope. While there is room, another is kept
 for the scope's own dense variant, so that many layouts do not bring the work of unused outputs back.
 
-A variant that adds into `.grad` is a twin of one that does not. Twins have as many places again, and are never needed.
+The variants that add into `.grad` have a bound of their own, as high again. None is ever needed, since the plain
+variant of the same signature can take its place.
 """
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
 
-from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK
 from lazybwd._torch.eager import cudagraphs
 from lazybwd.compiler import general, variant
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
-from lazybwd.core.records import PlanRecord, RegionRecord, summary
-from lazybwd.core.signature import Signature, bits
+from lazybwd.core.failures import Failure, attempt
+from lazybwd.core.records import Feature, PlanRecord, RegionRecord
+from lazybwd.core.signature import InputMask, Signature, TangentMask, bits
+
+_NOT_ALLOWED = "compiling was not allowed"
+_NOT_ADDING = "the backward that would add them did not compile: {}"
 
 
 class VariantCache:
     def __init__(
         self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int, may_compile: bool
     ) -> None:
-        self._may_compile = may_compile
-        self._plan, self._record, self._plan_record, self._limit = plan, record, plan_record, limit
+        self._plan, self._record, self._plan_record = plan, record, plan_record
+        self._limit, self._may_compile = limit, may_compile
+        self._used_up = f"max_variants={limit} is used up"
         self._variants: tuple[Variant, ...] = ()
         self._failures: dict[Signature, str] = {}
         self._uncompiled: dict[Signature, Variant] = {}
+        self._asked_once: deque[Signature] = deque(maxlen=limit)
         self.general = general.signature_of(plan)
         self._scopes = set() if self.general.masked else {(self.general.defined_tangents, self.general.needed_grads)}
         """The tangents and gradients that have a variant of their own, or a place for one."""
         self._is_full = limit == 1
         """Whether there is no room for another scope."""
 
-    def is_left_to_general(self, defined_tangents: int, gradients: int) -> bool:
+    def is_left_to_general(self, defined_tangents: TangentMask, gradients: InputMask) -> bool:
         """Whether this scope has no variant of its own, and will never get one."""
         return self._is_full and (defined_tangents, gradients) not in self._scopes
 
@@ -52,7 +57,7 @@ class VariantCache:
         with COMPILE_LOCK:
             failure = None
             for candidate in _candidates(signature):
-                found = self._find(candidate, call) or self._try(candidate, call)
+                found = self._find(candidate, call) or self._build_if_room(candidate, call)
                 if found:
                     return found, failure and f"stock's backward runs, because a variant did not compile: {failure}"
                 failure = failure or self._failures.get(candidate)
@@ -61,14 +66,48 @@ class VariantCache:
     def serve_staged(self, signature: Signature, call: Call) -> tuple[Variant | None, str | None]:
         """As `serve`. One in a single piece can always take its place, so it compiles only where that is allowed."""
         if self._variants and not logs.optional_compiles_allowed():
-            found, failure = next(filter(None, (self._find(each, call) for each in _candidates(signature))), None), None
-            reason = "compiling was not allowed"
+            existing = (self._find(candidate, call) for candidate in _candidates(signature))
+            found, failure, reason = next(filter(None, existing), None), None, _NOT_ALLOWED
         else:
             found, failure = self.serve(signature, call)
-            reason = f"its stages did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
+            reason = f"its stages did not compile: {failure}" if failure else self._used_up
         if found is None:
-            self._record.note_not_staged(reason)
+            self._record.why_not(Feature.STAGES, reason)
         return found, failure if found or not failure else f"a backward runs in one piece, because {reason}"
+
+    def serve_adding(self, plain: Variant, addable: InputMask, call: Call) -> tuple[Variant, bool]:
+        """What adds the most of those gradients and no others, and whether the next such call should get the same.
+
+        The first that goes with `plain` is compiled at once, since the step may not fit in memory without it. Another
+        is compiled when it is asked for a second time.
+        """
+        wanted, symbols = replace(plain.signature, added=addable), call.symbols_for(plain.signature)
+        with COMPILE_LOCK:
+            adding = [built for built in self._variants if built.signature.added]
+            alike = [built for built in adding if replace(built.signature, added=addable) == wanted]
+            alike = [built for built in alike if built.accepts(symbols)]
+            usable = [plain, *(built for built in alike if not built.signature.added & ~addable)]
+            best = max(usable, key=lambda built: built.signature.added.bit_count())
+            if best.signature == wanted:
+                return best, True
+            failure = next((why for signature, why in self._failures.items() if signature.added), None)
+            if failure or len(adding) >= self._limit:
+                reason, is_final = _NOT_ADDING.format(failure) if failure else self._used_up, True
+            elif not logs.optional_compiles_allowed():
+                reason, is_final = _NOT_ALLOWED, False
+            elif alike and wanted not in self._asked_once:
+                self._asked_once.append(wanted)
+                reason, is_final = "a single backward is not worth a compile", False
+            else:
+                logs.report_recompile(f"lazybwd compiles a backward for {self._record.title} that adds into .grad.")
+                if not (found := self._attempt(wanted, call)):
+                    why = _NOT_ADDING.format(self._failures[wanted])
+                    self._record.fall_back(f"autograd adds the gradients to .grad, because {why}")
+                return found or best, True
+        names = self._plan.input_names
+        left = bits(addable & ~best.signature.added, len(names))
+        self._record.why_not(Feature.ACCUMULATION, reason, (names[index] for index in left))
+        return best, is_final
 
     def last_resort(self, signature: Signature, call: Call) -> tuple[Variant, str | None]:
         """For a backward that neither a variant of its own nor the general one serves."""
@@ -76,51 +115,60 @@ class VariantCache:
             if variant.needs_inductor(call.pruned.graph):
                 return self._find(_dense(signature), call) or self._build(_dense(signature), call), None
             failure = next(filter(None, map(self._failures.get, [*_candidates(signature), self.general])), None)
-            reason = f"it did not compile: {failure}" if failure else f"max_variants={self._limit} is used up"
+            reason = f"it did not compile: {failure}" if failure else self._used_up
             if self._must_wait():
                 reason = cudagraphs.NOT_WARMED_UP
             return self._without_compiling(_dense(signature), call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:
-        if not self._may_compile or signature in self._failures or len(self._failures) >= self._limit:
+        """For a plain variant."""
+        failures = [failed for failed in self._failures if not failed.added]
+        if not self._may_compile or signature in failures or len(failures) >= self._limit:
             return False
-        reserved = {self.general, _dense(signature)} - {signature, *(each.signature for each in self._variants)}
-        return len(self._variants) + len(reserved) < self._limit
+        taken = [built.signature for built in self._plain]
+        reserved = {self.general, _dense(signature)} - {signature, *taken}
+        return len(taken) + len(reserved) < self._limit
+
+    @property
+    def _plain(self) -> list[Variant]:
+        """Those that add into no `.grad`."""
+        return [built for built in self._variants if not built.signature.added]
 
     def _must_wait(self) -> bool:
         """Inside a user's CUDA graph capture only the first variant is compiled, as stock's one backward would be."""
         return bool(self._variants) and cudagraphs.is_capturing()
 
     def _find(self, signature: Signature, call: Call) -> Variant | None:
-        for each in self._variants:
-            if each.signature == signature and each.accepts(call.symbols_for(signature)):
+        for built in self._variants:
+            if built.signature == signature and built.accepts(call.symbols_for(signature)):
                 self._record.count(hits=1)
-                return each
+                return built
         return None
 
-    def _try(self, signature: Signature, call: Call) -> Variant | None:
+    def _build_if_room(self, signature: Signature, call: Call) -> Variant | None:
         if not self.has_room_for(signature) or self._must_wait():
             return None
         if self._variants:
             logs.report_recompile(self._explain_miss(signature, call))
-        try:
-            return self._build(signature, call)
-        except Exception as error:
-            if inductor.is_transient(error):
-                raise
-            logs.log_failure(error)
-            failed: Sequence[Signature] = [signature] if signature.layouts else [signature, _dense(signature)]
-            self._failures.update(dict.fromkeys(failed, summary(error)))
-            return None
+        return self._attempt(signature, call)
+
+    def _attempt(self, signature: Signature, call: Call) -> Variant | None:
+        built = attempt(lambda: self._build(signature, call))
+        if not isinstance(built, Failure):
+            return built
+        self._failures[signature] = str(built)
+        if not signature.layouts:  # Donating alone is not what makes a compile fail.
+            self._failures[_dense(signature)] = str(built)
+        return None
 
     def _build(self, signature: Signature, call: Call) -> Variant:
         built = variant.build(self._plan, signature, call, self._plan.settings)
         self._record.add_variant(self._plan_record, built.record)
         self._variants += (built,)
-        if not signature.masked:
+        if not (signature.masked or signature.added):
             self._scopes.add((signature.defined_tangents, signature.needed_grads))
-        reserved = all(each.signature != self.general for each in self._variants)
-        self._is_full = len(self._variants) + reserved >= self._limit
+        taken = [plain.signature for plain in self._plain]
+        self._is_full = len(taken) + (self.general not in taken) >= self._limit
         return built
 
     def _without_compiling(self, signature: Signature, call: Call) -> Variant:
@@ -132,10 +180,10 @@ class VariantCache:
         return found
 
     def _explain_miss(self, signature: Signature, call: Call) -> str:
-        plan, closest = self._plan, min(self._variants, key=lambda each: len(signature.differences(each.signature)))
+        plan, closest = self._plan, min(self._plain, key=lambda built: len(signature.differences(built.signature)))
         differences = signature.differences(closest.signature) or ["the sizes that it assumes"]
         lines = [
-            f"lazybwd compiles another backward for {self._record.name} ({self._record.source}).",
+            f"lazybwd compiles another backward for {self._record.title}.",
             f"It differs from the closest earlier one in {', '.join(dict.fromkeys(differences))}.",
         ]
         names = (self._record.in_users_words(slot.name(plan.input_names)) for slot in plan.traced.slots)
@@ -146,58 +194,6 @@ class VariantCache:
                 name = tangents.get(arg, f"saved tensor {arg}")
                 lines.append(f"  {name}: expected {_shape(expected)}, actual {_shape(actual)}")
         return "\n".join(lines)
-
-
-class TwinCache:
-    """A plan's variants that add into `.grad`."""
-
-    def __init__(self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int) -> None:
-        self._plan, self._record, self._plan_record, self._limit = plan, record, plan_record, limit
-        self._twins: tuple[Variant, ...] = ()
-        self._seen: deque[Signature] = deque(maxlen=limit)
-        self._failure: str | None = None
-
-    def serve(self, plain: Variant, added: int, call: Call) -> tuple[Variant, bool]:
-        """What adds the most of those gradients and no others, and whether the next such call should get the same.
-
-        A variant's first twin is compiled at once, since the step may not fit in memory without it. Another is compiled
-        when it is asked for a second time.
-        """
-        wanted, symbols = replace(plain.signature, added=added), call.symbols_for(plain.signature)
-        with COMPILE_LOCK:
-            twins = [t for t in self._twins if replace(t.signature, added=0) == plain.signature and t.accepts(symbols)]
-            usable = [plain, *(twin for twin in twins if not twin.signature.added & ~added)]
-            best = max(usable, key=lambda each: each.signature.added.bit_count())
-            if best.signature == wanted:
-                return best, True
-            if self._failure or len(self._twins) >= self._limit:
-                reason, is_final = self._failure or f"max_variants={self._limit} is used up", True
-            elif not logs.optional_compiles_allowed():
-                reason, is_final = "compiling was not allowed", False
-            elif twins and wanted not in self._seen:
-                self._seen.append(wanted)
-                reason, is_final = "a single backward is not worth a compile", False
-            else:
-                return self._build(wanted, call) or best, True
-        names = self._plan.input_names
-        self._record.note_not_added(reason, (names[i] for i in bits(added & ~best.signature.added, len(names))))
-        return best, is_final
-
-    def _build(self, signature: Signature, call: Call) -> Variant | None:
-        region = f"{self._record.name} ({self._record.source})"
-        logs.report_recompile(f"lazybwd compiles a backward for {region} that adds into .grad.")
-        try:
-            built = variant.build(self._plan, signature, call, self._plan.settings)
-        except Exception as error:
-            if inductor.is_transient(error):
-                raise
-            logs.log_failure(error)
-            self._failure = f"the backward that would add them did not compile: {summary(error)}"
-            self._record.fall_back(f"autograd adds the gradients to .grad, because {self._failure}")
-            return None
-        self._record.add_variant(self._plan_record, built.record)
-        self._twins += (built,)
-        return built
 
 
 def _shape(shape: tuple[tuple[int, ...], tuple[int, ...]] | None) -> str:

@@ -5,7 +5,7 @@ Recent calls are remembered by their raw strides, so the usual one builds no sig
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,22 +14,36 @@ import torch
 from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import cudagraphs, subclasses, thread_state
-from lazybwd.cache import TwinCache, VariantCache
-from lazybwd.compiler import autotune, backward_costs, input_layouts
-from lazybwd.compiler.backward_args import SavedMetadata
+from lazybwd.cache import VariantCache
+from lazybwd.compiler import autotune, input_layouts
+from lazybwd.compiler.backward_args import SavedMetadata, now
 from lazybwd.compiler.general import GeneralBackward, Restride
 from lazybwd.compiler.input_layouts import InputLayout
-from lazybwd.compiler.picking import Pick, picker
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.staged import now
 from lazybwd.compiler.variant import Call, Variant
-from lazybwd.core.activity import CLOCK
-from lazybwd.core.records import PlanRecord, RegionRecord
+from lazybwd.core.clock import CLOCK
+from lazybwd.core.picking import Pick, picker
+from lazybwd.core.records import PlanRecord, RegionRecord, Traffic
 from lazybwd.core.restride import copied, restrided
-from lazybwd.core.signature import ArgIndex, SavedIndex, Scope, Signature, Staging, Watch, bits
+from lazybwd.core.signature import (
+    ALL,
+    ArgIndex,
+    HookedOutputs,
+    InputMask,
+    SavedIndex,
+    SavedMask,
+    Scope,
+    Signature,
+    Staging,
+    TangentMask,
+    bits,
+    mask_of,
+)
 
 _REMEMBERED = 256
 _NONE = None, None
+_Key = tuple[TangentMask, InputMask, SavedMask, Hashable]
+"""The defined tangents, the needed gradients, the saved values to keep, and all else that decides a call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +57,7 @@ class PreparedCall:
     pick_reads: Pick
     saved_reads: list[SavedIndex]
     restrides: list[Restride]
-    copies: int
-    bytes_not_copied: int
-    zero_bytes: int
+    traffic: Traffic
     fallback: str | None
     is_hit: bool = False
     """Whether it was found among the recent calls. The variant cache counts its own hits."""
@@ -62,53 +74,58 @@ class Dispatcher:
         self, plan: Plan, region: RegionRecord, record: PlanRecord, max_variants: int, may_compile: bool = True
     ) -> None:
         self.plan, self._region, self.record, self._max_variants = plan, region, record, max_variants
-        if record.cost is None:  # One that watches shares its plan's record.
-            record.note_cost(backward_costs.of_plan(plan))
         self.first_symbols: Sequence[int] = ()
+        self.saved_bytes, self.is_measured = 0, False
+        """What the plan's first forward held for its backward."""
         self._cache = VariantCache(plan, region, record, max_variants, may_compile)
-        self._twins = TwinCache(plan, region, record, max_variants)
-        self._watching: dict[Watch, Dispatcher] = {}
-        self._recent: dict[tuple[int, int, tuple[Any, ...]], PreparedCall] = {}
-        self._copy_decisions: dict[Any, tuple[set[ArgIndex], Signature]] = {}
-        self._seen_masks: dict[tuple[int, int], None] = {}
+        self._hooked: dict[HookedOutputs, Dispatcher] = {}
+        self._recent: dict[_Key, PreparedCall] = {}
+        self._copy_decisions: dict[Hashable, tuple[set[ArgIndex], Signature]] = {}
+        self._seen_masks: dict[tuple[TangentMask, InputMask], None] = {}
 
-    def measure(self, saved: Sequence[Any], inputs: Sequence[Any], metadata: SavedMetadata, stock_saves: int) -> None:
-        """Call this the first time that the plan's forward runs."""
-        self.first_symbols = self.first_symbols or metadata.symbols
-        self.record.note_saved_bytes(self.plan.bytes_held(saved, inputs), stock_saves)
+    def measure(
+        self, saved: Sequence[Any], inputs: Sequence[Any], metadata: SavedMetadata, stock_saves: int | None
+    ) -> None:
+        """Call this the first time that the plan's forward runs. A replay has no `stock_saves`, and is provisional."""
+        self.first_symbols, self.is_measured = self.first_symbols or metadata.symbols, stock_saves is not None
+        self.saved_bytes = self.plan.bytes_held(saved[: self.plan.args.num_checked], inputs)
+        self.record.note_saved_bytes(self.saved_bytes, stock_saves or 0)
 
-    def watching(self, watch: Watch) -> "Dispatcher":
+    def with_hooked(self, hooked: HookedOutputs) -> "Dispatcher":
         """The one for the backwards that begin or end at those outputs. It shares this one's record."""
-        if found := self._watching.get(watch):
+        if found := self._hooked.get(hooked):
             return found
-        plan = self.plan.watching(watch)
-        if watch.asked and plan.backward.has_effects:
+        plan = self.plan.with_hooked(hooked)
+        if hooked.asked and plan.backward.has_effects:
             raise RuntimeError(
-                f"lazybwd cannot give an output of {self._region.name} ({self._region.source}) its whole gradient, "
+                f"lazybwd cannot give an output of {self._region.title} its whole gradient, "
                 "which a hook, retain_grad or autograd.grad asks for. The backward from the outputs that it feeds has "
                 "collectives or side effects, which must not run twice. Call torch._dynamo.graph_break() after it."
             )
-        has_room = len(self._watching) < self._max_variants + len(plan.traced.slots)
+        has_room = len(self._hooked) < self._max_variants + len(plan.traced.slots)
         found = Dispatcher(plan, self._region, self.record, self._max_variants, has_room)
-        return self._watching.setdefault(watch, found) if has_room else found
+        return self._hooked.setdefault(hooked, found) if has_room else found
 
     def prepare(
         self,
         scope: Scope,
         metadata: SavedMetadata,
         tangents: Sequence[Any],
-        donates: bool,
+        kept: SavedMask,
         may_borrow: bool = True,
         staging: Staging | None = None,
-        addable: int = 0,
+        addable: InputMask = 0,
     ) -> PreparedCall:
-        """The variant may run by `staging`, and may add the gradients with a bit in `addable`. Its signature tells."""
+        """The variant overwrites none of the saved values in `kept`.
+
+        It may run by `staging`, and may add the gradients in `addable` into their `.grad`. Its signature tells.
+        """
         if thread_state.is_deterministic():
             self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
-        facts = (donates, may_borrow, staging, addable, metadata.symbols, metadata.strides, *layouts)
-        key = (scope.defined_tangents, scope.needed_grads, facts)
+        facts = (kept == ALL, may_borrow, staging, addable, metadata.symbols, metadata.strides, *layouts)
+        key = (scope.defined_tangents, scope.needed_grads, kept, facts)
         call = self._recent.get(key)
         if call is None and may_borrow:
             # These calls are not remembered: the scope may never come again.
@@ -117,7 +134,7 @@ class Dispatcher:
                 call = self._general(scope, gradients, metadata, parts)
             call = call or self._borrow(*key)
         if call is None:
-            call = self._find(scope, metadata, parts, donates, may_borrow, staging, addable)
+            call = self._find(scope, metadata, parts, kept, may_borrow, staging, addable)
             # A capture makes do with existing variants, which later calls must not.
             if call.is_final and not cudagraphs.is_capturing():
                 _remember(self._recent, key, replace(call, is_hit=not call.fallback))
@@ -140,23 +157,25 @@ class Dispatcher:
     ) -> list[Any]:
         """Counts the call, and returns the variant's arguments. `grads` are those that it adds into."""
         args = self.plan.args
-        values = args.in_order(metadata.scalars, saved, tangents if args.plain else args.flatten(tangents, metadata))
+        values = [*metadata.scalars, *saved, *(tangents if args.plain else args.flatten(tangents, metadata))]
         saved.clear()
         tangents.clear()
         for arg, stride, copy in call.restrides:
             values[arg] = (copied if copy else restrided)(now(values[arg]), stride)
-        region, record = self._region, call.variant.record
-        region.count_call(record, call.is_hit, call.copies, call.bytes_not_copied, call.zero_bytes)
-        CLOCK.on_backward(region.activity, record.cost, self.record.cost, metadata.symbols, call.bytes_not_copied)
+        CLOCK.on_backward()
+        self._region.count_call(self.record, call.variant.record, metadata.symbols, call.is_hit, call.traffic)
         return [*call.symbols, *call.pick_reads(values), *grads]
 
-    def _borrow(self, defined: int, needed: int, layouts: tuple[Any, ...]) -> PreparedCall | None:
+    def _borrow(self, defined: TangentMask, needed: InputMask, kept: SavedMask, facts: Hashable) -> PreparedCall | None:
         """The first call that needs fewer gradients may be the only one, so it borrows a variant that gives more."""
-        if (defined, needed) not in self._seen_masks or cudagraphs.is_capturing():
-            _remember(self._seen_masks, (defined, needed), None)
-            for (its_defined, its_needed, its_layouts), call in list(self._recent.items()):
-                if (its_defined, its_layouts) == (defined, layouts) and not needed & ~its_needed and not call.fallback:
-                    return replace(call, borrowed=True)
+        if (defined, needed) in self._seen_masks and not cudagraphs.is_capturing():
+            return None
+        _remember(self._seen_masks, (defined, needed), None)
+        for (its_defined, its_needed, _, its_facts), call in list(self._recent.items()):
+            gives_enough = (its_defined, its_facts) == (defined, facts) and not needed & ~its_needed
+            overwrites_kept = call.variant.signature.donates and kept & mask_of(call.saved_reads)
+            if gives_enough and not (overwrites_kept or call.fallback):
+                return replace(call, borrowed=True)
         return None
 
     @functools.cached_property
@@ -182,9 +201,7 @@ class Dispatcher:
             pick_reads=picker(backward.reads),
             saved_reads=backward.saved_reads,
             restrides=restrides,
-            copies=len(restrides),
-            bytes_not_copied=0,
-            zero_bytes=0,
+            traffic=Traffic(copies=len(restrides)),
             fallback=None,
             borrowed=True,
         )
@@ -194,16 +211,18 @@ class Dispatcher:
         scope: Scope,
         metadata: SavedMetadata,
         parts: Sequence[Any],
-        donates: bool,
+        kept: SavedMask,
         may_borrow: bool,
         staging: Staging | None,
-        addable: int,
+        addable: InputMask,
     ) -> PreparedCall:
         plan, args = self.plan, self.plan.args
         pruned = plan.pruned(scope.defined_tangents, scope.needed_grads)
         real = input_layouts.of_call(args, pruned.reads, metadata, parts)
         call = Call(pruned, metadata.symbols, {each.arg: (each.size, each.stride) for each in real})
-        donates = donates and (plan.settings.cudagraphs or not plan.traced.donated.isdisjoint(pruned.reads))
+        saved_reads = args.saved_among(pruned.reads)
+        can_donate = plan.settings.cudagraphs or not plan.traced.donated.isdisjoint(pruned.reads)
+        donates = can_donate and kept != ALL and not kept & mask_of(saved_reads)
         dense = Signature(scope.defined_tangents, pruned.gradients, (), donates)
         facts = (dense, *(each.facts for each in real))
         decided = self._copy_decisions.get(facts)
@@ -216,7 +235,7 @@ class Dispatcher:
                 return replace(general, fallback=unstaged)
             variant, fallback = self._cache.last_resort(signature, call)
         if addable & pruned.gradients and not fallback:
-            variant, is_best = self._twins.serve(variant, addable & pruned.gradients, call)
+            variant, is_best = self._cache.serve_adding(variant, addable & pruned.gradients, call)
             is_final = is_final and is_best
 
         in_place, tangent_bytes = dict(variant.signature.layouts), args.tangent_bytes(metadata.symbols)
@@ -227,11 +246,15 @@ class Dispatcher:
             run=variant.run,
             symbols=call.symbols_for(variant.signature),
             pick_reads=picker(pruned.reads),
-            saved_reads=args.saved_among(pruned.reads),
+            saved_reads=saved_reads,
             restrides=[(e.arg, e.traced_stride, c) for e, c in copies.items() if c or e.stride != e.traced_stride],
-            copies=sum(copies.values()),
-            bytes_not_copied=sum(math.prod(each.size) * args.specs[each.arg].dtype.itemsize for each in read_in_place),
-            zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.defined_tangents, len(args.parts))),
+            traffic=Traffic(
+                copies=sum(copies.values()),
+                bytes_not_copied=sum(
+                    math.prod(each.size) * args.specs[each.arg].dtype.itemsize for each in read_in_place
+                ),
+                zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.defined_tangents, len(args.parts))),
+            ),
             fallback=fallback or unstaged,
             is_final=is_final,
         )

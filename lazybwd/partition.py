@@ -9,7 +9,7 @@ from lazybwd._torch.aot.capture import CompiledForward, compile_forward
 from lazybwd._torch.aot.joint import UntraceableBackward
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses
-from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.plan import Pipeline, Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.signature import ALL, NO_BACKWARD, Scope
 from lazybwd.cut.saved_values import Bet, Chooser
@@ -20,7 +20,7 @@ class NoGain(Exception):
 
 
 def first_plan(
-    graph: RegionGraph, module: GraphModule, examples: Sequence[Any], settings: Settings
+    graph: RegionGraph, module: GraphModule, examples: Sequence[Any], settings: Settings, pipeline: Pipeline
 ) -> Plan | Callable[..., Any]:
     """A region that needs no backward has no plan, only a compiled function."""
     scope, chooser = Scope(), Chooser(None, settings.private)
@@ -30,7 +30,11 @@ def first_plan(
         # Some output has no derivative. The first backward will show which outputs are needed.
         scope = NO_BACKWARD
         forward = compile_forward(graph.copy_to_compile(), examples, settings, scope, {}, chooser)
-    return Plan(graph, scope, scope, settings, forward, None) if isinstance(forward, CompiledForward) else forward
+    return (
+        Plan(graph, scope, scope, settings, forward, None, pipeline)
+        if isinstance(forward, CompiledForward)
+        else forward
+    )
 
 
 def later_plan(
@@ -47,7 +51,7 @@ def later_plan(
         forward = compile_forward(graph.copy_to_compile(), examples, settings, serves, fakes, chooser)
     if not isinstance(forward, CompiledForward):
         raise CannotTrace("traced again, it needs no backward")
-    plan = Plan(graph, scope, serves, settings, forward, graph.check(shapes))
+    plan = Plan(graph, scope, serves, settings, forward, graph.check(shapes), first.pipeline)
     if plan.is_bet and first.serves.covers(scope) and _saved_names(plan) == _saved_names(first):
         raise NoGain
     return plan

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch._inductor.config
 from support.collector import collect_seldom
+from support.thresholds import SIZE_THRESHOLDS
 
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -66,17 +67,17 @@ def unpadded(inductor):
 @pytest.fixture
 def at_any_size(monkeypatch):
     """Even a small model adds its gradients in place, and runs in stages."""
-    for name in ("SMALLEST_ADDED", "LEAST_ADDED", "SMALLEST_STAGE"):
-        monkeypatch.setattr(f"lazybwd.planning.worth.{name}", 0)
+    for name in SIZE_THRESHOLDS:
+        monkeypatch.setattr(name, 0)
 
 
 @pytest.fixture
 def small_heads(monkeypatch):
     """Even a small head goes by chunks, of at most 16 rows."""
     for name in ("LEAST_LOGITS", "LEAST_CLASSES"):
-        monkeypatch.setattr(f"lazybwd.planning.worth.{name}", 0)
+        monkeypatch.setattr(f"lazybwd.logits.analysis.layers.{name}", 0)
     for name in ("_CPU_ROWS", "_DEVICE_ROWS"):
-        monkeypatch.setattr(f"lazybwd.loss_head.chunks.{name}", (16, 16))
+        monkeypatch.setattr(f"lazybwd.logits.chunked.chunks.{name}", (16, 16))
 
 
 @pytest.fixture(params=["debug", "inductor"])

@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 
 from lazybwd._torch.aot import inductor
-from lazybwd._torch.fx.shapes import TensorSpec, evaluate_all
+from lazybwd._torch.fx.symbols import evaluate_all
 from lazybwd.compiler import variant
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.restride import copied
 from lazybwd.core.signature import ArgIndex, Signature
+from lazybwd.graph.specs import TensorSpec
 
 
 def can_time(plan: Plan, call: Call) -> bool:

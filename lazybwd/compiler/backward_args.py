@@ -2,14 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
+
+import torch
 
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.eager import subclasses
-from lazybwd._torch.fx.graphs import spec
-from lazybwd._torch.fx.shapes import Expr, SymbolTable, TensorSpec
+from lazybwd._torch.fx.symbols import Expr
 from lazybwd.core.signature import ArgIndex, SavedIndex, Scope
+from lazybwd.graph.spec_graph import spec
+from lazybwd.graph.specs import SymbolTable, TensorSpec
+
+
+class Late(NamedTuple):
+    """Stands for an argument until it is read. Each stage that reads it calls `get`."""
+
+    get: Callable[[], Any]
+
+
+def now(value: Any) -> Any:
+    return value.get() if type(value) is Late else value
 
 
 class SavedMetadata(NamedTuple):
@@ -63,11 +76,8 @@ class BackwardArgs:
     def saved_among(self, args: Iterable[ArgIndex]) -> list[SavedIndex]:
         return [SavedIndex(self.saved.index(arg)) for arg in args if arg in self.saved]
 
-    def in_order(self, scalars: Sequence[Any], saved: Sequence[Any], tangent_parts: Sequence[Any]) -> list[Any]:
-        return [*scalars, *saved, *tangent_parts]
-
     def read_metadata(self, scalars: Sequence[Any], saved: Sequence[Any], outputs: Sequence[Any]) -> SavedMetadata:
-        values = self.in_order(scalars, saved, self._shaped_like_tangents(outputs))
+        values = [*scalars, *saved, *self._shaped_like_tangents(outputs)]
         strides = tuple([values[arg].stride() for arg in self.dynamic_saved])
         parts = () if self.plain else tuple((a, values[a]) for a in self.tangents if subclasses.is_structure(values[a]))
         return SavedMetadata(scalars, self.symbols.read(values), strides, parts)
@@ -92,3 +102,38 @@ class BackwardArgs:
 
 def _ranges(bounds: Sequence[int]) -> list[Sequence[ArgIndex]]:
     return [cast(Sequence[ArgIndex], range(*ends)) for ends in itertools.pairwise(bounds)]
+
+
+class SavedAliases:
+    """The saved tensors that share memory with an input or an output, which the user may change before the backward.
+
+    Inductor's views do not share their base's version, so stock silently reads the new values. Here autograd also saves
+    the user's own tensor, as a version sentinel: it costs no memory, and shows a change.
+    """
+
+    def __init__(self, traced: Traced, args: BackwardArgs) -> None:
+        forward = traced.forward
+        self.inputs: list[tuple[SavedIndex, int]] = []
+        self._outputs: list[tuple[SavedIndex, int]] = []
+        """Saved tensors, each with the input or the output whose memory it shares."""
+        returned: dict[int, set[int]] = {}
+        for flat, index in traced.output_owners.items():
+            returned.setdefault(forward.bases[flat], set()).add(index)
+        for saved in args.saved_among(sorted(set(args.saved[: args.num_checked]) - traced.backward.mutated_inputs)):
+            base = forward.bases[args.forward_outputs[args.saved[saved]]]
+            if base in traced.input_owners:
+                self.inputs.append((saved, traced.input_owners[base]))
+            else:
+                self._outputs += [(saved, index) for index in sorted(returned.get(base, ()))]
+        self.static = traced.uncompiled.static_inputs
+        self.exposed = sorted({saved for saved, _ in (*self.inputs, *self._outputs)})
+
+    def version_sentinels(self, saved: Sequence[Any], inputs: Any, outputs: Any) -> list[tuple[SavedIndex, Any]]:
+        """The user's tensors to save too, each with the saved tensor that aliases it. A saved one needs none."""
+        return [
+            (alias, tensor)
+            for values, pairs in ((inputs, self.inputs), (outputs, self._outputs))
+            for alias, index in pairs
+            if (tensor := values[index]) is not saved[alias] and isinstance(tensor, torch.Tensor)
+            if not tensor.is_inference()
+        ]

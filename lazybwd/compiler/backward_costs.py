@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from lazybwd._torch.fx.flops import bytes_of, work_of
-from lazybwd._torch.fx.graphs import SpecGraph
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.costs import Amount, BackwardCost, PlanCost
-from lazybwd.core.signature import ALL, Signature, bits
+from lazybwd.core.signature import ALL, InputMask, Signature, TangentMask, bits
+from lazybwd.graph.spec_graph import SpecGraph
+from lazybwd.graph.work import bytes_of, work_of
 from lazybwd.passes.prune import Pruned
 
 
@@ -19,27 +19,27 @@ def of_plan(plan: Plan) -> PlanCost:
         if plan.input_aliased_by(arg) not in long_lived
     }
     whole = _of_backward(plan, traced.backward, ALL, 0)
-    return PlanCost(Amount.of(bytes_of(saved.values())), whole, tuple(plan.args.symbols.symbols))
+    return PlanCost(bytes_of(saved.values()), whole, tuple(plan.args.symbols.symbols))
 
 
 def of_variant(plan: Plan, signature: Signature, pruned: Pruned) -> BackwardCost:
     # One that leaves nothing out must cost exactly what the whole does.
-    graph = pruned.graph if pruned.operators_removed or plan.watch else plan.traced.backward
+    graph = pruned.graph if pruned.operators_removed or plan.hooked else plan.traced.backward
     return _of_backward(plan, graph, signature.defined_tangents, signature.added)
 
 
-def _of_backward(plan: Plan, backward: SpecGraph, defined_tangents: int, added: int) -> BackwardCost:
+def _of_backward(plan: Plan, backward: SpecGraph, defined_tangents: TangentMask, added: InputMask) -> BackwardCost:
     inputs, outputs, parts = plan.traced.backward.inputs, backward.outputs, plan.args.parts
     leaves = plan.traced.leaves if plan.gives_inputs_gradients else set()
 
     def gradients(indices: Iterable[int]) -> Amount:
         positions = (position for index in indices for position in plan.gradient_outputs[index])
-        return Amount.of(bytes_of(outputs[position] for position in positions if position < len(outputs)))
+        return bytes_of(outputs[position] for position in positions if position < len(outputs))
 
     ends = [*(node for node in backward.inputs if node.users), *outputs]
     return BackwardCost(
         work=work_of(backward.graph.nodes, backward.attributes, ends),
-        tangents=Amount.of(bytes_of(inputs[arg] for slot in bits(defined_tangents, len(parts)) for arg in parts[slot])),
+        tangents=bytes_of(inputs[arg] for slot in bits(defined_tangents, len(parts)) for arg in parts[slot]),
         gradients=gradients(leaves),
         added=gradients(bits(added, plan.traced.num_inputs)),
     )

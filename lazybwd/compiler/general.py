@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from lazybwd._torch.aot.inductor import Boxed
-from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call
-from lazybwd.core.signature import ALL, ArgIndex, Signature
+from lazybwd.core.signature import ALL, ArgIndex, Signature, TangentMask
+from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes import masking
 from lazybwd.passes.prune import prune
 
@@ -81,11 +81,11 @@ class GeneralBackward:
             found += [(arg, traced, False) for arg, real, traced in strides if real != traced and arg in self.reads]
         return found
 
-    def for_subset(self, run: Boxed, call: Call, defined_tangents: int, gradients: int) -> Boxed:
+    def for_subset(self, run: Boxed, call: Call, defined_tangents: TangentMask, gradients: int) -> Boxed:
         """Wraps the compiled `run`. The result takes None for an undefined tangent, and returns only `gradients`."""
         return functools.partial(self._run, run, call, defined_tangents, gradients)
 
-    def _run(self, run: Boxed, call: Call, defined: int, gradients: int, values: list[Any]) -> Sequence[Any]:
+    def _run(self, run: Boxed, call: Call, defined: TangentMask, gradients: int, values: list[Any]) -> Sequence[Any]:
         for arg, position in self._tangents.items():
             if values[position] is None:
                 spec = self._plan.args.specs[arg]

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
 from lazybwd.compiler.variant import Call
 from lazybwd.core.layout import ALIGNMENT, Layout
 from lazybwd.core.signature import ArgIndex
+from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes import copying
 
 Ints = tuple[int, ...]

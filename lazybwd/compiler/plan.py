@@ -1,20 +1,31 @@
 """A plan: one compiled forward, and its backward as a graph that variants are made from."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from lazybwd._torch.aot.capture import CompiledForward
+from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses, thread_state
-from lazybwd._torch.fx.graphs import RECOMPUTED_FROM
-from lazybwd._torch.fx.shapes import TensorSpec
-from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
+from lazybwd.compiler.backward_args import BackwardArgs, SavedAliases, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
-from lazybwd.compiler.saved_aliases import SavedAliases
-from lazybwd.core.signature import ALL, ArgIndex, SavedIndex, Scope, Watch, bits, mask_of
+from lazybwd.core.signature import (
+    ALL,
+    ArgIndex,
+    HookedOutputs,
+    InputMask,
+    SavedIndex,
+    SavedMask,
+    Scope,
+    TangentMask,
+    bits,
+    mask_of,
+)
 from lazybwd.cut.exposure import Source
-from lazybwd.passes import watched_outputs
+from lazybwd.graph.spec_graph import RECOMPUTED_FROM, SpecGraph
+from lazybwd.graph.specs import TensorSpec
+from lazybwd.passes.draft import CompileGraph, Draft, GraphPass
 from lazybwd.passes.prune import Pruned, is_known_scalar, prune
 from lazybwd.passes.reach import Reach
 
@@ -23,6 +34,16 @@ Results = tuple[Sequence[Any], list[Any], SavedMetadata]
 
 _PRUNED_GRAPHS = 8
 _NO_METADATA = SavedMetadata()
+
+
+class Pipeline(NamedTuple):
+    """How a plan's backward becomes a variant. The engine is given this, and so need not know the features in it."""
+
+    cut_at_outputs: Callable[[SpecGraph, HookedOutputs, Sequence[ArgIndex]], SpecGraph]
+    """Makes the whole backward begin or end at hooked outputs. It is also given the arguments that are tangents."""
+    passes: Sequence[GraphPass]
+    """They run in this order on the pruned backward."""
+    lower: Callable[[Draft, CompileGraph, Settings], Boxed]
 
 
 class Plan:
@@ -34,11 +55,13 @@ class Plan:
         settings: Settings,
         forward: CompiledForward,
         accepts: Check | None,
-        watch: Watch | None = None,
+        pipeline: Pipeline,
+        hooked: HookedOutputs | None = None,
     ) -> None:
         """`accepts` is for a plan that may assume more of the region's inputs than Dynamo's guards do."""
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
-        self._graph, self.watch, self.serves = graph, watch, serves
+        self._graph, self.pipeline, self.hooked = graph, pipeline, hooked
+        self.serves = serves
         """What its backward can do. For more than `scope`, it recomputes a part of the forward."""
         self.is_bet = scope != serves
         self.traced = traced = forward.traced
@@ -52,6 +75,8 @@ class Plan:
         self.aliases = SavedAliases(traced, self.args)
         self.saved_inputs = frozenset(index for _, index in self.aliases.inputs)
         """The inputs that it saves where they lie."""
+        self.donated: SavedMask = mask_of(self.args.saved_among(traced.donated))
+        """The saved values that a donating variant may overwrite."""
         self.tangent_slots: dict[int, int] = {
             arg: slot
             for slot, parts in enumerate(self.args.parts)
@@ -60,11 +85,11 @@ class Plan:
         }
         """The backward's arguments that hold a tangent's values, each with its slot."""
         self.backward = (
-            watched_outputs.rewritten(traced.backward, watch, self.args.tangents) if watch else traced.backward
+            pipeline.cut_at_outputs(traced.backward, hooked, self.args.tangents) if hooked else traced.backward
         )
-        self.gives_inputs_gradients = not (watch and watch.asked)
+        self.gives_inputs_gradients = not (hooked and hooked.asked)
         self.subclass_gradients = self.gives_inputs_gradients and traced.gradients
-        count = watch.asked.bit_length() if watch and watch.asked else traced.num_inputs
+        count = hooked.asked.bit_length() if hooked and hooked.asked else traced.num_inputs
         ranges = map(subclasses.flat_range, self.subclass_gradients) if self.subclass_gradients else None
         self.gradient_outputs = dict(enumerate(ranges or (range(i, i + 1) for i in range(count))))
         """For each input, the backward's outputs that make up its gradient."""
@@ -75,9 +100,11 @@ class Plan:
         self.sources_beyond_eager = functools.lru_cache(_PRUNED_GRAPHS)(self._sources_beyond_eager)
         self.pruned = functools.lru_cache(_PRUNED_GRAPHS)(self._pruned)
 
-    def watching(self, watch: Watch) -> "Plan":
+    def with_hooked(self, hooked: HookedOutputs) -> "Plan":
         """The same forward, with a backward that begins or ends at those outputs. Its tangents must be plain."""
-        return Plan(self._graph, self.scope, self.serves, self.settings, self.forward, self.accepts, watch)
+        return Plan(
+            self._graph, self.scope, self.serves, self.settings, self.forward, self.accepts, self.pipeline, hooked
+        )
 
     @functools.cached_property
     def leaves(self) -> dict[int, TensorSpec]:
@@ -92,7 +119,7 @@ class Plan:
         """The backward's arguments that share memory with an input, each with that input."""
         return {arg: index for arg in self.args.saved if (index := self.input_aliased_by(arg)) is not None}
 
-    def _pruned(self, defined_tangents: int, needed_grads: int) -> Pruned:
+    def _pruned(self, defined_tangents: TangentMask, needed_grads: InputMask) -> Pruned:
         tangents = {arg: bool(defined_tangents >> slot & 1) for arg, slot in self.tangent_slots.items()}
         wanted = {index: outputs for index, outputs in self.gradient_outputs.items() if needed_grads >> index & 1}
         return prune(self.backward, self.args.symbols.symbols, tangents, wanted)
@@ -111,7 +138,7 @@ class Plan:
     def _sources_beyond_eager(self, scope: Scope) -> list[SavedIndex]:
         """The `sources` from which the backward for `scope` recomputes where a change would not reach eager's so."""
         (tangents, gradients), read = self.in_joint_graph(scope), self.saved_read_for(scope)
-        is_lost, stops_early = not self.scope.covers(scope), bool(scope.watch and scope.watch.asked)
+        is_lost, stops_early = not self.scope.covers(scope), bool(scope.hooked and scope.hooked.asked)
 
         def is_beyond(source: Source) -> bool:
             by_eager = (source.read_by_eager[tangent] for tangent in bits(tangents, len(source.read_by_eager)))
@@ -142,14 +169,14 @@ class Plan:
             sizes.pop(part.untyped_storage().data_ptr(), None)
         return sum(sizes.values())
 
-    def saved_read_for(self, scope: Scope) -> int:
+    def saved_read_for(self, scope: Scope) -> SavedMask:
         """A bit for each saved value that the backward for `scope` reads."""
         return self.reach.reads_for(scope.defined_tangents, scope.needed_grads) >> len(self.args.scalars)
 
     def input_aliased_by(self, arg: ArgIndex) -> int | None:
         return self.traced.input_owners.get(self.traced.forward.bases[self.args.forward_outputs[arg]])
 
-    def inputs_behind(self, args: Iterable[ArgIndex]) -> int:
+    def inputs_behind(self, args: Iterable[ArgIndex]) -> InputMask:
         """A bit for each input that the scalars and saved values among `args` may have been computed from."""
         if not self.traced.flat or not self.has_backward:
             return ALL

@@ -1,16 +1,17 @@
 """A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from lazybwd._torch.dynamo import as_eager, frame, functions, linearity
+from lazybwd._torch.dynamo import as_eager, frame, functions
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.eager import subclasses
-from lazybwd._torch.fx.shapes import Bindings, FreshShapes, SymbolTable, known_facts, spec_of
+from lazybwd._torch.fx.symbols import Bindings, known_facts
 from lazybwd.core.restride import copied
+from lazybwd.graph.specs import SymbolTable, spec_of
 
 Check = Callable[[Sequence[Any]], bool]
 
@@ -36,11 +37,6 @@ class RegionGraph:
 
     def __len__(self) -> int:
         return len(self._specs)
-
-    @functools.cached_property
-    def not_linear(self) -> str | None:
-        """The name of a custom Function whose backward is not linear in its tangents."""
-        return next((function.name for function in self.functions if not linearity.is_linear(function)), None)
 
     def run_as_eager(self, *inputs: Any) -> Any:
         """Unlike the module itself, this can be differentiated to any order, and outside a compile."""

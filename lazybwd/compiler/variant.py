@@ -6,25 +6,18 @@ from dataclasses import dataclass, replace
 
 from lazybwd._torch.aot import inductor
 from lazybwd._torch.dynamo import logs
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes, Guard
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph
-from lazybwd._torch.fx.shapes import Expr, FreshShapes, Guard, TensorSpec
+from lazybwd._torch.fx.nodes import is_inductor_rng
 from lazybwd.compiler import backward_costs
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.staged import StagedBackward
 from lazybwd.core.layout import Layout
 from lazybwd.core.records import VariantRecord
 from lazybwd.core.signature import ArgIndex, Signature, bits
-from lazybwd.passes import (
-    accumulate_grad,
-    column_sums,
-    eager_strides,
-    fuse_scatter_add,
-    gradient_layout,
-    stages,
-    tangent_layout,
-)
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph
+from lazybwd.passes import eager_strides
+from lazybwd.passes.draft import Draft
 from lazybwd.passes.prune import Pruned
 
 Shapes = Mapping[ArgIndex, tuple[tuple[int, ...], tuple[int, ...]]]
@@ -58,11 +51,12 @@ class Variant:
 
 def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> Variant:
     start = time.perf_counter()
-    backward, symbols = specialised(plan, signature, call)
+    draft = _rewritten(plan, signature, call)
+    backward = draft.backward
     shapes = FreshShapes(call.symbols_for(signature))
     with settings.compiling(shapes, "variant"):
         logs.log_artifact("variant", lambda: f"# {signature}\n{backward.graph.python_code('self').src}")
-        bindings = dict(zip(symbols, shapes.symints))
+        bindings = dict(zip(backward.symbols, shapes.symints))
 
         def compile_graph(graph: SpecGraph) -> inductor.Boxed:
             if not (settings.inductor and graph.computes):
@@ -72,23 +66,26 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
                 graph, shapes, bindings, plan.traced, fixed=fixed, donates=signature.donates
             )
 
-        run: inductor.Boxed
-        if signature.staging:
-            pieces = stages.split(backward, signature.staging, plan.inputs_by_arg, pin_strides=settings.inductor)
-            with inductor.waiting_once_for_kernels():
-                run = StagedBackward(pieces, compile_graph, plan.args.symbols, len(backward.outputs))
-        else:
-            run = compile_graph(backward)
+        run = plan.pipeline.lower(draft, compile_graph, settings)
         accepts = shapes.guard() if settings.inductor and backward.computes else lambda _: True
     return Variant(run, accepts, signature, call.shapes, _record(plan, signature, call, time.perf_counter() - start))
 
 
 def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
     signature = replace(signature, staging=None)
-    backward, _ = specialised(plan, signature, call)
+    backward = _rewritten(plan, signature, call).backward
     eager_strides.for_running_uncompiled(backward)
     run = inductor.uncompiled(backward.module())
     return Variant(run, lambda _: True, signature, call.shapes, _record(plan, signature, call, 0))
+
+
+def _rewritten(plan: Plan, signature: Signature, call: Call) -> Draft:
+    args, strides = plan.args, {arg: stride for arg, (_, stride) in call.shapes.items()}
+    facts = plan.leaves, len(args.specs), args.saved, plan.inputs_by_arg, args.symbols.bind(call.symbols), strides
+    draft = Draft(call.pruned.graph.copy(), signature, *facts)
+    for rewrite in plan.pipeline.passes:
+        rewrite(draft)
+    return draft
 
 
 def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float) -> VariantRecord:
@@ -99,8 +96,8 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
             tangents.append(f"{slots[slot].name(names)}: {layout.describe()}{', or none' if signature.masked else ''}")
     unused = [slots[slot].name(names) for slot in bits(~signature.defined_tangents, len(slots))]
     no_gradient = [names[i] for i in bits(~signature.needed_grads, len(names)) if i in plan.traced.requires_grad]
-    watched = plan.watch.whole | plan.watch.asked if plan.watch else 0
-    views = [f"output {view.output}" for number, view in plan.traced.views.items() if watched >> number & 1]
+    hooked = plan.hooked.whole | plan.hooked.asked if plan.hooked else 0
+    views = [f"output {view.output}" for number, view in plan.traced.views.items() if hooked >> number & 1]
     return VariantRecord(
         tangents,
         unused if plan.gives_inputs_gradients else [],
@@ -109,7 +106,7 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
         compile_seconds,
         added_in_place=[names[index] for index in bits(signature.added, len(names))],
         stages=len(signature.staging.gradients) if signature.staging else 1,
-        watched_outputs=[slots[slot].name(names) for slot in bits(watched, len(slots))] + views,
+        watched_outputs=[slots[slot].name(names) for slot in bits(hooked, len(slots))] + views,
         cost=backward_costs.of_variant(plan, signature, call.pruned),
     )
 
@@ -117,26 +114,4 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
 def needs_inductor(backward: SpecGraph) -> bool:
     """A checkpointed dropout draws its mask again in the backward, and only Inductor's kernels draw the same one."""
     rng_ops = (each for node in backward.graph.nodes for each in operators.rng_ops(node, backward.attributes))
-    return any(map(operators.is_inductor_rng, rng_ops))
-
-
-def specialised(plan: Plan, signature: Signature, call: Call) -> tuple[SpecGraph, list[Expr]]:
-    """Runs the passes in their order. Returns the variant's graph, and the symbols that it takes."""
-    backward = call.pruned.graph.copy()
-    symbols, sizes = list(plan.args.symbols.symbols), plan.args.symbols.bind(call.symbols)
-    eager_strides.restore(backward)
-    fuse_scatter_add.scatter_into_addends(backward)
-    grads = {index: grad_spec(plan.leaves[index]) for index in bits(signature.added, plan.traced.num_inputs)}
-    accumulate_grad.add_into_grads(backward, grads, len(plan.args.specs), split_sums=not signature.staging)
-    gradient_layout.match_leaves(backward, plan.leaves)
-    for arg, layout in signature.layouts:
-        stride, saved = call.shapes[arg][1], arg in plan.args.saved
-        symbols += tangent_layout.read_in_place(backward, arg, layout, stride, sizes, saved=saved)
-    tangent_layout.drop_unread_copies(backward)
-    column_sums.sum_in_blocks(backward)
-    return backward, symbols
-
-
-def grad_spec(leaf: TensorSpec) -> TensorSpec:
-    """The layout that autograd gives a leaf's `.grad`."""
-    return replace(leaf, offset=0) if leaf.dense_order() is not None else leaf.contiguous()
+    return any(map(is_inductor_rng, rng_ops))

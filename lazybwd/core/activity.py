@@ -1,16 +1,15 @@
 """What each region did in the latest passes, from which `explain()` works out one steady step.
 
-A pass is some forwards and the backwards that follow them. An event is a tuple of its kind, of costs and of numbers, so
-noting one costs an append and keeps no tensor alive. Threads share the clock, which can only blur an estimate.
+A pass is what happens in one step of the `CLOCK`: some forwards, and the backwards that follow them.
+An event is a tuple of its kind, of costs and of numbers, so
+noting one costs an append and keeps no tensor alive.
 """
 
 import enum
-import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazybwd.core.costs import BackwardCost, PlanCost
+from lazybwd.core.clock import CLOCK
 
 PASSES_KEPT = 130
 """Enough to see a step of 64 micro-batches twice."""
@@ -45,8 +44,9 @@ class Kind(enum.Enum):
 
 
 Event = tuple[Any, ...]
-Run = Callable[..., Any]
 _FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
+_running: list["Activity"] = []
+"""That of the region which began a forward or a backward last."""
 
 
 class Activity:
@@ -54,12 +54,14 @@ class Activity:
 
     def __init__(self) -> None:
         self._passes: deque[tuple[int, list[Event]]] = deque(maxlen=PASSES_KEPT)
-        self._number, self._events = -1, list[Event]()
+        self._step, self._events = -1, list[Event]()
 
     def note(self, *event: Any) -> None:
-        if self._number != CLOCK.number:
-            self._number, self._events = CLOCK.number, [event]
-            self._passes.append((self._number, self._events))
+        if event[0] is _FORWARD or event[0] is _BACKWARD:
+            _running[:] = [self]
+        if self._step != CLOCK.step:
+            self._step, self._events = CLOCK.step, [event]
+            self._passes.append((self._step, self._events))
         elif len(self._events) < _EVENTS_KEPT:
             self._events.append(event)
         elif event[0] is _FORWARD:
@@ -72,41 +74,7 @@ class Activity:
         return {number: list(events) for number, events in list(self._passes)}
 
 
-class _Clock:
-    """Every step runs its methods, and each further Python call in them adds about 0.4% to a tiny region's step."""
-
-    def __init__(self) -> None:
-        self.number, self._has_backward, self._forwards = 0, False, itertools.count()
-        self.latest: Activity | None = None
-        """That of the region which began a forward or a backward last."""
-
-    def noting_forwards(
-        self, run: Run, activity: Activity, sizes: Sequence[int], weight: int | None, backward_id: Callable[[], int]
-    ) -> Run:
-        """Wraps what runs a region. `sizes` are the positions of its symbols, and `weight` that of a parameter."""
-
-        def note_and_run(*inputs: Any) -> Any:
-            in_backward, self.latest = backward_id() != -1, activity
-            if self._has_backward and not in_backward:
-                self.number, self._has_backward = self.number + 1, False
-            symbols = tuple(map(inputs.__getitem__, sizes)) if sizes else ()
-            weights = 0 if weight is None else id(inputs[weight])
-            activity.note(_FORWARD, next(self._forwards), symbols, weights, in_backward)
-            return run(*inputs)
-
-        return note_and_run
-
-    def on_backward(
-        self, activity: Activity, cost: BackwardCost, plan: PlanCost | None, symbols: Sequence[int], not_copied: int
-    ) -> None:
-        self._has_backward, self.latest = True, activity
-        activity.note(_BACKWARD, cost, plan, symbols, not_copied)
-
-
-CLOCK = _Clock()
-
-
 def note_chunks(flops: int, written: int, held: int) -> None:
     """A head's operator does not know its region."""
-    if CLOCK.latest:
-        CLOCK.latest.note(Kind.CHUNKS, flops, written, held)
+    for activity in _running:
+        activity.note(Kind.CHUNKS, flops, written, held)

@@ -1,9 +1,12 @@
 """What forwards and backwards cost, as read from their graphs. It is plain data, with no graph and no tensor in it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,36 @@ class Amount:
         return sum(number * math.prod(map(value_of, symbolic)) for number, symbolic in self.terms)
 
 
+@dataclass(frozen=True)
+class Shape:
+    """Stands for a tensor among an operation's arguments."""
+
+    size: tuple[Any, ...]
+    dtype: "torch.dtype"
+
+
+@dataclass(frozen=True)
+class Number:
+    """Stands for a number there, which may be symbolic."""
+
+    value: Any
+
+
+class Operation(NamedTuple):
+    """A call that may be a matmul, a convolution or attention, or be made of those."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    results: Amount
+    """In bytes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Work:
-    flops: Amount
-    """Of matmuls, convolutions and attention."""
-    moved: Amount
-    """The bytes of its inputs and its results, and twice those of these operators' results, which are written and then
-    read. Inductor fuses most of the others."""
+    operations: tuple[Operation, ...]
+    ends: Amount
+    """The bytes of the graph's inputs and results."""
 
 
 @dataclass(frozen=True, eq=False)

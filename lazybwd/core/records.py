@@ -1,11 +1,12 @@
 """What each region did, as plain data that outlives it. `stats()` sums it, and `explain()` tells it."""
 
+import enum
 import re
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazybwd.core.activity import Activity, Kind
 from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost
@@ -15,8 +16,26 @@ INTERNAL = {"internal": True}
 _OUTPUT = re.compile(r"^(the base of )?output (\d+)")
 
 
+class Feature(enum.Enum):
+    """Each value is the key of `Report.regions` under which the feature's reasons for not applying are listed."""
+
+    ACCUMULATION = "not_added"
+    STAGES = "not_staged"
+    LAZY_LOGITS = "not_deferred"
+    CHUNKED_LOSS = "not_chunked"
+
+
 class FallbackWarning(UserWarning):
     """lazybwd could not take its usual path, and took a slower one."""
+
+
+class Traffic(NamedTuple):
+    """What one backward spends on its tangents, and what it is spared."""
+
+    copies: int
+    bytes_not_copied: int = 0
+    zero_bytes: int = 0
+    """Of the zeros that stock would have allocated for the undefined ones."""
 
 
 @dataclass
@@ -54,13 +73,7 @@ class PlanRecord:
     compile_seconds: float
     forwards: int = 0
     variants: list[VariantRecord] = field(default_factory=list)
-    cost: PlanCost | None = field(default=None, metadata=INTERNAL)
-
-    def note_cost(self, cost: PlanCost) -> None:
-        self.cost = cost
-
-    def count_forward(self) -> None:
-        self.forwards += 1
+    cost: PlanCost = field(metadata=INTERNAL)
 
     def note_saved_bytes(self, saved: int, stock_saves: int) -> None:
         self.saved_bytes, self.bytes_not_saved = saved, max(0, stock_saves - saved)
@@ -74,9 +87,8 @@ class RegionRecord:
     """Why Dynamo ended the graph here, unless the function simply returned."""
     left_to_stock: str | None = None
     """Why stock compiled the whole region, if it did."""
-    inputs: list[str] = field(default_factory=list, metadata=INTERNAL)
     outputs: list[str] = field(default_factory=list, metadata=INTERNAL)
-    """The user's names for them. All the other fields call one by its number, as in "output 3"."""
+    """The user's names for its outputs. All the other fields call one by its number, as in "output 3"."""
     origin: Any = field(default=None, metadata=INTERNAL)
     """Tells which compiled objects run the region."""
     plans: list[PlanRecord] = field(default_factory=list)
@@ -93,22 +105,16 @@ class RegionRecord:
     zero_bytes_not_allocated: int = 0
     bytes_added_in_place: int = 0
     staged_backwards: int = 0
-    not_added: dict[str, list[str]] = field(default_factory=dict)
-    """For each reason, the inputs that had a `.grad` and whose gradients were left for autograd to add."""
-    not_staged: list[str] = field(default_factory=list)
-    """Why backwards that hooks were watching ran in one piece."""
     deferred_outputs: list[str] = field(default_factory=list)
     """The logits that some forward has returned lazy."""
     deferred_forwards: int = 0
     deferred_computed: int = 0
     """Those of them that were read."""
-    not_deferred: dict[str, list[str]] = field(default_factory=dict)
-    """For each reason, the logits that a forward has computed at once."""
     chunked_heads: list[str] = field(default_factory=list)
     """The weights of the heads that some forward has computed by chunks."""
     chunked_forwards: int = 0
-    not_chunked: dict[str, list[str]] = field(default_factory=dict)
-    """For each reason, the weights of the wide layers under a loss that no forward has computed by chunks."""
+    reasons: dict[Feature, dict[str, list[str]]] = field(default_factory=dict, metadata=INTERNAL)
+    """Why each feature did not apply, each reason with the names of the inputs or outputs that it held for."""
     fallbacks: dict[str, int] = field(default_factory=dict)
     cost: ForwardCost | None = field(default=None, metadata=INTERNAL)
     """Only a graph from Dynamo has one."""
@@ -116,6 +122,15 @@ class RegionRecord:
     """Those that go by chunks, or that have been split from the body."""
     activity: Activity = field(default_factory=Activity, init=False, metadata=INTERNAL)
     _latest: VariantRecord | None = field(default=None, init=False, metadata=INTERNAL)
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return f"{self.name} ({self.source})"
+
+    def derived(self, role: str) -> "RegionRecord":
+        """A new record, for a region that lazybwd makes from this one."""
+        return RegionRecord(f"the {role} of {self.name}", self.source, origin=self.origin)
 
     def in_users_words(self, text: str) -> str:
         """Names the output that `text` begins with. A body may return more than its region, for its heads."""
@@ -134,27 +149,37 @@ class RegionRecord:
     def note_heads(self, heads: Iterable[HeadCost]) -> None:
         self.heads = tuple(heads)
 
-    def add_plan(self, serves: str, compile_seconds: float) -> PlanRecord:
-        self.plans.append(PlanRecord(serves=serves, compile_seconds=compile_seconds))
+    def add_plan(self, serves: str, compile_seconds: float, cost: PlanCost) -> PlanRecord:
+        self.plans.append(PlanRecord(serves=serves, compile_seconds=compile_seconds, cost=cost))
         return self.plans[-1]
 
     def add_variant(self, plan: PlanRecord, variant: VariantRecord) -> None:
         plan.variants.append(variant)
         self.misses += 1
 
-    def count_call(self, variant: VariantRecord, hit: bool, copies: int, not_copied: int, zero_bytes: int) -> None:
+    def count_forward(self, plan: PlanRecord, symbols: Sequence[int]) -> None:
+        plan.forwards += 1
+        self.activity.note(Kind.PLAN, plan.cost, symbols)
+
+    def count_call(
+        self, plan: PlanRecord, variant: VariantRecord, symbols: Sequence[int], is_hit: bool, traffic: Traffic
+    ) -> None:
         self._latest = variant
         variant.calls += 1
-        self.hits += hit
-        self.copies += copies
-        self.bytes_not_copied += not_copied
-        self.zero_bytes_not_allocated += zero_bytes
+        self.hits += is_hit
+        self.copies += traffic.copies
+        self.bytes_not_copied += traffic.bytes_not_copied
+        self.zero_bytes_not_allocated += traffic.zero_bytes
+        self.activity.note(Kind.BACKWARD, variant.cost, plan.cost, symbols, traffic.bytes_not_copied)
 
-    def count(self, *, hits: int = 0, replays: int = 0, beyond_stock: int = 0, compile_seconds: float = 0) -> None:
+    def note_compile_time(self, seconds: float) -> None:
+        """Of the whole region. If it has plans, each has its own time instead."""
+        self.compile_seconds = 0 if self.plans else seconds
+
+    def count(self, *, hits: int = 0, replays: int = 0, beyond_stock: int = 0) -> None:
         self.hits += hits
         self.replays += replays
         self.beyond_stock += beyond_stock
-        self.compile_seconds += compile_seconds
 
     def note_zeros(self, names: Iterable[str], size: int) -> None:
         """The variant that has just run had no gradient for these inputs."""
@@ -169,12 +194,9 @@ class RegionRecord:
     def count_staged(self) -> None:
         self.staged_backwards += 1
 
-    def note_not_added(self, reason: str, names: Iterable[str]) -> None:
-        self.not_added[reason] = list(dict.fromkeys([*self.not_added.get(reason, ()), *names]))
-
-    def note_not_staged(self, reason: str) -> None:
-        if reason not in self.not_staged:
-            self.not_staged.append(reason)
+    def why_not(self, feature: Feature, reason: str, names: Iterable[str] = ()) -> None:
+        reasons = self.reasons.setdefault(feature, {})
+        reasons[reason] = list(dict.fromkeys([*reasons.get(reason, ()), *names]))
 
     def count_deferred(self, output: str, owned_bytes: int) -> None:
         self.activity.note(Kind.DEFERRED, owned_bytes)
@@ -185,25 +207,9 @@ class RegionRecord:
     def count_read(self) -> None:
         self.deferred_computed += 1
 
-    def note_not_deferred(self, reason: str, names: Iterable[str]) -> None:
-        self.not_deferred[reason] = list(dict.fromkeys([*self.not_deferred.get(reason, ()), *names]))
-
     def count_chunked(self, heads: list[str]) -> None:
         self.chunked_forwards += 1
-        for name in heads:
-            if name not in self.chunked_heads:
-                self.chunked_heads.append(name)
-                self._forget_why_not_chunked(name)
-
-    def note_not_chunked(self, reason: str, head: str) -> None:
-        """A head has one reason, the latest."""
-        if head not in self.chunked_heads:
-            self._forget_why_not_chunked(head)
-            self.not_chunked.setdefault(reason, []).append(head)
-
-    def _forget_why_not_chunked(self, head: str) -> None:
-        others = {reason: [name for name in names if name != head] for reason, names in self.not_chunked.items()}
-        self.not_chunked = {reason: names for reason, names in others.items() if names}
+        self.chunked_heads = heads
 
     def leave_to_stock(self, reason: str, *, warn: bool, is_fallback: bool = True) -> None:
         self.left_to_stock = reason
@@ -218,13 +224,7 @@ class RegionRecord:
             seen = self.fallbacks.get(reason, 0)
             self.fallbacks[reason] = seen + 1
         if not seen:
-            warnings.warn(f"lazybwd, in {self.name} ({self.source}): {reason}", FallbackWarning, stacklevel=2)
-
-
-def summary(error: BaseException) -> str:
-    """One line for a warning. The log has the whole error."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300] if lines else 'no message'}"
+            warnings.warn(f"lazybwd, in {self.title}: {reason}", FallbackWarning, stacklevel=2)
 
 
 _lock = threading.Lock()

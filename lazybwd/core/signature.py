@@ -16,6 +16,15 @@ ArgIndex = NewType("ArgIndex", int)
 SavedIndex = NewType("SavedIndex", int)
 """A position among the values that a forward saves, scalars aside."""
 
+TangentMask = int
+"""A bit for each tangent slot: each output of a region's autograd node that can get a gradient."""
+OutputMask = int
+"""As `TangentMask`, with higher bits for the outputs that are views, which have no tangent of their own."""
+InputMask = int
+"""A bit for each input of a region, or for its gradient."""
+SavedMask = int
+"""A bit for each `SavedIndex`."""
+
 ALL = -1
 """The mask with every bit set."""
 
@@ -29,29 +38,26 @@ def mask_of(positions: Iterable[int]) -> int:
     return sum(1 << position for position in set(positions))
 
 
-class Watch(NamedTuple):
-    """The outputs that feed later outputs, and whose gradient someone looks at. Each has the bit of its tangent.
+class HookedOutputs(NamedTuple):
+    """The outputs that feed later outputs, and whose gradient a hook, `retain_grad` or `autograd.grad` wants."""
 
-    An output that is a view has no tangent, and a bit above those.
-    """
-
-    whole: int = 0
+    whole: OutputMask = 0
     """Their tangents already include what the later outputs contribute."""
-    asked: int = 0
+    asked: OutputMask = 0
     """If there are any, the backward returns that contribution to each, by its slot, and no input's gradient."""
 
 
 class Scope(NamedTuple):
     """The facts of a signature other than layout: what a plan is traced for."""
 
-    defined_tangents: int = ALL
+    defined_tangents: TangentMask = ALL
     """A bit for each tangent that is not None."""
-    needed_grads: int = ALL
+    needed_grads: InputMask = ALL
     """A bit for each input whose gradient the engine will use."""
     autocast: Autocast = ()
     tangent_types: tuple[tuple[int, Hashable], ...] = ()
     """The tangents that are vmapped, or of another subclass than their output, each with a description of it."""
-    watch: Watch | None = None
+    hooked: HookedOutputs | None = None
     """No plan is traced for this. It only changes where the plan's backward begins and ends."""
 
     def covers(self, other: "Scope") -> bool:
@@ -97,8 +103,8 @@ class Staging:
 class Signature:
     """The key of a plan's variant cache. The plan already fixes the autocast state and the tangents' types."""
 
-    defined_tangents: int
-    needed_grads: int
+    defined_tangents: TangentMask
+    needed_grads: InputMask
     layouts: tuple[tuple[ArgIndex, Layout], ...]
     """The arguments that are read in place, though their strides are not the traced ones."""
     donates: bool
@@ -106,7 +112,7 @@ class Signature:
     masked: bool = False
     """Whether any of `defined_tangents` may be undefined after all. Flags then say which are."""
     staging: Staging | None = None
-    added: int = 0
+    added: InputMask = 0
     """A bit for each gradient that is added into its `.grad`, and not returned."""
 
     def differences(self, other: "Signature") -> list[str]:

@@ -18,9 +18,9 @@ from torch.fx import Graph, Node
 from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
 from lazybwd._torch.dynamo.settings import Private
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import RECOMPUTED_FROM
 from lazybwd.cut.joint_graph import JointGraph, Uses
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import RECOMPUTED_FROM
 
 aten = torch.ops.aten
 
@@ -160,10 +160,12 @@ class Exposure:
         """Rewrites the graph so that the backward reads copies where it must. Returns `saved` and those."""
         copies: set[Node] = set()
         for base, pairs in self._unsafe_reads(saved).items():
-            twins = {node: cutting.insert_call(node, aten.clone.default, (node,), {}) for node in _to_copy(base, pairs)}
-            copies.update(twins.values())
+            copy_of = {
+                node: cutting.insert_call(node, aten.clone.default, (node,), {}) for node in _to_copy(base, pairs)
+            }
+            copies.update(copy_of.values())
             for value, reader in pairs:
-                reader.replace_input_with(value, _same_view(value, twins))
+                reader.replace_input_with(value, _same_view(value, copy_of))
         return saved | copies
 
 
@@ -187,8 +189,8 @@ def _to_copy(base: Node, pairs: Collection[tuple[Node, Node]]) -> list[Node]:
     return sorted(chosen) if addresses_storage or sum(map(cutting.nbytes, chosen)) <= cutting.nbytes(base) else [base]
 
 
-def _same_view(value: Node, twins: dict[Node, Node]) -> Node:
-    if value not in twins:
-        source = _same_view(value.all_input_nodes[0], twins)
-        twins[value] = cutting.insert_call(max(value, source), value.target, (source, *value.args[1:]), value.kwargs)
-    return twins[value]
+def _same_view(value: Node, copy_of: dict[Node, Node]) -> Node:
+    if value not in copy_of:
+        source = _same_view(value.all_input_nodes[0], copy_of)
+        copy_of[value] = cutting.insert_call(max(value, source), value.target, (source, *value.args[1:]), value.kwargs)
+    return copy_of[value]

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 
 from lazybwd._torch.aot import cutting
 from lazybwd.core.signature import bits, mask_of
+from lazybwd.graph.walks import ancestors, descendants
 from lazybwd.passes.reach import tangent_masks
 
 Uses = int
@@ -25,12 +26,8 @@ class JointGraph:
         self.outputs, self.gradients = returned[:num_outputs], returned[num_outputs:]
         self._num_tangents, self._results = len(tangents), returned
         self._every_result = (1 << len(returned)) - 1
-        self.backward_only = set(tangents)
-        for node in graph.nodes:
-            if node.op == "call_function" and (
-                cutting.stays_in_backward(node) or not self.backward_only.isdisjoint(node.all_input_nodes)
-            ):
-                self.backward_only.add(node)
+        pinned = (node for node in graph.nodes if node.op == "call_function" and cutting.stays_in_backward(node))
+        self.backward_only = descendants([*tangents, *pinned])
 
     def needed_by(self, backward: Iterable[Node], gradients: Iterable[Any]) -> set[Node]:
         """The values that either half can compute, and that those nodes read or that are among `gradients`."""
@@ -75,15 +72,3 @@ class JointGraph:
         """All the uses that have the same tangents."""
         tangents = mask_of(tangent for tangent, gradients in enumerate(self.gradients_by_tangent(uses)) if gradients)
         return self._pairs(tangents, self._every_result)
-
-
-def ancestors(nodes: Iterable[Node], without: Container[Node] = ()) -> set[Node]:
-    """`nodes` and all that they are computed from, as far as `without`."""
-    stack = [node for node in nodes if node not in without]
-    found = set(stack)
-    while stack:
-        for source in stack.pop().all_input_nodes:
-            if source not in found and source not in without:
-                found.add(source)
-                stack.append(source)
-    return found

@@ -5,19 +5,22 @@ The whole backward always stays. What only a lost bet needs is recomputed, and t
 
 import functools
 import operator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import networkx
 from torch.fx import Graph, Node
 
 from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
 from lazybwd._torch.dynamo.settings import Private
-from lazybwd._torch.fx import operators
+from lazybwd._torch.fx.nodes import decides_a_size, is_inductor_rng, mutates
 from lazybwd.cut import exposure
 from lazybwd.cut.exposure import Exposure
-from lazybwd.cut.joint_graph import JointGraph, ancestors
-from lazybwd.cut.min_cut import cheapest_sources
+from lazybwd.cut.joint_graph import JointGraph
+from lazybwd.graph import operators
+from lazybwd.graph.walks import ancestors
 
 
 class Bet(NamedTuple):
@@ -74,15 +77,15 @@ def _viewed_by(node: Node) -> list[Node]:
 
 def _runs_once(node: Node) -> bool:
     """Run again, it might give another result, or repeat an effect."""
-    random = operators.uses_generator(node) or operators.is_inductor_rng(node)
-    return random or operators.is_opaque(node) or operators.mutates(node) or cutting.decides_a_size(node)
+    random = operators.uses_generator(node) or is_inductor_rng(node)
+    return random or operators.is_opaque(node) or mutates(node) or decides_a_size(node)
 
 
 def _running_nothing_twice(joint: JointGraph, saved: set[Node]) -> set[Node]:
     """A memory budget recomputes anything at all. A checkpoint asks for that, but its generator may be shared."""
     in_forward = ancestors([*saved, *(node for node in joint.outputs if isinstance(node, Node))])
     for node in filter(_runs_once, joint.recomputed(saved)):
-        if operators.is_inductor_rng(node) or cutting.decides_a_size(node):
+        if is_inductor_rng(node) or decides_a_size(node):
             continue  # Both follow from their inputs.
         if cutting.is_checkpointed(node) and not _draws_on_the_cpu(node):
             continue
@@ -160,3 +163,31 @@ class _Move:
 def _is_costly(node: Node) -> bool:
     computes = node.op == "call_function" and node.target is not operator.getitem and not operators.shares_memory(node)
     return computes and (cutting.is_tuple(node) or cutting.example(node) is not None) and not operators.fuses(node)
+
+
+def cheapest_sources(
+    needed: Iterable[Node], free: Container[Node], must_be_saved: Container[Node], cost: Callable[[Node], int | None]
+) -> set[Node]:
+    """With `free`, they give `needed` without computing any of `must_be_saved`. Of equal choices, the latest wins.
+
+    A node whose `cost` is None cannot be saved.
+    """
+    flow, stack = networkx.DiGraph(), sorted(node for node in needed if node not in free)
+    flow.add_nodes_from(["source", "sink"])
+    flow.add_edges_from(((node, "out"), "sink") for node in stack)
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        price = cost(node)
+        flow.add_edge((node, "in"), (node, "out"), **({} if price is None else {"capacity": price}))
+        if node in must_be_saved:
+            flow.add_edge("source", (node, "in"))
+            continue
+        for source in node.all_input_nodes:
+            if source not in free:
+                flow.add_edge((source, "out"), (node, "in"))
+                if source not in seen:
+                    seen.add(source)
+                    stack.append(source)
+    _, (early, late) = networkx.minimum_cut(flow, "source", "sink")
+    return {node for node in seen if (node, "in") in early and (node, "out") in late}

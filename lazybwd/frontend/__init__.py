@@ -1,1 +1,1 @@
-"""The ways in and the report: what users call, and what takes a graph from Dynamo."""
+"""The ways in: what users call, and what takes a graph from Dynamo."""

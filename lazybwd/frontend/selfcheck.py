@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from lazybwd._torch.dynamo import stock
+from lazybwd.core.failures import Failure
 from lazybwd.core.options import Options
-from lazybwd.core.records import FallbackWarning, RegionRecord, summary, unregister
+from lazybwd.core.records import FallbackWarning, RegionRecord, unregister
 
 
 class SelfCheck:
@@ -27,14 +28,14 @@ class SelfCheck:
             try:
                 _run(thorough)
             except Exception as error:
-                self.failure = f"PyTorch's private APIs have changed ({summary(error)}); {stock.describe_support()}"
+                self.failure = f"PyTorch's private APIs have changed ({Failure(error)}); {stock.describe_support()}"
                 warnings.warn(f"Stock Inductor runs, because {self.failure}.", FallbackWarning, stacklevel=2)
             self._done.add(thorough)
         return self.failure is None
 
 
 def _run(thorough: bool) -> None:
-    import lazybwd.logits.split  # noqa: F401  It imports them all.
+    import lazybwd.frontend.compile_graph  # noqa: F401  It imports them all.
     from lazybwd._torch.eager import thread_state
 
     with thread_state.put_aside():
@@ -78,30 +79,40 @@ def _question_the_engine() -> None:
     _expect("the autograd engine", answers == [(0b100, False, True), (0b001, False, False)])
 
 
+class _AllowsNoFallback(RegionRecord):
+    def fall_back(self, reason: str) -> None:
+        _expect(f"a region, where {reason},", False)
+
+
 def _train_a_region() -> None:
     """It has a dynamic size, several saved tensors of one shape, an unused output and a transposed tangent."""
+    from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
     from lazybwd._torch.dynamo.settings import Settings
-    from lazybwd._torch.fx.graphs import module_calling
-    from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec, new_symbol
+    from lazybwd._torch.fx.symbols import new_symbol
+    from lazybwd.graph.spec_graph import module_calling
+    from lazybwd.graph.specs import TensorSpec
     from lazybwd.planning.compile_budget import Role
-    from lazybwd.runtime.region import compile_region
+    from lazybwd.region.region import compile_region
 
     def heads(rows: int, x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return z.sqrt(), (x.exp() * y).view(rows * 3).view(rows, 3).sin()
 
     inputs, tangent = [_leaf(2, 3), _leaf(3, 3)[1:].detach().clone().requires_grad_(), _leaf(2, 3)], _leaf(3, 2).t()
-    settings, shapes, record = Settings(False, None, {}), FreshShapes([2]), RegionRecord("self-check", "")
+    settings, shapes, record = Settings(False, None, {}), FreshShapes([2]), _AllowsNoFallback("self-check", "")
     rows = new_symbol("rows")
     spec = TensorSpec((rows, 3), (3, 1), 0, torch.float64, torch.device("cpu"))
     examples = [shapes.example(spec, {rows: shapes.symints[0]}).requires_grad_() for _ in inputs]
     try:
         with settings.compiling(shapes, "self_check"):
             module = module_calling(heads, 4, 2)
-            region, _ = compile_region(module, [*shapes.symints, *examples], settings, Options(), record, Role.REGION)
+            names = ["rows", "x", "y", "z"]
+            region, _ = compile_region(
+                module, [*shapes.symints, *examples], names, settings, Options(), record, Role.REGION
+            )
         got, want = (
             torch.autograd.grad(run(2, *inputs)[1], inputs, tangent.detach(), allow_unused=True)
             for run in (region, heads)
         )
     finally:
         unregister(record)
-    _expect("a region", got[2] is None and all(map(torch.allclose, got[:2], want[:2])) and not record.fallbacks)
+    _expect("a region", got[2] is None and all(map(torch.allclose, got[:2], want[:2])))

@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.aot import residuals
-from lazybwd._torch.aot.residuals import CannotCut, Cut
+from lazybwd._torch.aot import tracing
 from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.eager import engine, subclasses, thread_state
-from lazybwd._torch.fx.graphs import module_calling
-from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec
 from lazybwd.compiler.region_graph import CannotTrace, Check, RegionGraph
 from lazybwd.core.signature import Scope, bits, mask_of
+from lazybwd.graph.spec_graph import module_calling
+from lazybwd.graph.specs import TensorSpec
+from lazybwd.higher_order import residuals
 from lazybwd.higher_order.recomputed import CompileRegion, contiguous
+from lazybwd.higher_order.residuals import CannotCut, Cut
 from lazybwd.planning.compile_budget import Role
 from lazybwd.planning.planner import Planner
 
@@ -51,7 +53,7 @@ class ResidualForm:
             self._trace(Scope(mask_of(used), scope.needed_grads), 0, examples, shapes)
             module = module_calling(lambda *args: tuple(self._laid_out(self._cut(*args))), len(graph), len(cut.values))
             settings = first.settings.with_private(Private(outputs=range(self._count, len(cut.values))))
-            with residuals.free_to_save():
+            with tracing.free_to_save():
                 self._forward, _ = compile(Role.RESIDUAL_FORWARD, module, examples, settings)
         self.accepts = graph.check(shapes)
         self._edges = [(e, i) for e, i in enumerate(graph.tensors) if i in first.traced.requires_grad]
@@ -121,7 +123,7 @@ class ResidualForm:
             settings = self._first.settings.for_derivative().with_private(saved_by_eager)
             with settings.compiling(shapes, "derivative"):
                 module, fakes = self._trace(scope, needs_grad, examples, shapes)
-                with settings.as_in_the_forward(), residuals.free_to_save():
+                with settings.as_in_the_forward(), tracing.free_to_save():
                     run, _ = self._compile(Role.RESIDUAL_DERIVATIVE, module, fakes, settings)
             self._backwards.append(((scope, needs_grad), run, self._graph.check(shapes)))
             return run

@@ -1,6 +1,7 @@
 """A region's derivative as a function of its inputs and tangents: it runs the forward again, and then autograd."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from lazybwd._torch.dynamo import linearity
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import engine, hooks, subclasses, thread_state, vmap
-from lazybwd._torch.fx.graphs import module_calling
-from lazybwd._torch.fx.shapes import Bindings, FreshShapes, TensorSpec, spec_of, symbols_in
+from lazybwd._torch.fx.symbols import Bindings, symbols_in
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph, with_mutated_copied
-from lazybwd.core.signature import Scope, Watch, bits
+from lazybwd.core.signature import HookedOutputs, Scope, bits
+from lazybwd.graph.spec_graph import module_calling
+from lazybwd.graph.specs import TensorSpec, spec_of
+from lazybwd.higher_order import linearity
 from lazybwd.planning.compile_budget import Role
 
 CompileRegion = Callable[[Role, GraphModule, Sequence[Any], Settings], tuple[Callable[..., Any], Plan | None]]
@@ -35,15 +38,20 @@ class RecomputedForm:
         self._graph, self._first, self._scope = graph, first, scope
         self._defined = list(bits(scope.defined_tangents, len(first.traced.slots)))
         self._needed = sorted(first.traced.requires_grad.intersection(bits(scope.needed_grads, len(graph))))
-        watch = scope.watch or Watch()
-        self._whole = [position for position, slot in enumerate(self._defined) if watch.whole >> slot & 1]
-        self._asked = list(bits(watch.asked, watch.asked.bit_length()))
+        hooked = scope.hooked or HookedOutputs()
+        self._whole = [position for position, slot in enumerate(self._defined) if hooked.whole >> slot & 1]
+        self._asked = list(bits(hooked.asked, hooked.asked.bit_length()))
         self._cut_views = [
-            view.output for n, view in first.traced.views.items() if (watch.whole | watch.asked) >> n & 1
+            view.output for n, view in first.traced.views.items() if (hooked.whole | hooked.asked) >> n & 1
         ]
         self._returned = self._asked or self._needed
         self._passed: list[int] = []
         self._batched = any(isinstance(type_, subclasses.Batched) for _, type_ in scope.tangent_types)
+
+    @functools.cached_property
+    def _not_linear(self) -> str | None:
+        """The name of a custom Function whose backward is not linear in its tangents."""
+        return next((function.name for function in self._graph.functions if not linearity.is_linear(function)), None)
 
     def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
         create_graph = torch.is_grad_enabled()
@@ -80,7 +88,7 @@ class RecomputedForm:
 
     def _spread(self, values: Sequence[Any]) -> Derived:
         found, results = values[: len(self._returned)], values[len(self._returned) :]
-        if name := self._graph.not_linear:
+        if name := self._not_linear:
             found = linearity.differentiable_only_alone(found, name)
         gradients = [None] * (max(self._asked) + 1 if self._asked else len(self._graph))
         for index, gradient in zip(self._returned, found):

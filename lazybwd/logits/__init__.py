@@ -1,1 +1,1 @@
-"""Splits a wide head from its body, and returns logits that are computed only if somebody reads them."""
+"""A wide linear layer at the end of a region: its loss goes by chunks, and its logits are computed only if read."""

@@ -8,8 +8,10 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.shapes import Expr, ScalarSpec, TensorSpec, evaluate
+from lazybwd._torch.fx.nodes import FORCE_STRIDES
+from lazybwd._torch.fx.symbols import Expr, evaluate
+from lazybwd.graph import operators as operators
+from lazybwd.graph.specs import ScalarSpec, TensorSpec
 
 aten = torch.ops.aten
 
@@ -30,7 +32,7 @@ def laid_out_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
 
 def in_memory_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
     """`laid_out_as`, but really copied, by a kernel of its own."""
-    node = graph.call_function(operators.FORCE_STRIDES, (value, scalars(graph, spec.stride)))
+    node = graph.call_function(FORCE_STRIDES, (value, scalars(graph, spec.stride)))
     node.meta["spec"] = spec
     return node
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import spec
+from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.walks import ancestors
+from lazybwd.passes.draft import Draft
 
 aten = torch.ops.aten
 
@@ -22,8 +24,8 @@ _BLOCK_ROWS = range(64, 15, -1)
 """In order of preference."""
 
 
-def sum_in_blocks(backward: SpecGraph) -> None:
-    graph = backward.graph
+def sum_in_blocks(draft: Draft) -> None:
+    graph = draft.backward.graph
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         arguments: Any = total.args
         value, traced = arguments[0], spec(arguments[0])
@@ -57,15 +59,9 @@ def _block_sums(graph: Graph, value: Node, dim: int, rows: int) -> Node:
 
 def _hoist(sums: Node) -> None:
     """Once it has been summed, the input's gradient may take a temporary's memory."""
-    stack, fused, sources = [sums], {sums}, set()
-    while stack:
-        for source in stack.pop().all_input_nodes:
-            if source not in fused and operators.is_inlined(source):
-                fused.add(source)
-                stack.append(source)
-            elif source not in fused:
-                sources.add(source)
-    last = max([*sources, *sums.graph.find_nodes(op="placeholder")])
+    behind = ancestors(sums.all_input_nodes, through=operators.is_inlined)
+    fused = {sums, *filter(operators.is_inlined, behind)}
+    last = max([*behind - fused, *sums.graph.find_nodes(op="placeholder")])
     for node in sorted(fused):
         if node > last:
             last.append(node)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import Bindings
+from lazybwd._torch.fx.symbols import Bindings
 from lazybwd.core.layout import ALIGNMENT, PACKED, Layout
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
 from lazybwd.passes.readers import fused_with, input_at, readers, takes_strides
 
 

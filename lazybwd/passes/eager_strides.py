@@ -10,15 +10,19 @@ from typing import Any
 
 from torch.fx import Node
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import TensorSpec, symbols_in
+from lazybwd._torch.fx.nodes import mutates
+from lazybwd._torch.fx.symbols import symbols_in
 from lazybwd.core.restride import restrided
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.walks import ancestors
 from lazybwd.passes import build
+from lazybwd.passes.draft import Draft
 
 
-def restore(backward: SpecGraph) -> None:
-    readers = backward.stride_sensitive
+def restore(draft: Draft) -> None:
+    backward, readers = draft.backward, draft.backward.stride_sensitive
     _restore_saved(backward, readers)
     for reader in filter(operators.is_opaque, readers):  # Inductor would pad their inputs again.
         for argument in reader.all_input_nodes:
@@ -30,7 +34,7 @@ def restore(backward: SpecGraph) -> None:
 
 def for_running_uncompiled(backward: SpecGraph) -> None:
     """What is left to do after `restore`."""
-    graph, symbols = backward.graph, {spec(node).expr for node in backward.inputs if node.meta["arg"] is None}
+    graph, symbols = backward.graph, set(backward.symbols)
     _restore_saved(backward, [node for node in graph.nodes if operators.is_opaque(node)])
     for node in list(graph.nodes):
         for argument, eager in dict(_pairs((node.args, node.kwargs), node.meta.get("traced_inputs"))).items():
@@ -42,14 +46,11 @@ def for_running_uncompiled(backward: SpecGraph) -> None:
 
 def _restore_saved(backward: SpecGraph, readers: Sequence[Node]) -> None:
     """Copies the saved tensors whose strides could reach `readers`. Generated kernels fuse such a copy."""
-    stack, sources = list(readers), set[Node]()
-    while stack:
-        found = set(stack.pop().all_input_nodes) - sources
-        sources |= found
-        stack += [node for node in found if operators.is_inlined(node) or operators.shares_memory(node)]
+    read = (source for reader in readers for source in reader.all_input_nodes)
+    sources = ancestors(read, through=lambda node: operators.is_inlined(node) or operators.shares_memory(node))
     for node in sorted(sources):
         eager, users = node.meta.get("eager_spec"), list(node.users)
-        if eager and users and eager.dense_order() is not None and not any(map(operators.mutates, users)):
+        if eager and users and eager.dense_order() is not None and not any(map(mutates, users)):
             with backward.graph.inserting_before(min(users)):
                 copy = build.laid_out_as(backward.graph, node, eager)
             for user in users:

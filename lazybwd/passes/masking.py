@@ -12,9 +12,11 @@ import torch
 from torch.fx import Node
 
 from lazybwd._torch.aot.joint import GATE
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import Expr, TensorSpec
+from lazybwd._torch.fx.nodes import ASSERT_TENSOR
+from lazybwd._torch.fx.symbols import Expr
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes.prune import is_known_scalar, keeps_zero
 from lazybwd.passes.reach import tangent_masks
 
@@ -100,7 +102,7 @@ class _Masker:
         with self.backward.graph.inserting_before(node):
             if node.target is aten.copy_.default and self._masks[arguments[1]]:
                 node.update_arg(1, self._where_reached(arguments[1], arguments[0]))
-            elif node.target is operators.ASSERT_TENSOR and self._masks[node]:
+            elif node.target is ASSERT_TENSOR and self._masks[node]:
                 node.update_arg(0, self._where_reached(arguments[0], self._constant(1, spec(arguments[0]))))
 
     def _constant(self, value: int, like: TensorSpec) -> Node:

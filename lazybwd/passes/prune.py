@@ -16,10 +16,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from lazybwd._torch.aot.joint import GATE, WHOLE
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import Expr, ScalarSpec, TensorSpec, symbols_in
+from lazybwd._torch.fx.nodes import ASSERT_TENSOR, is_assertion
+from lazybwd._torch.fx.symbols import Expr, symbols_in
 from lazybwd.core.signature import ArgIndex
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.specs import ScalarSpec, TensorSpec
 from lazybwd.passes import build
 
 aten = torch.ops.aten
@@ -128,7 +130,7 @@ class _Flow:
         if node.target is aten.copy_.default:
             target, value = node.args[:2]
             return target not in self._tangents and self.is_computed([value])  # type: ignore[list-item]
-        if node.target is operators.ASSERT_TENSOR:
+        if node.target is ASSERT_TENSOR:
             return node in self._reached
         return operators.must_run(node, self.backward.attributes)
 
@@ -138,14 +140,14 @@ class _Flow:
         for node in self.backward.graph.nodes:
             sources = node.all_input_nodes
             if isinstance(spec(node), ScalarSpec) or (
-                operators.is_assertion(node) and all(isinstance(spec(source), ScalarSpec) for source in sources)
+                is_assertion(node) and all(isinstance(spec(source), ScalarSpec) for source in sources)
             ):
                 has_sources = node.op == "call_function" and all(s in needed or s in checks for s in sources)
                 if has_sources or self.is_known_scalar(node):
                     checks.add(node)
         asserted: set[Node] = set()
         for node in reversed(self.backward.graph.nodes):
-            if node in checks and (node in asserted or operators.is_assertion(node)):
+            if node in checks and (node in asserted or is_assertion(node)):
                 asserted.add(node)
                 if not self.is_known_scalar(node):
                     asserted.update(node.all_input_nodes)

@@ -9,8 +9,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from lazybwd._torch.aot.joint import GATE
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import ScalarSpec
+from lazybwd.core.signature import InputMask, TangentMask
+from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.specs import ScalarSpec
 
 
 def tangent_masks(graph: Graph, tangents: Mapping[Node, int], is_size: Callable[[Node], bool]) -> dict[Node, int]:
@@ -64,7 +65,7 @@ class Reach:
                 key = self.tangents[node], feeds[node]
                 self.readers[key] = self.readers.get(key, 0) | read
 
-    def gradients_for(self, defined_tangents: int, needed_grads: int) -> int:
+    def gradients_for(self, defined_tangents: TangentMask, needed_grads: InputMask) -> int:
         """A bit for each gradient that is not None."""
         found = 0
         for tangents, gradients in self._gradients.items():
@@ -72,7 +73,7 @@ class Reach:
                 found |= gradients
         return found & needed_grads
 
-    def reads_for(self, defined_tangents: int, needed_grads: int) -> int:
+    def reads_for(self, defined_tangents: TangentMask, needed_grads: InputMask) -> int:
         """A bit for each argument, tangents aside, that those gradients are computed from."""
         found, gradients = 0, self.gradients_for(defined_tangents, needed_grads)
         for (its_tangents, its_gradients), read in self.readers.items():

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import Bindings, ScalarSpec, evaluate, evaluate_all
+from lazybwd._torch.fx.symbols import Bindings, evaluate, evaluate_all
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.specs import ScalarSpec
+from lazybwd.graph.walks import descendants
 
 aten = torch.ops.aten
 
@@ -64,9 +66,8 @@ def _is_blas_matrix(matrix: torch.Tensor) -> bool:
 
 def fused_with(node: Node) -> set[Node]:
     """All that follows from it through views and generated kernels alone."""
-    stack, found = [node], set[Node]()
-    while stack:
-        fused = {user for user in stack.pop().users if operators.fuses(user) or operators.is_view(user)} - found
-        found |= fused
-        stack += fused
-    return found
+
+    def is_fused(user: Node) -> bool:
+        return operators.fuses(user) or operators.is_view(user)
+
+    return set(filter(is_fused, descendants(node.users, through=is_fused)))

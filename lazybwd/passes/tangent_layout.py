@@ -12,11 +12,13 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import Bindings, Expr, evaluate, new_symbol
+from lazybwd._torch.fx.symbols import Bindings, evaluate, new_symbol
 from lazybwd.core.layout import FREE, Layout
+from lazybwd.core.signature import ArgIndex
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
 from lazybwd.passes import build
+from lazybwd.passes.draft import Draft
 from lazybwd.passes.readers import fused_with, input_at, readers, takes_strides
 
 aten = torch.ops.aten
@@ -25,25 +27,27 @@ _CACHED_LINES = 4096
 """256 KiB, which a core's second-level cache holds."""
 
 
-def read_in_place(
-    backward: SpecGraph, arg: int, layout: Layout, stride: Sequence[int], sizes: Bindings, *, saved: bool
-) -> list[Expr]:
-    """Rewrites `backward`, and returns the symbols that it now takes for the free strides, after its other symbols.
+def read_in_place(draft: Draft) -> None:
+    for arg, layout in draft.signature.layouts:
+        _read_in_place(draft, arg, layout)
+    for node in reversed(draft.backward.graph.nodes):
+        if not node.users and (operators.is_view(node) or node.target is aten.clone.default):
+            draft.backward.graph.erase_node(node)
 
-    `stride` and `sizes` are this call's. They choose between rewrites that are all correct at any size. A `saved`
-    tensor has the strides that Inductor's forward chose, and as in stock it is not copied.
-    """
-    graph, node = backward.graph, input_at(backward, arg)
+
+def _read_in_place(draft: Draft, arg: ArgIndex, layout: Layout) -> None:
+    """The graph takes a new symbol for each free stride, after its other symbols."""
+    backward, graph, node = draft.backward, draft.backward.graph, input_at(draft.backward, arg)
     traced = spec(node)
     free = [new_symbol(f"stride_{arg}_{index}") for index in range(layout.steps.count(FREE))]
     with graph.inserting_before(next(n for n in backward.inputs if n.meta["arg"] is not None)):
         for symbol in free:
             build.symbol_input(graph, str(symbol), symbol)
-    if not saved or backward.stride_sensitive:
-        _show_as_traced(backward, node, layout, stride, sizes)
+    # A saved tensor has the strides that Inductor's forward chose, and as in stock it is not copied.
+    if arg not in draft.saved or backward.stride_sensitive:
+        _show_as_traced(backward, node, layout, draft.strides[arg], draft.sizes)
     offset = traced.offset if layout.aligned else 1
     node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=offset)
-    return free
 
 
 def _show_as_traced(backward: SpecGraph, node: Node, layout: Layout, stride: Sequence[int], sizes: Bindings) -> None:
@@ -75,10 +79,3 @@ def _is_better_gathered(node: Node, layout: Layout, sizes: Bindings) -> bool:
     inside = [dim for dim in order[order.index(layout.order[0]) + 1 :] if dim not in layout.expanded]
     lines = math.prod(evaluate(traced.size[dim], sizes) for dim in inside)
     return lines > _CACHED_LINES and any(map(operators.reduces, fused_with(node)))
-
-
-def drop_unread_copies(backward: SpecGraph) -> None:
-    """Call this after the last `read_in_place`."""
-    for node in reversed(backward.graph.nodes):
-        if not node.users and (operators.is_view(node) or node.target is aten.clone.default):
-            backward.graph.erase_node(node)

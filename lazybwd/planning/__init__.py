@@ -1,1 +1,1 @@
-"""Decides when a region gets another plan, and which plan runs."""
+"""What is known of a region and what its loop has done, and from those, which plan runs."""

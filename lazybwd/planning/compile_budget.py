@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazybwd._torch.aot import inductor
-from lazybwd._torch.aot.residuals import CannotCut
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK
 from lazybwd._torch.eager import cudagraphs, subclasses
 from lazybwd.compiler.region_graph import CannotTrace
-from lazybwd.core.records import RegionRecord, summary
+from lazybwd.core import failures
+from lazybwd.core.failures import Failure
+from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
 
 LIMIT = 8
@@ -49,17 +49,12 @@ class CompileBudget:
                 raise CannotTrace(cudagraphs.NOT_WARMED_UP)
             if self._attempts[role] >= LIMIT:
                 raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {role.value}")
-            region = f"{self._record.name} ({self._record.source})"
-            logs.report_recompile(f"lazybwd compiles a {role.value} for {region}: {scope.describe(self._full_scope)}.")
-            try:
-                built = build()
-            except Exception as error:
-                if inductor.is_transient(error):
-                    raise
-                logs.log_failure(error)
-                expected = isinstance(error, (CannotTrace, CannotCut))
-                self._failures[role, scope] = str(error) if expected else f"a {role.value} failed: {summary(error)}"
-                self._attempts[role] += 1
-                raise CannotTrace(self._failures[role, scope]) from error
+            serves = scope.describe(self._full_scope)
+            logs.report_recompile(f"lazybwd compiles a {role.value} for {self._record.title}: {serves}.")
+            built = failures.attempt(build)
             self._attempts[role] += 1
-            return built
+            if not isinstance(built, Failure):
+                return built
+            is_expected = isinstance(built.error, CannotTrace)
+            self._failures[role, scope] = str(built.error) if is_expected else f"a {role.value} failed: {built}"
+            raise CannotTrace(self._failures[role, scope]) from built.error

@@ -7,24 +7,26 @@ from lazybwd import partition
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import cudagraphs, engine
+from lazybwd.compiler import backward_costs
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
+from lazybwd.compiler.region_graph import CannotTrace
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Scope
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import CompileBudget, Role
-from lazybwd.planning.policy import REMEMBERED_SCOPES, Policy
+from lazybwd.planning.history import REMEMBERED_SCOPES, History
+from lazybwd.planning.region_info import RegionInfo
 
 _MAX_OPTIONAL_PLANS = 5
 """The rest of `compile_budget.LIMIT` is left for replays, which cannot do without their plan."""
 
 
 class Planner:
-    def __init__(self, graph: RegionGraph, first: Plan, full: Scope, record: RegionRecord, max_variants: int) -> None:
-        self._graph, self._full_scope, self._record, self._max_variants = graph, full, record, max_variants
-        self.policy, self.budget = Policy(), CompileBudget(record, full)
-        self.first = self._active = self._dispatcher(first)
+    def __init__(self, info: RegionInfo, history: History, record: RegionRecord, max_variants: int) -> None:
+        self._graph, self._full_scope, self._history = info.graph, info.full_scope, history
+        self._record, self._max_variants, self.budget = record, max_variants, CompileBudget(record, info.full_scope)
+        self.first = self._active = self._dispatcher(info.first)
         self._all = [self.first]
         self._chosen: dict[Scope, Dispatcher] = {}
         self._without_gain = 0
@@ -32,11 +34,11 @@ class Planner:
     @property
     def stock_saves(self) -> int:
         """The bytes that the first plan saves."""
-        return self.first.record.saved_bytes
+        return self.first.saved_bytes
 
-    def for_forward(self, inputs: Sequence[Any]) -> Dispatcher:
+    def for_forward(self, inputs: Sequence[Any], is_review_due: bool) -> Dispatcher:
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
-        if self.policy.step() and not engine.is_recomputing() and not cudagraphs.is_capturing():
+        if is_review_due and not cudagraphs.is_capturing():
             self._reconsider(inputs)
         active = self._active
         if active is self.first or engine.is_checkpointing():
@@ -46,14 +48,14 @@ class Planner:
         return active
 
     def _reconsider(self, inputs: Sequence[Any]) -> None:
-        target = self.policy.review()
+        target = self._history.review()
         if target is None:
             return
         scope, settled = target
         if scope.tangent_types and self.first.plan.traced.forward.generators:
             return  # Such a plan serves nothing else, and a replay may not find the same random numbers.
         if settled and scope not in self._chosen and len(self._chosen) < REMEMBERED_SCOPES:
-            self.policy.review_soon()  # In case the compile is interrupted, or is not allowed now.
+            self._history.review_soon()  # In case the compile is interrupted, or is not allowed now.
             if logs.optional_compiles_allowed() and not engine.is_checkpointing():
                 self._chosen[scope] = self._choose(scope, inputs)
         if settled and scope in self._chosen:
@@ -123,5 +125,6 @@ class Planner:
         return self._all[-1]
 
     def _dispatcher(self, plan: Plan) -> Dispatcher:
-        record = self._record.add_plan(plan.scope.describe(self._full_scope), plan.forward.compile_seconds)
+        serves, cost = plan.scope.describe(self._full_scope), backward_costs.of_plan(plan)
+        record = self._record.add_plan(serves, plan.forward.compile_seconds, cost)
         return Dispatcher(plan, self._record, record, self._max_variants)

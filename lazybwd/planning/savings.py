@@ -1,16 +1,18 @@
 """Estimates what a plan for a narrower scope would save, without tracing it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import Node
 
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import spec
-from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.signature import Scope
-from lazybwd.planning import worth
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import spec
+from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.walks import descendants
+
+LEAST_SAVED, LEAST_SHARE = 32 * 1024, 0.03
+"""A later plan must save this much, and this share of what is saved now."""
 
 
 def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope) -> bool:
@@ -19,20 +21,22 @@ def is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope) -> bool
     That speeds the forward too, which no longer writes those bytes. The frontier of what it leaves out is not counted.
     """
     everything = _bytes_needed(current, symbols, current.scope)
-    return everything - _bytes_needed(current, symbols, scope) >= max(worth.LEAST_SAVED, worth.LEAST_SHARE * everything)
+    return everything - _bytes_needed(current, symbols, scope) >= max(LEAST_SAVED, LEAST_SHARE * everything)
 
 
 def _bytes_needed(plan: Plan, symbols: Sequence[int], scope: Scope) -> int:
     """Estimates the min-cut: each piece of recomputation costs its inputs or its results, whichever are smaller."""
     backward = plan.pruned(scope.defined_tangents, scope.needed_grads).graph
     sizes = plan.args.symbols.bind(symbols)
-    follows_a_tangent: set[Node] = set()
+    follows_a_tangent = descendants(node for node in backward.inputs if node.meta["arg"] in plan.args.tangents)
+    if not follows_a_tangent.isdisjoint(backward.graph.output_node().all_input_nodes):
+        follows_a_tangent.add(backward.graph.output_node())
     pieces: dict[Node, list[Node]] = {}
     for node in backward.graph.nodes:
-        arg: Any = node.meta.get("arg") if node.op == "placeholder" else None
-        if (arg is not None and arg in plan.args.tangents) or not follows_a_tangent.isdisjoint(node.all_input_nodes):
-            follows_a_tangent.add(node)
-        elif arg is None:
+        if node in follows_a_tangent:
+            continue
+        arg = node.meta.get("arg") if node.op == "placeholder" else None
+        if arg is None:
             if any(each in pieces for each in node.all_input_nodes):
                 _join(pieces, node)
         elif plan.input_aliased_by(arg) is None:

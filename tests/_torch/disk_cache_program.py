@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder
 
-from lazybwd.planning.policy import HORIZON
+from lazybwd.planning.history import HORIZON
 
 
 def heads(x, w):

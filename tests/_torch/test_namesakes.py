@@ -10,8 +10,13 @@ from support import check, counts, leaf, reasons
 from support.language_models import CLASSES, WIDTH
 from torch.fx import Graph
 
-from lazybwd._torch.dynamo import frame, linearity, probe
-from lazybwd._torch.fx import callees, flops, operators
+from lazybwd._torch.dynamo import frame, guards
+from lazybwd._torch.fx import callees
+from lazybwd._torch.fx.nodes import is_assertion, is_inductor_rng
+from lazybwd.graph import operators
+from lazybwd.graph.work import work_of
+from lazybwd.higher_order import linearity
+from lazybwd.logits.analysis import examples
 
 aten = torch.ops.aten
 ROWS = 40
@@ -111,9 +116,9 @@ def calling(target, *sizes):
     [
         ("amax", operators.reduces),
         ("as_strided", operators.reads_storage),
-        ("_assert_x", operators.is_assertion),
+        ("_assert_x", is_assertion),
         ("ones_like", operators.fills_with_nonzero),
-        ("inductor_random", operators.is_inductor_rng),
+        ("inductor_random", is_inductor_rng),
     ],
 )
 def test_an_operator_is_of_no_sort_for_its_name(name, question):
@@ -134,7 +139,8 @@ def test_a_function_is_of_no_sort_for_its_name(name, question):
 
 @pytest.mark.parametrize("name", ["mm", "conv1d", "attention"])
 def test_no_flops_are_counted_for_a_name(name):
-    assert not flops._flops(calling(packet(name), *[(4, 4, 4)] * 3))
+    assert not work_of([calling(packet(name), *[(4, 4, 4)] * 3)], {}, ()).operations
+    assert work_of([calling(torch.bmm, *[(4, 4, 4)] * 2)], {}, ()).operations
 
 
 def test_a_parameter_that_goes_into_a_users_offset_has_its_strides_relaxed(monkeypatch):
@@ -142,7 +148,7 @@ def test_a_parameter_that_goes_into_a_users_offset_has_its_strides_relaxed(monke
     node.args[0]._dynamo_source = "weight"
     output = type("Output", (), {"input_source_to_sizes_strides": {"weight": entry}})
     monkeypatch.setattr(frame, "current_output", lambda: output)
-    assert frame.relax_size_one_strides(node, [torch.nn.Parameter(torch.ones(1, 4))]) == [(0, (4, 1))]
+    assert guards.relax_size_one_strides(node, [torch.nn.Parameter(torch.ones(1, 4))]) == [(0, (4, 1))]
 
 
 @pytest.mark.parametrize("name", ["norm", "new_scale", "exp"])
@@ -168,4 +174,4 @@ def test_a_method_that_a_subclass_replaces_is_not_pytorchs():
     node = graph.call_method("view", (graph.placeholder("x"),))
     assert callees.pytorch_name(node) == "view"
     node.args[0].meta["example_value"] = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {"view": print}))
-    assert not callees.pytorch_name(node) and probe.name_of(node) == "view"
+    assert not callees.pytorch_name(node) and examples.name_of(node) == "view"

@@ -86,7 +86,7 @@ def test_a_live_variable_names_an_output_at_a_graph_break(debug):
 
 
 def test_a_failure_to_find_names_is_told_and_stops_no_compile(debug):
-    failing = mock.patch("lazybwd._torch.dynamo.origins.output_names", side_effect=KeyError("moved"))
+    failing = mock.patch("lazybwd.report.naming._output_names", side_effect=KeyError("moved"))
     with failing, pytest.warns(lazybwd.FallbackWarning, match="have no names"):
         debug(lambda x: {"loss": x.sum()})(leaf(3))["loss"].backward()
     assert names() == (["output 0"], [])

@@ -4,7 +4,8 @@ import contextlib
 from unittest import mock
 
 import lazybwd
-from lazybwd.logits import layer, recipe, shortcut
+from lazybwd.logits.lazy import layer, recipe
+from lazybwd.logits.lazy import shortcut as shortcut
 
 
 class Coverage:

@@ -26,6 +26,7 @@ from fuzz_models import Model
 from fuzz_programs import STEPPED, TANGENT
 from fuzz_readers import Readers
 from fuzz_writes import WRITES
+from support.thresholds import SIZE_THRESHOLDS
 
 import lazybwd
 
@@ -96,11 +97,13 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
     return steps
 
 
+@contextlib.contextmanager
 def thresholds(size):
-    if size is None:
-        return contextlib.nullcontext()
-    sizes = dict.fromkeys(["SMALLEST_ADDED", "LEAST_ADDED", "SMALLEST_STAGE"], size)
-    return mock.patch.multiple("lazybwd.planning.worth", LEAST_SHARE=0, **sizes)
+    values = {} if size is None else {**dict.fromkeys(SIZE_THRESHOLDS, size), "lazybwd.planning.savings.LEAST_SHARE": 0}
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            stack.enter_context(mock.patch(name, value))
+        yield
 
 
 def write(change, tensors):

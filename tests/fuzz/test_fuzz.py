@@ -8,10 +8,9 @@ from fuzz_habits import with_habits
 from fuzz_reading import with_reads
 from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
-from lazybwd._torch.dynamo.probe import name_of
 from lazybwd.cut.exposure import Exposure
-from lazybwd.logits.layer import Exposed
-from lazybwd.loss_head import kept_logits
+from lazybwd.logits.analysis.examples import name_of
+from lazybwd.logits.analysis.layers import Exposed
 
 ONCE_FAILED = [40, 250, 329, 332, 341, 472]
 """Without their habits."""
@@ -46,7 +45,7 @@ def test_the_command_fails_on_an_error_that_stock_does_not_have(monkeypatch, cap
     def fail(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("lazybwd.runtime.backward.from_saved", fail)
+    monkeypatch.setattr("lazybwd.forward.backward.prepare", fail)
     assert main(["--backend", "lazybwd_eager", "--programs", "1", "--no-habits"]) == 1
     assert 'make fuzz ARGS="--backend lazybwd_eager --no-habits --seed 0"' in capsys.readouterr().out
 
@@ -65,7 +64,9 @@ def test_logits_that_are_read_at_random_moments_have_eagers_values():
 
 @pytest.mark.parametrize("factor", Exposed._fields)
 def test_the_fuzzer_finds_lazy_logits_that_do_not_copy_a_factor(monkeypatch, factor):
-    monkeypatch.setattr("lazybwd.logits.split.Exposed", lambda *both: Exposed(*both)._replace(**{factor: False}))
+    monkeypatch.setattr(
+        "lazybwd.logits.analysis.layers.Exposed", lambda *both: Exposed(*both)._replace(**{factor: False})
+    )
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(485, 585))
 
 
@@ -82,13 +83,18 @@ def test_heads_that_share_their_labels_give_eagers_gradients():
 
 
 def test_the_fuzzer_finds_heads_that_share_their_kept_logits(monkeypatch):
-    key = torch.empty(1)
-    for name in ("new", "take"):
-        monkeypatch.setattr(kept_logits, name, lambda _, real=getattr(kept_logits, name): real(key))  # noqa: B008
+    class WithOneKey(dict):
+        def __setitem__(self, _, kept):
+            super().__setitem__(None, kept)
+
+        def pop(self, _, default):
+            return super().pop(None, default)
+
+    monkeypatch.setattr("lazybwd.logits.chunked.chunks._kept_logits", WithOneKey())
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(389, 489))
 
 
 def test_the_fuzzer_finds_an_operator_that_is_matched_by_its_name(monkeypatch):
-    for module in ("layers", "steps", "losses"):
-        monkeypatch.setattr(f"lazybwd.loss_head.{module}.pytorch_name", name_of)
+    for module in ("graph.kinds", "logits.analysis.layers", "logits.analysis.steps"):
+        monkeypatch.setattr(f"lazybwd.{module}.pytorch_name", name_of)
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(241, 341))

@@ -13,7 +13,7 @@ pytestmark = MARKS
 
 @pytest.fixture(autouse=True)
 def as_worthwhile_as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr("lazybwd.planning.worth.DEVICE_LOGITS_FACTOR", 1)
+    monkeypatch.setattr("lazybwd.logits.analysis.layers.DEVICE_LOGITS_FACTOR", 1)
 
 
 def settled(compile):

@@ -11,7 +11,7 @@ from support import assert_same
 from torch.utils.checkpoint import checkpoint
 
 import lazybwd
-from lazybwd.runtime.rerun import Rerun
+from lazybwd.replay.rerun import Rerun
 
 
 def drop_path(w):

@@ -109,7 +109,7 @@ def beside_the_loss(model, hidden, x):
 @pytest.mark.parametrize("outputs", [features_and_logits, loss_and_logits, capped_and_added_to, beside_the_loss])
 @pytest.mark.parametrize("is_lazy", [True, False], ids=["lazy", "plain"])
 def test_every_kind_of_backward_gives_eagers_gradients(debug, outputs, is_lazy, monkeypatch):
-    monkeypatch.setattr("lazybwd.logits.habit.Habit.on_forward", lambda *_: is_lazy)
+    monkeypatch.setattr("lazybwd.logits.lazy.layer.Habit.on_forward", lambda *_: is_lazy)
 
     def program(compile):
         model, x, found = Encoder(outputs), batch(), []

@@ -87,7 +87,7 @@ def test_a_read_that_fails_is_an_error_and_can_be_repeated_after_a_change(debug,
     model, x = Encoder(), batch()
     logits, expected = debug(model)(x)[1].detach(), model(x)[1].detach()
     with monkeypatch.context() as patch:
-        patch.setattr("lazybwd.logits.recipe.Recipe.compute", lambda _: 1 / 0)
+        patch.setattr("lazybwd.logits.lazy.recipe.Recipe.compute", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             logits.sum()
         with pytest.raises(RuntimeError, match="data pointer"):

@@ -11,7 +11,7 @@ from support.stand_ins.graph_trees import graph_trees
 from torch import nn
 
 import lazybwd
-from lazybwd.logits.habit import Habit
+from lazybwd.logits.lazy.layer import Habit
 
 
 def laziness(forward, steps, reads):

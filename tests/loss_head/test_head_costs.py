@@ -13,7 +13,7 @@ from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
 
-from lazybwd.loss_head.kernel import KERNELS
+from lazybwd.logits.chunked.kernel import KERNELS
 
 WIDTH, CLASSES, LENGTH = 16, 4096, 512
 

@@ -193,7 +193,7 @@ def test_a_loss_outside_the_region_is_named(debug):
 
 @pytest.mark.parametrize("returned", [False, True])
 def test_a_kernel_that_does_not_compile_is_a_fallback(debug, small_heads, monkeypatch, returned):
-    monkeypatch.setattr("lazybwd.loss_head.kernel.Kernel.prepare", None)
+    monkeypatch.setattr("lazybwd.logits.chunked.kernel.Kernel.prepare", None)
     with pytest.warns(lazybwd.FallbackWarning, match="NoneType"):
         check(training(lambda: LanguageModel(returned=returned)), debug, 1e-4)
     assert counts("chunked_forwards", "fallbacks") == [0, 1]

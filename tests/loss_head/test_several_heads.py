@@ -8,7 +8,7 @@ from support.language_models import CLASSES, WIDTH
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from lazybwd.loss_head.kernel import KERNELS
+from lazybwd.logits.chunked.kernel import KERNELS
 
 pytestmark = pytest.mark.usefixtures("small_heads")
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from lazybwd.core.signature import Scope, mask_of
-from lazybwd.planning.policy import Policy
+from lazybwd.planning.history import History
 
 MAIN, SIDE, BOTH = Scope(0b01, 1), Scope(0b10, 1), Scope(0b11, 1)
 HALF = MAIN._replace(autocast=(("cpu", "bfloat16"),))
@@ -15,24 +15,24 @@ HALF = MAIN._replace(autocast=(("cpu", "bfloat16"),))
 
 def settled_targets(scopes):
     """The settled target in force after each step."""
-    policy, current, history = Policy(), None, []
+    history, current, targets = History(), None, []
     for scope in scopes:
-        policy.observe(scope)
-        target = policy.step() and policy.review()
+        history.on_backward(scope)
+        target = history.on_forward(False) and history.review()
         if target and target.settled:
             current = target.scope
-        history.append(current)
-    return history
+        targets.append(current)
+    return targets
 
 
-def changes(history):
-    return [scope for scope, _ in itertools.groupby(history) if scope is not None]
+def changes(targets):
+    return [scope for scope, _ in itertools.groupby(targets) if scope is not None]
 
 
 def test_a_steady_scope_settles_within_ten_steps_and_not_at_once():
-    history = settled_targets([MAIN] * 9)
-    assert history[2] is None
-    assert history[-1] == MAIN
+    targets = settled_targets([MAIN] * 9)
+    assert targets[2] is None
+    assert targets[-1] == MAIN
 
 
 def test_a_scope_that_stops_is_dropped_within_ten_steps():
@@ -44,14 +44,14 @@ def test_alternating_scopes_settle_on_their_union():
 
 
 def test_a_scope_that_comes_every_16th_step_is_dropped_only_until_it_is_seen_to_return():
-    history = settled_targets(([MAIN] * 15 + [BOTH]) * 30)
-    assert changes(history[48:]) == [BOTH]
+    targets = settled_targets(([MAIN] * 15 + [BOTH]) * 30)
+    assert changes(targets[48:]) == [BOTH]
 
 
 def test_random_scopes_stop_changing_the_target():
     rng = random.Random(0)
-    history = settled_targets(rng.choices([MAIN, SIDE], [20, 1], k=2000))
-    assert changes(history[500:]) == [BOTH]
+    targets = settled_targets(rng.choices([MAIN, SIDE], [20, 1], k=2000))
+    assert changes(targets[500:]) == [BOTH]
 
 
 def test_another_autocast_state_takes_over_only_once_the_first_has_stopped():
@@ -75,21 +75,21 @@ def test_a_periodic_output_is_remembered_among_subsets_that_never_repeat():
 
 @pytest.mark.parametrize("reviewed", [False, True])
 def test_what_is_remembered_does_not_grow_with_the_scopes(reviewed):
-    policy, sizes = Policy(), []
+    history, sizes = History(), []
     for size, scope in enumerate(random_subsets(1000)):
-        policy.observe(scope)
-        policy.observe(scope._replace(tangent_types=((0, size),)))
-        if reviewed and policy.step():
-            policy.review()
+        history.on_backward(scope)
+        history.on_backward(scope._replace(tangent_types=((0, size),)))
+        if reviewed and history.on_forward(False):
+            history.review()
         if size in (199, 999):
-            sizes.append(len(pickle.dumps(policy)))
+            sizes.append(len(pickle.dumps(history)))
     assert sizes[1] < 1.1 * sizes[0]
 
 
 def test_a_steady_scope_is_not_reviewed_again():
-    policy, reviews = Policy(), []
+    history, reviews = History(), []
     for step, scope in enumerate([BOTH] * 5 + [MAIN] * 50):
-        policy.observe(scope)
-        if policy.step() and policy.review():
+        history.on_backward(scope)
+        if history.on_forward(False) and history.review():
             reviews.append(step)
     assert reviews[-1] < 20

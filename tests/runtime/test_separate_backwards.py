@@ -21,7 +21,7 @@ from support import (
     settle,
 )
 
-from lazybwd.runtime.retention import SPLIT_HORIZON
+from lazybwd.planning.history import SEPARATE_HORIZON
 
 SIZE = (64, 64)
 NBYTES = 64 * 64 * 4
@@ -260,7 +260,7 @@ def test_after_separate_backwards_have_stopped_a_loss_holds_nothing_again(debug)
         output.backward()
     # While another part is expected, it is only the latest forward that waits for it.
     assert NBYTES < memory(lambda: steps(5)).held == memory(lambda: steps(1)).held + 4 * 4
-    steps(SPLIT_HORIZON)
+    steps(SEPARATE_HORIZON)
     assert memory(lambda: steps(5)).held == 5 * 4
 
 

@@ -276,7 +276,7 @@ def test_stages_that_do_not_compile_fall_back_to_one_piece(debug):
         compile(model)(torch.randn(4, 8)).sum().backward()
         return grads(model)
 
-    broken = mock.patch("lazybwd.passes.stages.split", side_effect=ValueError("broken"))
+    broken = mock.patch("lazybwd.stages.staged.into_pieces", side_effect=ValueError("broken"))
     with broken, pytest.warns(lazybwd.FallbackWarning, match="in one piece.*broken"):
         check(program, debug)
 

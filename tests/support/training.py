@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from lazybwd.planning.policy import HORIZON
+from lazybwd.planning.history import HORIZON
 
 SETTLING_STEPS = HORIZON + 2
 

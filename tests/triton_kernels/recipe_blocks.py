@@ -11,8 +11,9 @@ from triton_harness import write_report
 from whole_graphs import CUDA, Compiled
 
 from lazybwd._torch.aot.capture import StockOnly
-from lazybwd._torch.fx.graphs import module_calling
-from lazybwd._torch.fx.shapes import TensorSpec, new_symbol
+from lazybwd._torch.fx.symbols import new_symbol
+from lazybwd.graph.spec_graph import module_calling
+from lazybwd.graph.specs import TensorSpec
 
 BATCH, TOKENS, WIDTH = 16, 512, 768
 

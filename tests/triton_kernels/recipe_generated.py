@@ -10,7 +10,7 @@ from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.cut import exposure
-from lazybwd.loss_head.kernel import KERNELS, register, row_stride
+from lazybwd.logits.chunked.kernel import KERNELS, register, row_stride
 
 ROWS = 24
 

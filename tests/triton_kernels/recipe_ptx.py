@@ -11,7 +11,7 @@ from triton_cases import HEADS, TANGENTS, accumulating, against_eager, flexible,
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd.loss_head.kernel import KERNELS, register
+from lazybwd.logits.chunked.kernel import KERNELS, register
 
 ROWS = 4096
 """Enough for Inductor to give each thread four elements."""
@@ -48,7 +48,7 @@ def lowered(region, *layouts, rows=ROWS):
 
 def added_in_place():
     """The real tensors are on the CPU, so the `.grad`s are not asked whether they suit the fake device."""
-    with mock.patch("lazybwd.runtime.accumulation._why_not", return_value=None):
+    with mock.patch("lazybwd.accumulation.safe_grads._why_not", return_value=None):
         (backward,), _, report = accumulating(triton_stubs.lowerings())
     return {**report, "code": backward.code, "ptx": [kernel.ptx for kernel in backward.kernels]}
 

@@ -8,7 +8,7 @@ from support import assert_same, eager, leaf, variants
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
-from lazybwd.loss_head.kernel import Formula
+from lazybwd.logits.chunked.kernel import Formula
 
 COLUMNS = 16
 

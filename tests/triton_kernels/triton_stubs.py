@@ -28,7 +28,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
 import lazybwd
-from lazybwd._torch.fx.shapes import TensorSpec
+from lazybwd.graph.specs import TensorSpec
 
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _inductor = compile_fx._compile_fx_inner

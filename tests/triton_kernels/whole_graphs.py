@@ -16,16 +16,17 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 
 from lazybwd import partition
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.fx.graphs import module_calling
-from lazybwd._torch.fx.shapes import FreshShapes
+from lazybwd.compiler import backward_costs
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
 from lazybwd.dispatch import Dispatcher
+from lazybwd.graph.spec_graph import module_calling
 from lazybwd.planning.compile_budget import Role
-from lazybwd.runtime.region import compile_region
+from lazybwd.region.region import compile_region
 
 CUDA = torch.device("cuda", 0)
 
@@ -108,7 +109,9 @@ class Compiled:
         compile_with(_stock_with_its_backward)
         self.stock_forward, self.stock = _lowered[-2:]
         arguments = settings, Options(100), RegionRecord("test", ""), Role.REGION
-        self._state = compile_with(lambda module, inputs: compile_region(module, inputs, *arguments))[0].state
+        self._state = compile_with(
+            lambda module, inputs: compile_region(module, inputs, ["x"] * len(inputs), *arguments)
+        )[0].state
         self.forward, self._variants = _lowered[-1], {}
 
     def backward(self, tangent, dispatcher=None):
@@ -116,14 +119,16 @@ class Compiled:
         dispatcher = dispatcher or self._state.planner.first
         strides = dispatcher.plan.args.dynamic_saved_strides(self._symbols)
         metadata = SavedMetadata(symbols=self._symbols, strides=strides)
-        call = dispatcher.prepare(self._state.info.full_scope, metadata, [tangent], donates=True)
-        return self._variants.setdefault(id(call.variant), _lowered[-1]), bool(call.copies)
+        call = dispatcher.prepare(self._state.info.full_scope, metadata, [tangent], kept=0)
+        return self._variants.setdefault(id(call.variant), _lowered[-1]), bool(call.traffic.copies)
 
     def later_plan(self, inputs):
         """The dispatcher of another plan for the same outputs and gradients, and that plan's forward."""
         info = self._state.info
         plan = partition.later_plan(info.graph, info.first, Scope(), inputs, (), info.first.settings)
-        return Dispatcher(plan, self._state.record, self._state.record.add_plan("a test", 0), 100), _lowered[-1]
+        return Dispatcher(
+            plan, self._state.record, self._state.record.add_plan("a test", 0, backward_costs.of_plan(plan)), 100
+        ), _lowered[-1]
 
 
 def _stock_with_its_backward(module, inputs):

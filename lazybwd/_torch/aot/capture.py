@@ -36,12 +36,14 @@ from torch.fx import GraphModule
 from lazybwd._torch.aot import calls, cutting, joint
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings, cacheable, cached_apart, code_version
 from lazybwd._torch.eager import thread_state
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import FreshShapes, TensorSpec, known_facts, size_hints, spec_of
+from lazybwd._torch.fx.symbols import known_facts, size_hints
 from lazybwd.core.signature import Scope
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.specs import TensorSpec, spec_of
 
 
 class StockOnly(Exception):

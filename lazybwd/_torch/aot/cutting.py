@@ -2,8 +2,8 @@
 
 Private APIs:
 - `partitioners.classify_nodes`, `choose_saved_values_set`: wrapped, to see stock's choice and to replace it.
-- `partitioners._size_of`, `must_recompute`, `_must_be_in_backward`, `_is_tangent`, and the `val`, `recompute`,
-  `partitioner_tag` and `unbacked_bindings` entries of `Node.meta`: what the partitioner knows of a node.
+- `partitioners._size_of`, `must_recompute`, `_must_be_in_backward`, `_is_tangent`, and the `val`, `recompute` and
+  `partitioner_tag` entries of `Node.meta`: what the partitioner knows of a node.
 - `ViewAndMutationMeta.input_info`, `.subclass_inp_meta`, `.static_input_indices`, `.tokens`: what each input is.
 - the output node's `user_visible_output_idxs`: the outputs whose strides Inductor leaves alone.
 - `detect_fake_mode`, `enable_python_dispatcher`: give a new node its example value.
@@ -24,12 +24,13 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from lazybwd._torch.eager import subclasses
+from lazybwd._torch.fx.nodes import decides_a_size
 
 _MARK = "lazybwd_joint"
 """Tells our joint graph from those of its subgraphs, which the same partitioner cuts."""
 _IN_PLACE = "lazybwd_saved_in_place"
 _real_size_of = partitioners._size_of
-"""`residuals.free_to_save` replaces the partitioner's, which would make every input look small enough to copy."""
+"""`tracing.free_to_save` replaces the partitioner's, which would make every input look small enough to copy."""
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,6 @@ def is_integer(node: Node) -> bool:
 def is_size(node: Node) -> bool:
     """An integer that follows from sizes alone."""
     return is_integer(node) and not decides_a_size(node)
-
-
-def decides_a_size(node: Node) -> bool:
-    return bool(node.meta.get("unbacked_bindings"))
 
 
 def is_tuple(node: Node) -> bool:

@@ -6,7 +6,7 @@ Private APIs:
 - `GraphLowering._compile_to_module_lines`, `AsyncCompile.wait`, `PyCodeCache`: when a graph waits for its kernels.
 - `FxGraphCachePickler.debug_lines`: describes a cache key for the logs.
 - `config.reorder_for_peak_memory`: whether Inductor may change the order of a graph's kernels.
-- `benchmarker`, `InductorError.inner_exception`.
+- `benchmarker`: how Inductor times its own choices.
 """
 
 import contextlib
@@ -28,14 +28,14 @@ from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.aot import calls
+from lazybwd._torch.aot import calls, retrace
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import logs
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import cached_apart
 from lazybwd._torch.eager import thread_state
-from lazybwd._torch.fx import retrace
-from lazybwd._torch.fx.graphs import SpecGraph, spec
-from lazybwd._torch.fx.shapes import Bindings, FreshShapes
+from lazybwd._torch.fx.symbols import Bindings
+from lazybwd.graph.spec_graph import SpecGraph, spec
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 """Takes its arguments as one list, and empties it so that each is freed after its last use."""
@@ -141,10 +141,3 @@ def _holding_inputs(run: Boxed) -> Boxed:
 def milliseconds(run: Callable[[], Any], device: torch.device) -> float:
     """Timed as Inductor times its own choices."""
     return benchmarker.benchmark_cpu(run) if device.type == "cpu" else benchmarker.benchmark_gpu(run)  # type: ignore[return-value]
-
-
-def is_transient(error: BaseException | None) -> bool:
-    """Whether a compile ran out of memory, and so may well succeed next time."""
-    while error is not None and not isinstance(error, (MemoryError, torch.OutOfMemoryError)):
-        error = getattr(error, "inner_exception", None) or error.__cause__
-    return error is not None

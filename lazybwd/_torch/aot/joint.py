@@ -4,7 +4,7 @@ A built-in derivative is linear in its tangent, so what depends only on undefine
 sorts of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
 its tangent, like floor's; and one of several outputs that fills in zeros by itself. Their values pass through `gate`,
 whose other inputs are the tangents that reach the node.
-`passes/prune.py` reads the gates and removes them. It also removes `whole`, which marks the complete gradient of an
+Pruning reads the gates and removes them. It also removes `whole`, which marks the complete gradient of an
 output that feeds another output.
 
 Private APIs:
@@ -12,7 +12,7 @@ Private APIs:
 - `graph_compile.aot_dispatch_autograd_graph`, `ViewAndMutationMeta.traced_tangents`: choose the tangents to trace with.
 - `graph_capture.create_functionalized_fn`, `OutputType`: avoid its mix-up of outputs.
 - `_current_autograd_node`, `Node._input_metadata`: ask a formula what it does with some tangents undefined.
-- `get_proxy_mode`, `get_proxy_slot`, `FunctionalTensor`: find the FX node of a gradient.
+- `get_proxy_mode`: the graph that is being traced.
 """
 
 import contextlib
@@ -29,14 +29,14 @@ import torch
 from torch._functorch._aot_autograd import graph_capture, graph_compile
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch._aot_autograd.subclass_utils import create_subclass_meta
-from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node as AutogradNode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from lazybwd._torch.eager import engine, subclasses, thread_state
-from lazybwd._torch.fx.shapes import TensorSpec, spec_of
+from lazybwd._torch.fx.nodes import traced_node
 from lazybwd.core.signature import Scope, bits
+from lazybwd.graph.specs import TensorSpec, spec_of
 
 
 @torch.library.custom_op("lazybwd::gate", mutates_args=())
@@ -142,9 +142,9 @@ def _prefer_primal_objects(module: torch.fx.GraphModule) -> None:
     inputs = module.graph.find_nodes(op="placeholder")
     objects = {node: node.meta["val"].real_obj for node in inputs if hasattr(node.meta.get("val"), "real_obj")}
     for node, value in objects.items():
-        twin = next(other for other in objects if objects[other] is value or objects[other] == value)
-        if twin is not node and "tangents" in node.name:
-            node.replace_all_uses_with(twin)
+        equal = next(other for other in objects if objects[other] is value or objects[other] == value)
+        if equal is not node and "tangents" in node.name:
+            node.replace_all_uses_with(equal)
             module.recompile()
 
 
@@ -297,13 +297,8 @@ class _DataFlow:
     """Whether a value in the graph being traced was computed from a tangent."""
 
     def __init__(self, tangents: Sequence[torch.Tensor]) -> None:
-        self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
-        self._followers = {self._node_of(tangent) for tangent in tangents} - {None}
-        self._last = next(iter(self._tracer.graph.nodes))
-
-    def _node_of(self, tensor: torch.Tensor) -> torch.fx.Node | None:
-        slot: Any = get_proxy_slot(mb_unwrap_functional_tensor(tensor), self._tracer, None)
-        return slot and slot.proxy.node
+        self._followers = {traced_node(tangent) for tangent in tangents} - {None}
+        self._last = next(iter(get_proxy_mode().tracer.graph.nodes))  # type: ignore[union-attr]
 
     def __call__(self, tensor: torch.Tensor) -> bool:
         while self._last.next.op != "root":
@@ -311,4 +306,4 @@ class _DataFlow:
             is_size = isinstance(node.meta.get("val"), torch.SymInt)
             if not is_size and not self._followers.isdisjoint(node.all_input_nodes):
                 self._followers.add(node)
-        return self._node_of(tensor) in self._followers
+        return traced_node(tensor) in self._followers

@@ -20,9 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 from lazybwd._torch.aot.forward import runner
 from lazybwd._torch.eager import subclasses
-from lazybwd._torch.fx import operators
-from lazybwd._torch.fx.graphs import SpecGraph
-from lazybwd._torch.fx.shapes import Expr, spec_of
+from lazybwd._torch.fx.nodes import is_inductor_rng
+from lazybwd._torch.fx.symbols import Expr
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import SpecGraph
+from lazybwd.graph.specs import spec_of
 
 _META = torch.device("meta")
 
@@ -64,7 +66,7 @@ class ForwardFacts:
             depends_on=[depends_on.get(node, 0) for node in outputs],
             bases=[bases.get(node, len(bases) + index) for index, node in enumerate(outputs)],
             rng_ops=[(str(node.target), _static_sizes(node)) for node in rng_ops],
-            rng_matches_eager=not any(map(operators.is_inductor_rng, rng_ops)),
+            rng_matches_eager=not any(map(is_inductor_rng, rng_ops)),
             generators=sorted({device for node in suspects for device in _devices(node)} - {_META}, key=str),
             effects=any(operators.has_effect(node, children) for node in calls),
             opaque_ops=sorted({operators.describe(node) for node in calls if operators.is_opaque(node)}),

@@ -28,8 +28,9 @@ import torch
 from torch._dynamo import eval_frame, utils
 from torch._dynamo.callback import callback_handler
 
-from lazybwd._torch.dynamo import logs, origins, tracing
-from lazybwd.core.records import summary
+from lazybwd._torch.dynamo import origins, tracing
+from lazybwd.core import failures
+from lazybwd.core.failures import Failure
 
 
 class Stop(NamedTuple):
@@ -51,12 +52,11 @@ class Function(NamedTuple):
     name: str
     file: str
     line: int
-    is_wrapper: bool
+    code_name: str
 
     @staticmethod
     def of(code: CodeType) -> "Function":
-        is_wrapper = origins.is_wrapper(code.co_filename, code.co_name)
-        return Function(id(code), origins.function_name(code), code.co_filename, code.co_firstlineno, is_wrapper)
+        return Function(id(code), origins.function_name(code), code.co_filename, code.co_firstlineno, code.co_name)
 
 
 class Attempt(NamedTuple):
@@ -124,11 +124,8 @@ class Attempts:
 
     def _guarded(self, action: Callable[[], Any]) -> None:
         """A fault here must not stop a compile, least of all another backend's. The report tells of it."""
-        try:
-            action()
-        except Exception as error:
-            logs.log_failure(error)
-            self._open, self.failure = None, summary(error)
+        if isinstance(failure := failures.attempt(action), Failure):
+            self._open, self.failure = None, str(failure)
 
     def _begin(self, caller: Any) -> None:
         context = utils.get_metrics_context()

@@ -1,8 +1,9 @@
-"""The graph that Dynamo hands over: its inputs, its guards, and the cases that only stock can serve.
+"""The graph that Dynamo hands over: its inputs, its outputs, and the cases that only stock can serve.
 
 Private APIs:
-- `InstructionTranslator.current_tx()`: the frame being compiled, and the strides that will be guarded.
+- `InstructionTranslator.current_tx()`: the frame being compiled.
 - a placeholder's `_dynamo_source` and `example_value`: which input it is, and what it was traced with.
+- `GraphModule.compile_subgraph_reason`: why the graph ends where it does.
 - `torch._dynamo.disable`, `compiled_autograd`, `BackwardState`, `torch._dynamo.exc`.
 """
 
@@ -19,8 +20,6 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
-
-from lazybwd._torch.fx.callees import pytorch_name
 
 untraced = torch._dynamo.disable
 
@@ -67,6 +66,15 @@ def current_output() -> Any:
         return None
 
 
+def graph_break_of(module: GraphModule) -> str | None:
+    """Why Dynamo ended the graph, unless the function simply returned."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if not (reason and reason.graph_break):
+        return None
+    title = reason.reason.strip().splitlines()[0]
+    return "Dynamo could not trace what follows, nor resume after it" if title == "step_unsupported" else title
+
+
 def outputs_of(module: GraphModule) -> Sequence[Any]:
     returned = module.graph.output_node().args[0]
     return returned if isinstance(returned, (tuple, list)) else ()
@@ -105,10 +113,10 @@ def copy_for_later(module: GraphModule, only: Container[Node] | None = None, out
         if node.op != "output" and (only is None or node in only):
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(map_arg(module.graph.output_node().args[0] if only is None else outputs, copies.__getitem__))
-    for node, twin in copies.items():
-        twin.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "unbacked_bindings")}
+    for node, copied in copies.items():
+        copied.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "unbacked_bindings")}
         if hasattr(node, "_dynamo_source"):
-            twin._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+            copied._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
     return module_with(module, graph)
 
 
@@ -140,18 +148,3 @@ def keep_lstms_differentiable(module: GraphModule) -> None:
                         0, graph.call_method("requires_grad_", (graph.call_method("detach", node.args[:1]),))
                     )
                 each.recompile()
-
-
-def relax_size_one_strides(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, tuple[int, ...]]]:
-    """Stops Dynamo guarding the size-1 strides of parameters. Returns each one's position and traced strides."""
-    guarded = getattr(current_output(), "input_source_to_sizes_strides", {})
-    relaxed = []
-    for index, (node, value) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs)):
-        entry = guarded.get(getattr(node, "_dynamo_source", None))
-        if not entry or type(value) is not torch.nn.Parameter or 1 not in value.shape:
-            continue
-        changed_in_place = any(pytorch_name(user) == "set_" for user in node.users)
-        if not changed_in_place and all(isinstance(n, int) for n in (*entry["size"], *entry["stride"])):
-            relaxed.append((index, value.stride()))
-            entry["stride"] = [None if n == 1 else step for n, step in zip(entry["size"], entry["stride"])]
-    return relaxed

@@ -7,6 +7,7 @@ Private APIs:
 - `AutogradFunctionApplyVariable.trace_backward_graph`, `.handle_saved_tensors_wiring`, `.call_function`, and the
   `VariableTracker`s that they take: the arguments, the outputs and `ctx`.
 - `GradModeVariable._guards_singleton`, `AutogradFunctionVariable.call_apply`, `traced_code`: what a backward looks at.
+- `TensorifyScalarRestartAnalysis`, `callback_handler`: the restart that a backend may ask for, and the compile's end.
 """
 
 import contextlib
@@ -19,11 +20,13 @@ from unittest import mock
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch.fx import Graph, GraphModule, Node
 
-from lazybwd._torch.dynamo import retracing
-from lazybwd._torch.fx.shapes import evaluate, expression, symbols_in
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.fx.symbols import evaluate, expression, symbols_in
 
 APPLY = torch.ops.higher_order.autograd_function_apply
 _READS_HISTORY = {"requires_grad", "requires_grad_", "grad_fn", "is_leaf", "inference_mode"}
@@ -31,6 +34,7 @@ _stocks_call = AutogradFunctionApplyVariable.call_function
 
 Rebuild = Callable[[Mapping[str, Any]], Any]
 """Makes a Python value again, from the values of the forward graph's nodes by name."""
+_in_force: list[contextlib.ExitStack] = []
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,25 @@ def calls_in(module: GraphModule, *around: Any) -> Iterator[tuple[TracedFunction
 def trace_again_if_unrecorded(module: GraphModule) -> None:
     if not all(function for function, _ in calls_in(module)):
         patch = mock.patch.object(AutogradFunctionApplyVariable, "call_function", _recording_call)
-        retracing.trace_again("lazybwd records each autograd.Function for create_graph=True", patch)
+        _trace_again("lazybwd records each autograd.Function for create_graph=True", patch)
+
+
+def _trace_again(reason: str, patch: contextlib.AbstractContextManager[Any]) -> None:
+    """Sends Dynamo back to trace the frame, with a patch that lasts until the frame's compile ends.
+
+    It returns only if the frame has been traced with that patch already, or if it is not Dynamo that calls.
+    """
+    if _in_force or frame.current_output() is None:
+        return
+
+    def stop(_: Any) -> None:
+        callback_handler.remove_end_callback(stop)
+        _in_force.pop().close()
+
+    callback_handler.register_end_callback(stop)
+    _in_force.append(stack := contextlib.ExitStack())
+    stack.enter_context(patch)
+    raise TensorifyScalarRestartAnalysis(restart_reason=reason)
 
 
 def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:

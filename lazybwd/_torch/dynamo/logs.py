@@ -31,10 +31,6 @@ def report_recompile(message: str) -> None:
     (_recompiles.debug if _recompiles.isEnabledFor(logging.DEBUG) else _log.info)("%s", message)
 
 
-def log_failure(error: Exception) -> None:
-    _log.info("a compile failed", exc_info=error)
-
-
 def shows_cache_keys() -> bool:
     return bool(trace_log.handlers) or logging.getLogger("torch._inductor.codecache").isEnabledFor(logging.DEBUG)
 

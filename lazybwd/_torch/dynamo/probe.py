@@ -13,9 +13,9 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from lazybwd._torch.eager import engine, subclasses
-from lazybwd._torch.fx.callees import callee, home_of, pytorch_name
-from lazybwd._torch.fx.shapes import TensorSpec, spec_of
+from lazybwd._torch.fx.callees import callee, home_of
 from lazybwd.core.signature import Autocast
+from lazybwd.graph.specs import TensorSpec, spec_of
 
 _STREAMS = ("torch.ops.streams", "torch._dynamo.variables.streams")
 
@@ -24,13 +24,14 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def name_of(node: Node) -> str:
-    """For a message. What it calls is told by `pytorch_name`."""
-    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
-
-
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return _is_plain(first) and _is_plain(second) and first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def is_alias(first: object, second: object) -> bool:
+    """As `shares_memory`, for any two results."""
+    are_stored = all(isinstance(value, torch.Tensor) and torch._C._has_storage(value) for value in (first, second))
+    return are_stored and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def times_written(example: torch.Tensor) -> int:
@@ -53,29 +54,9 @@ def plain_spec(node: Node) -> TensorSpec | None:
     return spec_of(value) if isinstance(value, torch.Tensor) and _is_plain(value) else None  # type: ignore[return-value]
 
 
-def has_history(node: Node) -> bool:
-    return isinstance(example(node), torch.Tensor) and example(node).grad_fn is not None
-
-
-def passes_no_gradient(node: Node) -> bool:
-    tensors = tensors_in(example(node))
-    return bool(tensors) and not any(tensor.requires_grad for tensor in tensors)
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_strided = type(tensor) is FakeTensor and subclasses.is_described_by_strides(tensor) and not tensor.is_nested
     return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def is_simple(node: Node) -> bool:
-    """Whether it calls an operator of PyTorch's that returns something, has no subgraph and draws no random numbers."""
-    name = pytorch_name(node)
-    if not name or example(node) is None or isinstance(node.target, torch._ops.HigherOrderOperator):
-        return False
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
-    is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
-    return not (is_random or "dropout" in name or name == "gumbel_softmax")  # Some are written in Python.
 
 
 def works_on_streams(node: Node) -> bool:

@@ -14,7 +14,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._dynamo import compiled_autograd
@@ -25,12 +25,14 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor import config as inductor_config
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.eager import accumulators, thread_state
-from lazybwd._torch.fx.shapes import FreshShapes
 
 COMPILE_LOCK = compile_lock
 """Dynamo's own, so that no other compile sees our patches, and there is no second lock to deadlock with."""
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+_STATELESS: list[Callable[..., Any]] = []
 _SDP_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -51,10 +53,15 @@ def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
     return config.patch(cache_key_tag=f"{config.cache_key_tag}/lazybwd {tag}")
 
 
+def stateless(function: Function) -> Function:
+    """Marks a function that we put into graphs, and whose trace depends on nothing but its arguments."""
+    _STATELESS.append(function)
+    return function
+
+
 def cacheable(module: torch.fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd caches no graph that calls an unknown function. Those that stand for a head depend on no state."""
-    targets = (node.target for node in module.graph.nodes if callable(node.target))
-    ours = [each for each in targets if str(getattr(each, "__module__", "")).startswith("lazybwd.loss_head.")]
+    """AOTAutograd caches no graph that calls an unknown function. This makes the `stateless` ones known."""
+    ours = [function for function in _STATELESS if any(node.target is function for node in module.graph.nodes)]
     if not ours:
         return contextlib.nullcontext()
     known = {f"{each.__module__}.{each.__name__}": code_version() for each in ours}

@@ -3,6 +3,7 @@
 Private APIs:
 - `_will_engine_execute_node`, `is_checkpoint_valid`, `_get_current_graph_task_keep_graph`, `_current_graph_task_id`:
   which gradients are wanted, whether the graph is retained, and which backward is running.
+- `Tensor._base`, `Tensor.output_nr`: where a tensor stands in the graph.
 - `_current_autograd_node`: the node whose tangents a hook is being given.
 - `_top_saved_tensors_default_hooks`, `ctx._raw_saved_tensors`, `Tensor._version`: unpack only what a variant reads.
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
@@ -24,12 +25,15 @@ from typing import Any
 
 import torch
 
+from lazybwd._torch.fx.nodes import UNSAFE_VIEW
+
 Tensors = Sequence[torch.Tensor]
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
 all_grads_are_needed: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
@@ -83,8 +87,7 @@ def accumulates_into(node: Any) -> bool:
 
 def runs_current_node() -> bool:
     """In a tensor's hook: whether the backward goes on through that tensor's node, or ends at its tangents."""
-    node = torch._C._current_autograd_node()
-    return any(each is not None and will_reach(each) for each, _ in node.next_functions)
+    return any(node is not None and will_reach(node) for node, _ in current_node().next_functions)
 
 
 def backward_calls() -> Iterator[tuple[int, FrameType]]:
@@ -114,6 +117,19 @@ def edge_of(tensor_or_edge: Any) -> tuple[int, int]:
     return id(node and node.metadata), tensor_or_edge.output_nr
 
 
+def gradient_edge(tensor: torch.Tensor) -> tuple[Any, int]:
+    """As it stands in the `next_functions` of a node that takes the tensor."""
+    return tensor.grad_fn, tensor.output_nr
+
+
+def base_of(value: object) -> torch.Tensor | None:
+    """None unless it is a view with a history."""
+    try:
+        return value._base if isinstance(value, torch.Tensor) and value.grad_fn is not None else None
+    except RuntimeError:  # Its base has changed in a way that autograd cannot follow.
+        return None
+
+
 def is_checkpointing() -> bool:
     """Whether the pack hook is non-reentrant checkpointing's, PyTorch's or a library's copy of it."""
     hooks = saved_tensor_hooks()
@@ -137,6 +153,14 @@ def versions(tensors: Tensors) -> list[int]:
         return list(map(_version_of, tensors))
     except RuntimeError:
         return [version(tensor) for tensor in tensors]
+
+
+def with_todays_history(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that is no view for autograd, so it keeps today's history when the tensor is changed in place.
+
+    After `h += region(h)`, `h` itself leads to the region's node, and holding it there would be a cycle.
+    """
+    return UNSAFE_VIEW(tensor, tensor.shape) if tensor.requires_grad else tensor.detach()
 
 
 def check_version(tensor: torch.Tensor, expected: int, what: str) -> None:
@@ -183,12 +207,7 @@ def backward_memo() -> dict[Any, Any]:
 
 def leaves_behind(start: Any) -> list[torch.Tensor]:
     """The leaves that the node's gradients end in."""
-    stack, seen = [start], {start, None}
-    for node in stack if start else ():
-        upstream = [each for each, _ in node.next_functions if each not in seen]
-        seen.update(upstream)
-        stack += upstream
-    return [node.variable for node in stack if type(node) is Accumulator]
+    return [node.variable for node in topological_order([start] if start else []) if type(node) is Accumulator]
 
 
 def edges_behind(tensors: Iterable[torch.Tensor | None]) -> set[tuple[int, int]]:

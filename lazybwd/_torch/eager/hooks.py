@@ -48,12 +48,15 @@ def any_has_gradient_hook(tensors: Sequence[torch.Tensor]) -> bool:
     return any(map(_post_accumulate_hooks, tensors)) or any(map(_tensor_hooks, tensors))
 
 
-def has_accumulator_hook(leaf: torch.Tensor) -> bool:
+def _accumulator_of(leaf: torch.Tensor) -> Any:
     """A view that was taken under `no_grad` counts as a leaf that requires a gradient, and yet has no node."""
     with torch.enable_grad():
         node = leaf.view_as(leaf).grad_fn
-    accumulator = node and node.next_functions[0][0]
-    return accumulator is not None and has_node_hook(accumulator)
+    return node and node.next_functions[0][0]
+
+
+def has_accumulator_hook(leaf: torch.Tensor) -> bool:
+    return (accumulator := _accumulator_of(leaf)) is not None and has_node_hook(accumulator)
 
 
 def has_node_hook(node: Any) -> bool:
@@ -164,8 +167,7 @@ def is_reached_for(tensor: torch.Tensor) -> Callable[[], bool]:
     """What tells, in a later backward, whether eager's would compute this tensor's gradient. It holds no tensor."""
     if hasattr(tensor.grad_fn, "lazybwd_install"):
         return OutputHooks.of(tensor).is_reached
-    with torch.enable_grad():
-        node = tensor.grad_fn or tensor.view_as(tensor).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    node = tensor.grad_fn or _accumulator_of(tensor)
     return lambda: node is not None and engine.will_reach(node)
 
 

@@ -27,8 +27,8 @@ from torch._guards import CompileContext
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lazybwd._torch.eager import addresses, thread_state
-from lazybwd._torch.fx.shapes import TensorSpec
 from lazybwd.core.restride import restrided
+from lazybwd.graph.specs import TensorSpec
 
 aten = torch.ops.aten
 
@@ -111,11 +111,11 @@ class LazyTensor(torch.Tensor):
 
     @torch._dynamo.disable
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _twin(self).__reduce_ex__(protocol)
+        return _plain_alias(self).__reduce_ex__(protocol)
 
     @torch._dynamo.disable
     def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(_twin(self) if self.is_leaf else with_history(self), memo)
+        return copy.deepcopy(_plain_alias(self) if self.is_leaf else with_history(self), memo)
 
     @torch._dynamo.disable
     def as_subclass(self, cls: Any) -> Any:
@@ -207,19 +207,19 @@ def _recorded(operator: Any, args: Any, kwargs: dict[str, Any], place: int) -> L
     return lazy if in_place else LazyTensor.of(following, after)
 
 
-def _on_a_plain_twin(name: str) -> Callable[..., Any]:
+def _on_a_plain_alias(name: str) -> Callable[..., Any]:
     @torch._dynamo.disable
     def method(lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-        twin = _twin(lazy)
-        result = getattr(twin, name)(*args, **kwargs)
-        return lazy if result is twin else result
+        alias = _plain_alias(lazy)
+        result = getattr(alias, name)(*args, **kwargs)
+        return lazy if result is alias else result
 
     return functools.wraps(getattr(torch.Tensor, name))(method)
 
 
 # These refuse a tensor that has a `__torch_dispatch__`.
 for _name in ("numpy", "tolist", "__dlpack__", "__format__", "apply_", "map_", "map2_"):
-    setattr(LazyTensor, _name, _on_a_plain_twin(_name))
+    setattr(LazyTensor, _name, _on_a_plain_alias(_name))
 
 
 def _on_values(operator: Any) -> Callable[..., Any]:
@@ -299,12 +299,12 @@ def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
             torch.Tensor.set_(lazy, values.untyped_storage(), values.storage_offset(), values.shape, values.stride())  # type: ignore[call-overload]
 
 
-def _twin(lazy: LazyTensor) -> torch.Tensor:
+def _plain_alias(lazy: LazyTensor) -> torch.Tensor:
     values = _values(lazy)
     with thread_state.put_aside(), torch.inference_mode(values.is_inference()):
-        twin = values.detach().requires_grad_(lazy.requires_grad)
-    vars(twin).update({name: value for name, value in vars(lazy).items() if name not in _OWN_ATTRIBUTES})
-    return twin
+        alias = values.detach().requires_grad_(lazy.requires_grad)
+    vars(alias).update({name: value for name, value in vars(lazy).items() if name not in _OWN_ATTRIBUTES})
+    return alias
 
 
 def _spec(tensor: torch.Tensor, device: torch.device | None = None) -> TensorSpec:

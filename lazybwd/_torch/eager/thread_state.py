@@ -2,6 +2,7 @@
 
 Private APIs:
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`.
+- `_get_dispatch_mode`: whether a compiler is running code on fake tensors.
 - `_get_obj_in_tls`: the caller's context on a device's thread.
 - `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's state aside.
 - `_ForceDispatchKeyGuard`: bring autograd back inside `__torch_dispatch__`.
@@ -31,6 +32,10 @@ _EXCLUDED = functools.reduce(
     [getattr(_KEYS, name) for name in dir(_KEYS) if name.startswith("Autocast")],
     torch._C.DispatchKeySet(_KEYS.AutocastCPU),
 )
+
+
+def is_on_fake_tensors() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def autocast_state() -> Autocast:

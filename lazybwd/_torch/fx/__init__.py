@@ -1,1 +1,1 @@
-"""FX graphs, operators and symbolic sizes, in a form that outlives the ShapeEnv that they were traced in."""
+"""Private APIs of FX nodes, operators and symbolic sizes."""

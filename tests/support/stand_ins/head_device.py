@@ -42,7 +42,7 @@ def as_on_a_gpu():
             return getattr(torch, name)
 
     with (
-        mock.patch.multiple("lazybwd.passes.head_products", _WITH_CUBLAS=("cpu",), torch=Torch()),
-        mock.patch.multiple("lazybwd.loss_head.counting", _WITH_A_QUEUE=("cpu",), torch=Torch()),
+        mock.patch.multiple("lazybwd.logits.chunked.head_products", _WITH_CUBLAS=("cpu",), torch=Torch()),
+        mock.patch.multiple("lazybwd.logits.chunked.counting", _WITH_A_QUEUE=("cpu",), torch=Torch()),
     ):
         yield log

@@ -1,0 +1,125 @@
+"""What PyTorch knows of an FX node and of the operator that it calls.
+
+Private APIs:
+- `OpOverload._schema`, `HigherOrderOperator`: arguments by name, mutation, and operators with subgraphs.
+- `torch._inductor.lowering`: which operators Inductor generates code for.
+- `inductor_prims`, and ATen operators with private names: Inductor's own random numbers, copies and scatters.
+- the entries of `Node.meta`: a node's result, its arguments in eager, and whether it decides a size.
+- `get_proxy_mode`, `get_proxy_slot`, `mb_unwrap_functional_tensor`: the node that a traced tensor stands for.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import inductor_prims, lowering
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._pytree import tree_map_only
+
+from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.symbols import SYMBOLIC
+
+aten = torch.ops.aten
+
+ASSERT_TENSOR = aten._assert_async.msg
+FORCE_STRIDES = inductor_prims.force_stride_order
+UNSAFE_VIEW = aten._unsafe_view.default
+UNSAFE_INDEX_PUT = aten._unsafe_index_put.default
+MASKED_SCATTER_ADD = aten._unsafe_masked_index_put_accumulate.default
+PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
+"""The entries of `Node.meta` that Inductor reads, and that belong to no ShapeEnv."""
+_COLLECTIVES = {
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "c10d_functional",
+    "c10d",
+    "_dtensor",
+    "symm_mem",
+    "fsdp",
+}
+
+
+def overload_of(node: Node) -> OpOverload | None:
+    return node.target if isinstance(node.target, OpOverload) else None
+
+
+def overloads_among_arguments(node: Node) -> list[OpOverload]:
+    return [argument for argument in node.args if isinstance(argument, OpOverload)]
+
+
+def is_higher_order(node: Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator)
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def has_lowering(node: Node) -> bool:
+    """Whether Inductor generates its code, and does not call PyTorch's kernel."""
+    return node.target in lowering.lowerings and node.target not in lowering.fallbacks
+
+
+def is_assertion(node: Node) -> bool:
+    return pytorch_name(node).startswith(("_assert", "sym_constrain"))
+
+
+def is_inductor_rng(node: Node) -> bool:
+    """Inductor's own random numbers. Run outside Inductor, these operators draw other ones."""
+    return pytorch_name(node).startswith("inductor_rand")
+
+
+def argument(node: Node, name: str) -> Any:
+    """Of a node that calls an overload. None if that has no such argument."""
+    for index, formal in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if formal.name == name:
+            return node.args[index] if index < len(node.args) else node.kwargs.get(name, formal.default_value)
+    return None
+
+
+def is_collective(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) in _COLLECTIVES
+
+
+def orders_effects(node: Node) -> bool:
+    """Whether it runs an operator that has an ordered side effect, or ends a chain of those."""
+    return pytorch_name(node) in ("with_effects", "_sink_tokens")
+
+
+def traced_value(node: Node) -> Any:
+    """Its fake result, in a graph from AOTAutograd or from Dynamo."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def eager_inputs(node: Node, describe: Callable[[Any], object]) -> Any:
+    """The arguments that it had in eager, each as `describe` gives it. None unless their strides matter to it."""
+    if "eager_input_vals" in node.meta:
+        return tree_map_only((torch.Tensor, *SYMBOLIC), describe, node.meta["eager_input_vals"])
+    return node.meta.get("traced_inputs")
+
+
+def decides_a_size(node: Node) -> bool:
+    """Whether its result's size, or the result itself, is a symbol that depends on data."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def traced_node(tensor: torch.Tensor) -> Node | None:
+    """The node that the tensor stands for, if a graph is being traced."""
+    mode = get_proxy_mode()
+    slot: Any = mode and get_proxy_slot(mb_unwrap_functional_tensor(tensor), mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def operator_name(target: object) -> str | None:
+    """The name under which `operator_named` finds it in another process, if it is a registered operator."""
+    if isinstance(target, HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return str(target) if isinstance(target, OpOverload) else None
+
+
+def operator_named(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)

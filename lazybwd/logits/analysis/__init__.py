@@ -1,0 +1,1 @@
+"""Finds the heads in Dynamo's graph, and says why a wide layer is none."""

@@ -1,0 +1,114 @@
+"""Reads the nodes of Dynamo's graph that lead from a linear layer to its loss, one at a time."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from lazybwd._torch.dynamo import probe
+from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.symbols import is_same_size
+from lazybwd.graph.kinds import COPIES, VIEWS, Kind, kind_of, operator_of
+from lazybwd.logits.analysis.examples import Unsupported, is_tensor, name_of
+from lazybwd.logits.analysis.layers import has_one_row
+from lazybwd.logits.chunked.kernel import CAPS
+
+
+class Step(NamedTuple):
+    node: Node
+    source: Node
+    classes_before: int
+    classes_after: int
+    """The dimension that has the classes."""
+
+
+@dataclass
+class Path:
+    """What has been done to the logits so far."""
+
+    linear: Node
+    biases: list[Node]
+    steps: list[Step] = field(default_factory=list)
+    scales: tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]] = field(default_factory=lambda: ([], []))
+    """The factors before the cap and after it, each with whether it divides."""
+    cap: str | None = None
+    is_normalised: bool = False
+    slices_late: bool = False
+    """Whether rows may be dropped after the cap or the softmax, whose backward then still reads them."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.linear, *(step.node for step in self.steps)]
+
+    @property
+    def classes_dim(self) -> int:
+        return self.steps[-1].classes_after if self.steps else example(self.linear).dim() - 1
+
+    def follow(self, node: Node) -> None:
+        """`node` is the next on the way to the loss. May raise Unsupported."""
+        source, kind, dim = self.nodes[-1], kind_of(node), self.classes_dim
+        before, after = example(source), example(node)
+        if probe.plain_spec(node) is None or after.device != before.device:
+            raise Unsupported(f"its logits go through {name_of(node)}, which changes their type or device")
+        if not after.is_floating_point() or torch.promote_types(before.dtype, after.dtype) != after.dtype:
+            raise Unsupported(f"its logits are rounded to {after.dtype}")
+        if (before.grad_fn is None) != (after.grad_fn is None):
+            raise Unsupported(f"a gradient begins or ends at {name_of(node)}")
+        found: int | None = dim
+        if kind is Kind.RESHAPE or kind in VIEWS:
+            found = _moved_to(node, source, dim)
+            self.slices_late |= kind is Kind.SLICE and bool(self.cap or self.is_normalised)
+        elif not (node.args[:1] == (source,) if kind in COPIES else self._changes_values(node, source)):
+            found = None
+        if found is None:
+            raise Unsupported(f"its logits go through {name_of(node)}")
+        self.steps.append(Step(node, source, dim, found))
+
+    def _changes_values(self, node: Node, source: Node) -> bool:
+        """Whether it does so in a way that the kernel knows."""
+        name, kind, value = operator_of(node), kind_of(node), example(node)
+        if pytorch_name(node) == "log_softmax":
+            dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+            self.is_normalised = isinstance(dim, int) and dim % value.dim() == self.classes_dim
+            return self.is_normalised
+        if self.is_normalised or node.kwargs or value.dim() != example(source).dim():
+            return False
+        if name in CAPS and not self.cap:
+            self.cap = name
+            return True
+        if len(node.args) != 2 or node.args.count(source) != 1:
+            return False
+        other: Any = node.args[1 - node.args.index(source)]
+        if kind is Kind.SUM and self._is_a_bias(other, source):
+            self.biases.append(other)
+            return True
+        if kind is Kind.PRODUCT or (kind is Kind.QUOTIENT and node.args[0] is source):
+            self.scales[bool(self.cap)].append((other, kind is Kind.QUOTIENT))
+            return not is_tensor(other) or not (example(other).dim() or example(other).requires_grad)
+        return False
+
+    def _is_a_bias(self, other: Any, source: Node) -> bool:
+        if not is_tensor(other) or self.cap or self.scales[0] or self.classes_dim != example(source).dim() - 1:
+            return False
+        return has_one_row(other, source)
+
+
+def _moved_to(node: Node, source: Node, dim: int) -> int | None:
+    """Where a view or a reshape puts the classes. None unless it keeps each row whole, and repeats none."""
+    before, after, name = example(source), example(node), operator_of(node)
+    others = [each for each in node.all_input_nodes if each is not source]
+    if node.args[:1] != (source,) or any(map(is_tensor, others)) or before.dtype != after.dtype:
+        return None
+    if kind_of(node) is Kind.RESHAPE:
+        if node.kwargs and name != "flatten":
+            return None
+        inner = math.prod(before.shape[dim + 1 :])
+        dims = [each for each in range(after.dim()) if is_same_size(math.prod(after.shape[each + 1 :]), inner)]
+    elif probe.shares_memory(before, after):
+        dims = [each for each in range(after.dim()) if is_same_size(after.stride(each), before.stride(dim))]
+    else:
+        return None
+    return next((each for each in dims if is_same_size(after.shape[each], before.shape[dim])), None)

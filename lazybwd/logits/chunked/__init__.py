@@ -1,0 +1,1 @@
+"""Computes a head and its cross-entropy by chunks of the labelled rows."""

@@ -1,0 +1,242 @@
+"""The operator that runs a head. It is opaque to the compilers, so the number of labelled rows is no size."""
+
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lazybwd._torch.eager import thread_state
+from lazybwd._torch.fx.nodes import ASSERT_TENSOR
+from lazybwd.core import activity
+from lazybwd.graph import operators
+from lazybwd.logits.chunked import counting, head_products, silent_writes, whole_logits
+from lazybwd.logits.chunked.kernel import KERNELS, row_stride
+from lazybwd.logits.chunked.skipped_rows import Spoiled
+
+HIDDEN, WEIGHT, BIAS, LOGITS = 1, 2, 4, 8
+"""A bit for each gradient. That of the logits comes in the place of the weight's, with the labelled rows first."""
+
+_CPU_ROWS, _DEVICE_ROWS = (256, 512), (2048, 4096)
+"""The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
+_WITHOUT_A_MATMUL = 16
+"""A chunk that goes into no matmul is so many times smaller."""
+_MOST_ELEMENTS = 2**30
+"""So that a kernel's indices fit in 32 bits."""
+_kept_logits: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, Tensor]]" = weakref.WeakKeyDictionary()
+"""The chunks of logits, by their numbers, that a forward keeps for a backward which would otherwise compute them again.
+
+Computing them again is a fourth matmul, which only the ignored rows can pay for. How many there are is known only when
+the head runs, so these are no saved tensors. They live as long as their key, which is the memory of a saved tensor. A
+backward that does not find them, as after saved-tensor hooks or a first backward, computes them all again.
+
+A key must be a result of the call that keeps the logits. The compilers merge calls that have the same arguments, so
+any tensor that is made beforehand may be another head's key too.
+"""
+
+
+def rows_per_chunk(rows: int, classes: int, device: torch.device) -> int:
+    least, most = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
+    return max(4, min(max(least, rows // 4), most, _MOST_ELEMENTS // row_stride(classes)))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Job(NamedTuple):
+    """The operator's arguments. It finds a loss for each label, and the gradients of their sum under `weights`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    factors: Tensor | None
+    rows: Tensor
+    """For each label, its row of `hidden`."""
+    labels: Tensor
+    weights: Tensor
+    order: Tensor | None
+    taken: Tensor | None
+    """With these two, from `skipped_rows.CHOOSE`, the other rows cost nothing and get zeros."""
+    kernel: str
+    wanted: int
+    exact: int
+    """The gradients that will be rounded to half precision later, and so must not be rounded here."""
+    slices_late: bool
+    """Whether the rows that have no label leave only after a cap or a softmax."""
+    keeps_logits: bool
+    """If no gradient is wanted, it keeps some for the call that is given this call's `taken`."""
+    is_one_chunk: bool
+    """Then it keeps them all, and the weight's gradient needs no wider type to be summed in."""
+    fingerprinted: int = 0
+    """`HIDDEN` and `WEIGHT`, for those to fingerprint. An operator of its own would be moved into the backward."""
+    number: int = -1
+    """By which `whole_logits` tells it from the region's other heads."""
+
+
+class Results(NamedTuple):
+    """What is not wanted has no elements."""
+
+    losses: Tensor
+    for_hidden: Tensor
+    for_weight: Tensor
+    for_bias: Tensor
+    states: Tensor
+    """With `LOGITS`, the row of `hidden` for each row of their gradient."""
+    taken: Tensor
+    """How many rows it took. Its memory is the key of any kept logits, and no other call's result shares it."""
+    of_hidden: Tensor
+    of_weight: Tensor
+    """These two are fingerprints."""
+
+
+def _head(*arguments: Any) -> tuple[Tensor, ...]:
+    job = Job(*arguments)
+    labels, classes = job.labels, len(job.weight)
+    ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
+    used = len(labels) if job.taken is None else int(job.taken)
+    with thread_state.autocast_off():
+        whole = whole_logits.if_requested(job.number, job.hidden, job.weight)
+        results = _by_chunks(job, used, whole)
+        if not counting.is_queued(labels) and (results.losses.sum() + results.for_hidden.sum()).isnan():
+            # The weight may be to blame, and then it spoils the skipped rows too.
+            if used < len(labels):
+                del results
+                results = _by_chunks(job, len(labels), whole)
+            if job.wanted & HIDDEN:
+                is_sliced_off = job.rows.new_ones(len(job.hidden), dtype=torch.bool).index_fill_(0, job.rows, False)
+                results.for_hidden[is_sliced_off] += (job.weight * 0).sum(0)
+    for bit, matrix, before in ((HIDDEN, job.hidden, results.of_hidden), (WEIGHT, job.weight, results.of_weight)):
+        if job.fingerprinted & bit:
+            before.copy_(silent_writes.note(matrix))
+    return tuple(results)
+
+
+def _by_chunks(job: Job, used: int, whole: Tensor | None) -> Results:
+    """The chunks are copied from the `whole` logits, if those exist."""
+    hidden, weight, wanted, kernel = job.hidden, head_products.aligned(job.weight), job.wanted, KERNELS[job.kernel]
+    classes, width = weight.shape
+    rows = rows_per_chunk(len(job.labels), classes, hidden.device)
+    chunks = -(-used // (rows if whole is None or wanted or job.keeps_logits else max(4, rows // _WITHOUT_A_MATMUL)))
+    chunks = min(chunks, 1) if job.is_one_chunk else chunks
+    spoiled = Spoiled.of(hidden, job.rows, bool(kernel.formula.cap), job.slices_late)
+    results = _for_skipped_rows(job, used, spoiled)
+    if not chunks:
+        activity.note_chunks(0, 0, 0)
+        return results
+    order = torch.arange(used, device=hidden.device) if job.order is None else job.order[:used]
+    kept, to_keep = dict[int, Tensor](), 0
+    if job.keeps_logits and not wanted:
+        _kept_logits[results.taken.untyped_storage()] = kept
+        to_keep = 1 if job.is_one_chunk else _chunks_to_keep(chunks, used, len(hidden))
+    elif job.keeps_logits and job.taken is not None and used == int(job.taken):
+        kept = _kept_logits.pop(job.taken.untyped_storage(), {})
+    _note_cost(weight, used, chunks, wanted, len(kept) if whole is None else chunks, to_keep)
+    more = [each.contiguous() for each in (job.bias, job.factors) if each is not None]
+    logits: Any = None
+    start = 0
+    for number, places in enumerate(order.tensor_split(chunks)):
+        # A kernel is compiled for two rows or more, so a single one goes twice.
+        size, read = len(places), places.repeat(2) if len(places) == 1 else places
+        its_rows = job.rows[read]
+        states = hidden.index_select(0, its_rows)
+        if number in kept:
+            logits = kept.pop(number)
+        else:
+            if wanted & LOGITS:
+                logits = results.for_weight[start:, :classes]
+            elif number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
+                logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
+            logits = logits[: len(read)]
+            if whole is None:
+                head_products.for_logits(logits, states, weight)
+            else:
+                torch.index_select(whole, 0, its_rows, out=logits)
+        if number < to_keep:
+            kept[number] = logits
+        losses = kernel(bool(wanted), logits, job.labels[read], job.weights[read], *more)
+        results.losses.index_copy_(0, places, losses[:size])
+        gradient, states = logits[:size], states[:size]
+        if spoiled and not number:
+            states += spoiled.columns
+        if wanted & HIDDEN:
+            by_states = results.for_hidden.new_empty(size, width)
+            head_products.for_hidden(by_states, gradient, weight, exact=bool(job.exact & HIDDEN))
+            results.for_hidden.index_copy_(0, its_rows[:size], by_states)
+        if wanted & WEIGHT:
+            head_products.for_weight(
+                results.for_weight, gradient, states, adds=number > 0, exact=bool(job.exact & WEIGHT)
+            )
+        if wanted & LOGITS:
+            results.states[start : start + size] = states
+        if wanted & BIAS:
+            results.for_bias.add_(gradient.sum(0, dtype=job.weights.dtype))
+        start += size
+    return results
+
+
+def _chunks_to_keep(chunks: int, labelled: int, rows: int) -> int:
+    """The fewest with which the head multiplies no more than stock does, which is three times `rows`."""
+    return math.ceil(chunks * max(0, 4 * labelled - 3 * rows) / labelled)
+
+
+def _for_skipped_rows(job: Job, used: int, spoiled: Spoiled | None) -> Results:
+    """The results before any chunk."""
+    results = _empty_results(job)
+    results.taken.fill_(used)
+    for each in (results.losses, results.for_hidden, results.for_bias, results.states):
+        each.zero_()
+    if not (used and job.wanted & WEIGHT):
+        results.for_weight.zero_()
+    if spoiled:
+        results.losses.add_(spoiled.rows[job.rows])
+        results.for_bias.add_(spoiled.bias)
+        if job.wanted & HIDDEN:
+            results.for_hidden.add_(spoiled.rows[:, None])
+    return results
+
+
+def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int, to_keep: int) -> None:
+    """For the report. `reused` and `to_keep` count chunks of logits."""
+    (classes, width), computed = weight.shape, rows - rows * reused // chunks
+    products = computed + rows * (bool(wanted & HIDDEN) + bool(wanted & (WEIGHT | LOGITS)))
+    row = classes * weight.element_size()
+    held = 0 if wanted & LOGITS else rows * min(chunks, 1 + to_keep) // chunks
+    activity.note_chunks(2 * products * classes * width, row * (computed + rows * bool(wanted)), row * held)
+
+
+def _empty_results(job: Job) -> Results:
+    hidden, weight, weights, wanted = job.hidden, job.weight, job.weights, job.wanted
+    is_wide = hidden.dtype is torch.float16 or job.exact & HIDDEN
+    if wanted & LOGITS:  # With a row to spare, for a single one that goes twice.
+        for_weight = hidden.new_empty(weights.shape[0] + 1, row_stride(weight.shape[0]))
+    else:
+        dtype = weight.dtype if job.is_one_chunk else wide(weight.dtype)
+        for_weight = weight.new_empty(weight.shape if wanted & WEIGHT else 0, dtype=dtype)
+    return Results(
+        weights.new_empty(weights.shape),
+        hidden.new_empty(hidden.shape if wanted & HIDDEN else 0, dtype=wide(hidden.dtype) if is_wide else hidden.dtype),
+        for_weight,
+        weights.new_empty(weight.shape[0] if wanted & BIAS else 0),
+        hidden.new_empty((weights.shape[0], hidden.shape[1]) if wanted & LOGITS else 0),
+        (job.labels if job.taken is None else job.taken).new_empty(()),
+        *(job.labels.new_empty(() if job.fingerprinted & bit else 0) for bit in (HIDDEN, WEIGHT)),
+    )
+
+
+HEAD = operators.define(
+    "head",
+    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
+    "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, bool keeps_logits, "
+    f"bool is_one_chunk, int fingerprinted, int number) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
+    _head,
+    lambda *arguments: tuple(_empty_results(Job(*arguments))),
+)
+PRIVATE_COPY = operators.define(
+    "private_copy",
+    "(Tensor value) -> Tensor",
+    lambda value: value.clone(memory_format=torch.contiguous_format),
+    lambda value: value.new_empty(value.shape),
+)
+"""Inductor would drop a `clone`, and let the backward read the original. Two copies of one value may be merged."""

@@ -1,0 +1,77 @@
+"""Counts a head's rows without emptying a GPU's queue.
+
+The count is sent to the CPU before the model's body is launched, and is read after that. So the CPU waits only for the
+work that was queued before this forward, while the GPU still has the body to run.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lazybwd._torch.eager import cudagraphs
+from lazybwd._torch.fx.callees import home_of
+from lazybwd._torch.fx.nodes import decides_a_size, traced_node
+from lazybwd.graph import operators
+from lazybwd.graph.walks import ancestors
+
+_WITH_A_QUEUE = ("cuda",)
+_sent: "weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Any]]" = weakref.WeakKeyDictionary()
+"""For the memory of each count, its copy on the CPU and the event after which that is valid."""
+
+
+def is_queued(tensor: Tensor) -> bool:
+    """Whether reading its values would wait for all the work before it."""
+    return tensor.device.type in _WITH_A_QUEUE
+
+
+def _count(flags: Tensor) -> Tensor:
+    count = flags.sum()
+    if is_queued(count) and not cudagraphs.is_capturing():
+        copy = count.to("cpu", non_blocking=True, copy=True)
+        _sent[count.untyped_storage()] = copy, torch.cuda.current_stream(count.device).record_event()
+    return count
+
+
+_COUNT = operators.define(
+    "count_rows", "(Tensor flags) -> Tensor", _count, lambda flags: flags.new_empty((), dtype=torch.int64)
+)
+
+
+def start(flags: Tensor) -> Tensor:
+    """How many are true, on their device."""
+    count = _COUNT(flags)
+    _compute_early(count)
+    return count
+
+
+def read(count: Tensor) -> int:
+    if sent := _sent.get(count.untyped_storage()):
+        count, event = sent
+        event.synchronize()
+    return int(count)
+
+
+def _compute_early(tensor: torch.Tensor) -> None:
+    """Moves the tensor to the start of the graph that AOTAutograd is tracing, with the light work that leads to it.
+
+    That graph has no writes in place. The tensor passes no effect and no wait for a stream, which it might need.
+    """
+    if (last := traced_node(tensor)) is None:
+        return
+    barriers = [node for node in last.graph.nodes if _is_a_barrier(node)]
+    moving = {last, *filter(_is_light, ancestors(last.all_input_nodes, through=_is_light))}
+    for node in sorted(moving):
+        max([*node.all_input_nodes, *(each for each in barriers if each < node)]).append(node)
+
+
+def _is_a_barrier(node: Node) -> bool:
+    return node.op == "placeholder" or operators.must_run(node, {}) or home_of(node.target) == "torch.ops.streams"
+
+
+def _is_light(node: Node) -> bool:
+    """Random numbers must be drawn in their order, and a matmul is the body's own work."""
+    is_fixed = operators.is_opaque(node) or operators.follows_autocast(node) or operators.rng_ops(node, {})
+    return not (is_fixed or _is_a_barrier(node) or decides_a_size(node))

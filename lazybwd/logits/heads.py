@@ -1,0 +1,160 @@
+"""Decides what becomes of a new graph's heads: which losses go by chunks, and which logits may be lazy."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo.settings import Private, Settings
+from lazybwd._torch.eager import lazy_tensor, thread_state
+from lazybwd._torch.eager.lazy_tensor import LazyTensor
+from lazybwd._torch.fx.symbols import expression
+from lazybwd.core import records
+from lazybwd.core.failures import Failure, attempt
+from lazybwd.core.options import Options
+from lazybwd.core.records import Feature, RegionRecord
+from lazybwd.graph.kinds import Kind, kind_of
+from lazybwd.graph.walks import ancestors
+from lazybwd.logits.analysis import finding, matching
+from lazybwd.logits.analysis.examples import Unsupported
+from lazybwd.logits.analysis.finding import Logits
+from lazybwd.logits.analysis.layers import Linear
+from lazybwd.logits.analysis.matching import Head
+from lazybwd.logits.analysis.room import Room
+from lazybwd.logits.chunked import rewriting
+from lazybwd.logits.lazy import layer
+from lazybwd.logits.lazy.split import Split, operands_of
+
+Compile = Callable[[GraphModule, Settings, Sequence[int]], Callable[..., Any]]
+"""It is also given the inputs that keep their autograd edges."""
+
+
+class Heads(NamedTuple):
+    module: GraphModule
+    """The graph to compile."""
+    chunked: Sequence[Head] = ()
+    split: Split | None = None
+
+    @staticmethod
+    def of(
+        module: GraphModule,
+        examples: Sequence[Any],
+        input_names: Sequence[str],
+        settings: Settings,
+        options: Options,
+        record: RegionRecord,
+    ) -> "Heads":
+        if not any(map(Linear.of, module.graph.nodes)):
+            return Heads(module)
+        # A split keeps nodes, and those of Dynamo's own graph hold the real inputs.
+        graph = _Graph(frame.copy_for_later(module), examples, input_names, bool(frame.graph_break_of(module)))
+        found = attempt(lambda: _rewritten(graph, settings, options, record))
+        if isinstance(found, Failure):
+            record.fall_back(f"its logits are computed whole, because their chunks failed: {found}")
+        return found if isinstance(found, Heads) else Heads(module)
+
+    def compile(self, compile_body: Compile, settings: Settings, record: RegionRecord) -> Callable[..., Any]:
+        """Returns what runs the whole region."""
+        split, names = self.split, list(dict.fromkeys(head.name for head in self.chunked))
+        if split is None:
+            run = compile_body(self.module, settings, ())
+        elif all(node.op in ("placeholder", "output") for node in self.module.graph.nodes):
+            records.register(record)
+            run = split.around(self.module.forward)
+        else:
+            frame.fill_missing_outputs(self.module, split.device)
+            private = settings.with_private(Private(outputs=split.private_outputs))
+            run = split.around(compile_body(self.module, private, split.idle_inputs))
+        unreturned = [head.cost for head in self.chunked if not head.is_returned]
+        record.note_heads([*unreturned, *(split.costs if split else ())])
+
+        def count_and_run(*inputs: Any) -> Any:
+            if not thread_state.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
+                record.count_chunked(names)
+            return run(*inputs)
+
+        return count_and_run if names else run
+
+
+class _Graph(NamedTuple):
+    module: GraphModule
+    examples: Sequence[Any]
+    input_names: Sequence[str]
+    ends_in_a_break: bool
+
+
+def _rewritten(graph: _Graph, settings: Settings, options: Options, record: RegionRecord) -> Heads | None:
+    module, examples = graph.module, graph.examples
+    heads, reasons = (
+        matching.find_heads(module, graph.input_names, settings.cudagraphs) if options.chunk_loss else ([], {})
+    )
+    reasons |= {
+        head.name: head.why_whole if options.defer_outputs else "defer_outputs is off"
+        for head in heads
+        if head.is_returned
+    }
+    lazy: list[Logits] = []
+    for logits in finding.candidates(module, heads, graph.ends_in_a_break) if options.defer_outputs else ():
+        if why := _why_not_lazy(logits, module, heads, lazy):
+            record.why_not(Feature.LAZY_LOGITS, why, [f"output {logits.output}"])
+            reasons |= {logits.head.name: f"its logits are returned, and {why}"} if logits.head else {}
+        else:
+            lazy.append(logits)
+    chunked = [head for head in heads if not head.is_returned or any(logits.head is head for logits in lazy)]
+    for name, why in reasons.items():
+        if all(head.name != name for head in chunked):
+            record.why_not(Feature.CHUNKED_LOSS, why, [name])
+    if not (chunked or lazy):
+        return None
+    split = Split(module, lazy, settings, record) if lazy else None
+    holding = [head for head in chunked if _holds_the_logits_gradient(head, module, examples)]
+    numbers = {} if settings.cudagraphs else {each.head: number for number, each in enumerate(lazy) if each.head}
+    nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
+    return Heads(rewriting.by_chunks(module, chunked, settings, nodes, outputs, holding, numbers), chunked, split)
+
+
+def _why_not_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head], others: Sequence[Logits]) -> str | None:
+    """`others` are the logits of this graph that have been found to be lazy already."""
+    try:
+        finding.check_can_be_lazy(logits, module, heads)
+        operands_of(module, [*others, logits])
+        _check_they_may_fit(logits, module)
+    except Unsupported as reason:
+        return str(reason)
+    lazy_tensor.prepare()
+    return None
+
+
+def _check_they_may_fit(logits: Logits, module: GraphModule) -> None:
+    """A split gains nothing if its logits will always be plain, unless it spares a loss's backward its ignored rows."""
+    *rows, classes = map(expression, example(logits.linear.node).shape)
+    if any(not isinstance(size, int) for size in (*rows, classes)) or (logits.head and logits.head.is_differentiable):
+        return
+    if why := layer.why_not(logits.linear, Room.of(logits, module), math.prod(rows), classes):
+        raise Unsupported(why)
+
+
+def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequence[Any]) -> bool:
+    """The weight's early gradient would stand beside its `.grad`, or beside the copy that lazy logits own.
+
+    A dynamic number of rows may grow far beyond this call's, so only a `.grad` is reason enough there. The
+    choice stays if later batches are larger, and the head then holds at most the size of its logits.
+    """
+    behind, inputs = ancestors([head.linear.weight]), zip(module.graph.find_nodes(op="placeholder"), examples)
+    weights = [value for node, value in inputs if node in behind and isinstance(value, torch.Tensor) and value.is_leaf]
+    is_static = isinstance(expression(example(head.linear.node).numel()), int)
+    return head.has_few_rows and ((head.is_returned and is_static) or any(each.grad is not None for each in weights))
+
+
+def casts_in_eager(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any] | None:
+    """What runs a graph that only casts lazy logits, as accelerate's conversion to float32 does behind a graph break.
+
+    Compiled, it would read them. In eager it is no slower, and the cast of lazy logits is lazy.
+    """
+    calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+    only_casts = all(node.op == "call_method" and kind_of(node) is Kind.CAST for node in calls)
+    return frame.copy_for_later(module).forward if only_casts and LazyTensor in map(type, examples) else None

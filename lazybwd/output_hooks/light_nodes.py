@@ -1,0 +1,165 @@
+"""Gives an output that feeds later outputs its whole gradient, if a hook, `retain_grad` or `autograd.grad` wants it.
+
+The outputs are sorted into levels, each fed by the one before. Each level after the first gets a light node, which also
+takes the feeding outputs of the level before. While none of those is hooked, it only passes its tangents on. Otherwise
+it computes what the later outputs contribute to them, and the region's node then takes their tangents as whole. Each
+of these parts of the backward is a variant of the same plan, so nothing is replayed.
+"""
+
+import contextlib
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazybwd._torch.aot import calls
+from lazybwd._torch.aot.traced import Traced
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.eager import engine, hooks, vmap
+from lazybwd.core.signature import HookedOutputs, mask_of
+from lazybwd.forward.parts import InputsPart
+from lazybwd.forward.state import ForwardState
+from lazybwd.output_hooks import hooked_outputs
+from lazybwd.output_hooks.hooked_outputs import OutputObservers
+from lazybwd.output_hooks.nested_views import NestedViews
+from lazybwd.output_hooks.output_levels import Level, OutputLevels
+from lazybwd.planning.region_info import RegionInfo
+
+Serve = Callable[[Any, list[Any], HookedOutputs | None], Sequence[Any]]
+"""Runs a backward of the region's node with these tangents."""
+
+
+class _LinkedViews(threading.local):
+    """Takes the views that `link` has made past AOTAutograd's wrapper, which would make others."""
+
+    def put(self, by_position: dict[int, torch.Tensor]) -> None:
+        self.by_position = by_position
+
+    def take(self) -> dict[int, torch.Tensor]:
+        return vars(self).pop("by_position")
+
+
+_linked = _LinkedViews()
+_detach = operator.methodcaller("detach")
+
+
+class OutputLinks:
+    """There is one for each region. Its autograd nodes have it as their `links`."""
+
+    def __init__(self, info: RegionInfo, levels: OutputLevels | None, nested: NestedViews, serve: Serve) -> None:
+        self._positions, self.levels, self._nested, self.serve = info.tangent_positions, levels, nested, serve
+
+    def around(self, run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+        """Wraps what runs the whole region, so that its outputs that are views are linked too."""
+        if self.levels and self.levels.views:
+            run = functools.partial(_with_linked_views, run)
+        return self._nested.around(run)
+
+    def link(self, levels: OutputLevels, traced: Traced, arguments: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """What the user gets in place of the `results` of the region's node."""
+        outputs, positions = list(results), self._positions
+        ctx = outputs[positions[levels.later[0].slots[0]]].grad_fn
+        views: dict[int, torch.Tensor] = {}
+        light_nodes = []
+        for level in levels.later:
+            if levels.views:
+                new = {levels.views[n].output: n for n in level.feeders if n in levels.views}
+                made = {index: traced.view_from(levels.views[n], arguments, outputs) for index, n in new.items()}
+                views |= {new[index]: view for index, view in self._nested.linked(made).items()}
+            inputs = [views[n] if n in views else outputs[positions[n]] for n in level.slots + level.feeders]
+            for slot, output in zip(level.slots, CompiledOutputs.apply((ctx, level), *inputs)):
+                outputs[positions[slot]] = output
+            light_nodes.append(weakref.ref(output.grad_fn))
+            for slot, original in levels.repeats.items():
+                if slot < len(positions):
+                    outputs[positions[slot]] = outputs[positions[original]]
+        ctx.light_nodes = light_nodes
+        ctx.forward_state.on_outputs_replaced(outputs)
+        if views:  # A view has one of PyTorch's nodes, which would not tell of its first hook.
+            for number, view in views.items():
+                OutputObservers.of(ctx).add(number, view)
+            _linked.put({view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()})
+        return outputs
+
+
+def look_after_hooks(output: torch.Tensor) -> None:
+    """Keeps the hooks of any output of ours as quiet as eager's, also if the work that it feeds has been cut off."""
+    node: Any = output.grad_fn
+    if hasattr(node, "start"):
+        OutputObservers.of(node.start[0]).include(node.start[1].slots[engine.edge_of(output)[1]], output)
+    elif hasattr(node, "forward_state"):  # Otherwise it is a view, whose node only its own gradient reaches.
+        positions = node.forward_state.region.info.tangent_positions
+        OutputObservers.of(node).include(positions.index(engine.edge_of(output)[1]), output)
+
+
+def _with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+    """Runs a whole region whose feeding outputs include views."""
+    outputs = run(*inputs)
+    return list(map(_linked.take().get, range(len(outputs)), outputs))
+
+
+class _Arrived:
+    """What the light nodes of one forward have seen in one backward."""
+
+    def __init__(self, ctx: Any, forward: ForwardState[InputsPart]) -> None:
+        """`ctx` is the region's node."""
+        self.tangents: list[Any] = [None] * len(forward.region.info.tangent_positions)
+        self.whole, stack = 0, contextlib.ExitStack()
+        with vmap.outside_either_vmap():  # Dynamo would compile a checkpoint's recomputation again.
+            stack.enter_context(forward.unpacking_once(ctx))
+        self.close = weakref.finalize(self, stack.close)
+        ctx.has_hooked_outputs = True
+
+    def contributions(self, node: Any, asked: int) -> Sequence[Any]:
+        """What the tangents so far give to each of those outputs, by slot."""
+        if all(tangent is None for tangent in self.tangents):
+            return [None] * asked.bit_length()
+        found = node.links.serve(node, list(self.tangents), HookedOutputs(self.whole, asked))
+        self.whole |= mask_of(slot for slot, each in enumerate(found) if each is not None)
+        return found
+
+    def add(self, slots: Sequence[int], tangents: Sequence[Any]) -> None:
+        for slot, tangent in zip(slots, tangents):
+            self.tangents[slot] = tangent
+
+
+def finish(node: Any, tangents: list[Any]) -> Sequence[Any]:
+    """The backward of the region's own node, some of whose tangents may be whole."""
+    arrived: _Arrived | None = engine.backward_memo().pop(node.forward_state, None)
+    if arrived is None:
+        return node.links.serve(node, tangents, None)
+    arrived.tangents.clear()
+    with contextlib.closing(arrived):
+        return node.links.serve(node, tangents, HookedOutputs(arrived.whole) if arrived.whole else None)
+
+
+@calls.entered_directly
+class CompiledOutputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, start: tuple[Any, Level], *outputs: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.start = start
+        return tuple(map(_detach, outputs[: len(start[1].slots)]))
+
+    @staticmethod
+    @frame.untraced
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        node, level = ctx.start
+        if not engine.all_grads_are_needed():
+            hooked_outputs.undo_retain_grad(node, ctx, level.slots, tangents)
+        slots = hooked_outputs.hooked_among(node, level.earlier)
+        if not slots:
+            return None, *tangents, *[None] * len(level.feeders)
+        memo, forward = engine.backward_memo(), node.forward_state
+        arrived = memo[forward] = memo.get(forward) or _Arrived(node, forward)
+        arrived.add(level.slots, tangents)
+        asked = mask_of(slots) & mask_of(level.feeders)
+        found = arrived.contributions(node, asked) if asked else ()
+        return None, *tangents, *[found[slot] if asked >> slot & 1 else None for slot in level.feeders]
+
+
+hooks.on_first_output_hook(CompiledOutputs, look_after_hooks)

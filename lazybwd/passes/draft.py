@@ -1,0 +1,33 @@
+"""What a variant's passes work on."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lazybwd._torch.fx.symbols import Bindings
+from lazybwd.core.signature import ArgIndex, Signature
+from lazybwd.graph.spec_graph import SpecGraph
+from lazybwd.graph.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A variant's graph, which each pass rewrites in place, and all that the passes may know."""
+
+    backward: SpecGraph
+    signature: Signature
+    leaves: Mapping[int, TensorSpec]
+    """The leaf inputs, each by the position of its gradient among the graph's outputs."""
+    num_args: int
+    """How many arguments the plan's backward has. A new tensor input is numbered after those."""
+    saved: Container[ArgIndex]
+    inputs_by_arg: Mapping[int, int]
+    """The arguments that share memory with an input of the region, each with that input."""
+    sizes: Bindings
+    strides: Mapping[ArgIndex, Sequence[int]]
+    """These two are of the call that needs the variant. They only choose between rewrites that are all correct."""
+
+
+GraphPass = Callable[[Draft], None]
+CompileGraph = Callable[[SpecGraph], Callable[[list[Any]], Sequence[Any]]]
+"""From a graph to a function that takes its arguments as one list."""

@@ -1,0 +1,104 @@
+"""Builds a region from one graph, and picks what runs each of its forwards."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from lazybwd import partition
+from lazybwd._torch.dynamo.settings import Settings
+from lazybwd._torch.eager import engine
+from lazybwd.accumulation.pooled_grads import PooledGrads
+from lazybwd.accumulation.safe_grads import Accumulation
+from lazybwd.compiler.plan import Plan
+from lazybwd.compiler.region_graph import RegionGraph
+from lazybwd.core import records
+from lazybwd.core.options import Options
+from lazybwd.core.records import RegionRecord
+from lazybwd.dispatch import Dispatcher
+from lazybwd.forward.region_state import RegionState, Retention
+from lazybwd.higher_order.derivatives import Derivatives
+from lazybwd.output_hooks.light_nodes import OutputLinks
+from lazybwd.output_hooks.nested_views import NestedViews
+from lazybwd.output_hooks.output_levels import OutputLevels
+from lazybwd.planning.compile_budget import Role
+from lazybwd.planning.history import HORIZON, History
+from lazybwd.planning.planner import Planner
+from lazybwd.planning.region_info import RegionInfo
+from lazybwd.region import node, serving
+from lazybwd.region.features import PIPELINE, Features
+from lazybwd.replay.kept_inputs import InputKeeper
+from lazybwd.stages.chain import Stager
+
+_STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
+"""By a region's role, after how many `create_graph` steps in a row it takes the residual form. The others never do."""
+
+
+def compile_region(
+    module: GraphModule,
+    examples: Sequence[Any],
+    input_names: Sequence[str],
+    settings: Settings,
+    options: Options,
+    record: RegionRecord,
+    role: Role,
+    idle_inputs: Collection[int] = (),
+) -> tuple[Callable[..., Any], Plan | None]:
+    """What runs the region, and its first plan. One that needs no backward has none, and runs exactly as in stock.
+
+    `idle_inputs` keep their autograd edges even if no output depends on them.
+    """
+    graph, nested = RegionGraph(module, examples, input_names), NestedViews(module)
+    first = partition.first_plan(graph, module, examples, settings, PIPELINE)
+    records.register(record)
+    if not isinstance(first, Plan):
+        return nested.around(first), None
+    return Region(RegionInfo(graph, first, idle_inputs), nested, options, record, role), first
+
+
+class Region:
+    def __init__(
+        self, info: RegionInfo, nested: NestedViews, options: Options, record: RegionRecord, role: Role
+    ) -> None:
+        first, traced, history = info.first, info.first.traced, History()
+        planner = Planner(info, history, record, options.max_variants)
+        self.state = RegionState(info, history, Retention(info, history, options.keep_inputs), planner, options, record)
+        can_retrace = options.repartition and info.can_replay and info.graph.traceable
+        # With collectives every rank must run the same plan, and a CUDA graph's memory is fixed.
+        self._can_repartition = can_retrace and not (info.has_effects or info.cudagraphs)
+
+        levels = OutputLevels.of(first) if role is Role.REGION else None  # Nobody can hook a derivative's outputs.
+        has_residual_form = self._can_repartition and first.has_backward and traced.flat and traced.is_functional
+        # The residual form has no light nodes, so a hook on an output that feeds another would miss that gradient.
+        streak_needed = _STREAK_NEEDED.get(role) if has_residual_form and not levels else None
+        self._features = Features(
+            keeper=InputKeeper(info, history, options.keep_inputs),
+            derivatives=Derivatives(info.graph, planner, record, self._compile_related, streak_needed),
+            links=OutputLinks(info, levels, nested, serving.gradients),
+            stager=Stager(info, record, options.stages),
+            accumulation=Accumulation(info, record, options.fuse_accumulation),
+            pooled_grads=PooledGrads(info.edges) if info.cudagraphs else None,
+        )
+        self._forward_of = functools.cache(self._bind)
+
+    def __call__(self, *inputs: Any) -> Any:
+        state, derivatives = self.state, self._features.derivatives
+        if derivatives.streak.length and (form := derivatives.residual_form_for(inputs)):
+            return form(inputs)
+        is_review_due = state.history.on_forward(bool(engine.saved_tensor_hooks() and engine.is_recomputing()))
+        if state.retention.lingering:
+            state.retention.let_go_of_the_overdue()
+        dispatcher = state.planner.for_forward(inputs, is_review_due) if self._can_repartition else state.planner.first
+        return self._forward_of(dispatcher)(*inputs)
+
+    def _bind(self, dispatcher: Dispatcher) -> Callable[..., Any]:
+        apply = functools.partial(node.apply, self.state, self._features, dispatcher)
+        return self._features.links.around(dispatcher.plan.forward.bind(apply))
+
+    def _compile_related(self, role: Role, module: GraphModule, examples: Sequence[Any], settings: Settings) -> Any:
+        """A derivative is a region too, so this is the one call from a lower layer back into this one."""
+        known = self.state.info.graph.input_names
+        names = [*known, *(f"value {index}" for index in range(len(examples) - len(known)))]
+        record = self.state.record.derived(role.value)
+        return compile_region(module, examples, names, settings, self.state.options, record, role)

@@ -1,0 +1,1 @@
+"""`explain()`: its data, its estimate and its text. Only this folder reads the regions' records."""

@@ -1,0 +1,130 @@
+"""The report as text: the verdict, what was not compiled, and each region."""
+
+import re
+from typing import Any
+
+from lazybwd.report.wording import count, flops, listed, size
+
+Data = dict[str, Any]
+
+_CAUSES_SHOWN = 6
+_LIBRARIES = re.compile(r"[^\s(]*[/\\](?:site|dist)-packages[/\\]")
+_VARIANT_ROWS = {
+    "Tangents": "tangents",
+    "Unused": "unused_outputs",
+    "No gradient": "no_gradient",
+    "Given zeros": "zero_gradient",
+    "Added in place": "added_in_place",
+    "Watched": "watched_outputs",
+}
+_NOTES = ("graph_break", "left_to_stock", "plans", "gains", "not_deferred", "not_chunked", "fallbacks")
+_CAUSES = {
+    "skipped": "Runs in eager: {functions}\n    Because of {source}: {reason}",
+    "graph break": "Graph break at {source}, in {functions}\n    Because: {reason}",
+    "recompile": "Recompiled {times}: {functions} at {source}\n    Failed guard: {reason}",
+    "recompile limit": (
+        "Reached the recompile limit, so new cases run in eager: {functions} at {source}\n    Failed guard: {reason}"
+    ),
+    "nothing": "{reason}",
+    "unknown": "This list may be incomplete, because {reason}",
+}
+
+
+def report_text(regions: list[Data], step: Data | None, not_compiled: list[Data], helped: bool) -> str:
+    plain = [f"{each['name']} at {each['source']}" for each in regions if not any(map(each.get, _NOTES))]
+    parts = [
+        _verdict(regions, step, not_compiled, helped),
+        _not_compiled(not_compiled),
+        *(_lines(region) for region in regions if any(map(region.get, _NOTES))),
+        [f"With no backward, and as in stock: {listed(list(dict.fromkeys(plain)))}"] if plain else [],
+    ]
+    return _LIBRARIES.sub("", "\n\n".join("\n".join(lines) for lines in parts if lines))
+
+
+def _verdict(regions: list[Data], step: Data | None, not_compiled: list[Data], helped: bool) -> list[str]:
+    if not regions:
+        return ["lazybwd compiled nothing."]
+    refused = sum(region["beyond_stock"] for region in regions)
+    gains = [f"it ran {count(refused, 'backward')} that stock refuses or gets wrong"] if refused else []
+    if step and step["measurable"]:
+        gains.append(f"a step takes {_less(step['work_share'], 'work')} and {_less(step['memory_share'], 'memory')}")
+    if helped:
+        verdict = f"lazybwd helped: {', and '.join(gains)}."
+    elif any(region["hits"] + region["misses"] + region["replays"] for region in regions):
+        verdict = "lazybwd made no measurable gain, so expect stock's speed and memory."
+    else:
+        verdict = (
+            f"lazybwd made no measurable gain: it compiled {count(len(regions), 'region')}, and has run no backward."
+        )
+    if any(each["kind"] in ("skipped", "recompile limit") for each in not_compiled):
+        verdict += " Some of the code was NOT compiled, and is not counted here."
+    lines = [verdict]
+    if step:
+        passes = f" of {step['passes']} forward and backward passes" if step["passes"] > 1 else ""
+        lines.append(f"  Estimated from the compiled graphs, one steady step{passes} spares {_spared(step)}.")
+    fallbacks = sum(sum(region["fallbacks"].values()) for region in regions)
+    seconds = sum(region["compile_seconds"] for region in regions)
+    return [*lines, f"  It compiled for {seconds:.1f} s, and took {count(fallbacks, 'fallback')}."]
+
+
+def _less(share: float, noun: str) -> str:
+    if abs(share) < 0.005:
+        return f"the same {noun}"
+    return f"about {abs(share):.0%} {'less' if share > 0 else 'more'} {noun}"
+
+
+def _spared(step: Data) -> str:
+    return (
+        f"{flops(step['flops_spared'])} of {flops(step['flops'])}, "
+        f"{size(step['bytes_moved_spared'])} of {size(step['bytes_moved'])} moved, "
+        f"and {size(step['memory_bytes_spared'])} of {size(step['memory_bytes'])} held"
+    )
+
+
+def _not_compiled(causes: list[Data]) -> list[str]:
+    lines = ["Not compiled, or compiled again:"] if causes else []
+    for cause in causes[:_CAUSES_SHOWN]:
+        words = {**cause, "functions": listed(cause["functions"]), "times": count(cause["count"], "time")}
+        lines += [f"  {_CAUSES[cause['kind']].format(**words)}.", f"    Next: {cause['advice']}"]
+    if len(causes) > _CAUSES_SHOWN:
+        lines.append(f"  And {len(causes) - _CAUSES_SHOWN} more, in the report's `not_compiled`.")
+    return lines
+
+
+def _lines(region: Data) -> list[str]:
+    lines = [f"{region['name']} at {region['source']}"]
+    if region["graph_break"]:
+        lines.append(f"  It ends in a graph break: {region['graph_break']}")
+    if region["left_to_stock"]:
+        lines.append(f"  Left to stock, because {region['left_to_stock']}.")
+    elif not region["plans"]:
+        how = f"it {'; '.join(region['gains'])}" if region["gains"] else "runs as in stock"
+        lines.append(f"  It needs no backward, and {how}.")
+    else:
+        lines.append(f"  In all it {'; '.join(region['gains'])}." if region["gains"] else "  No gain here.")
+        counts = [count(region["hits"], "hit"), count(region["misses"], "miss", "misses")]
+        counts += [count(region["copies"], "copy", "copies"), count(region["replays"], "replay")]
+        lines.append(f"  {', '.join(counts)}.")
+    if region["step"] and region["gains"]:
+        calls = count(region["step"]["forwards"], "forward")
+        lines.append(f"  In a steady step it has {calls}, and spares {_spared(region['step'])}.")
+    elif not region["step"]:
+        lines.append("  It is no part of the steady step.")
+    for number, plan in enumerate(region["plans"], 1):
+        lines.append(
+            f"  Plan {number}, for {plan['serves']}: {count(plan['forwards'], 'forward')}, "
+            f"saves {size(plan['saved_bytes'])}, compiled in {plan['compile_seconds']:.1f} s."
+        )
+        for variant in plan["variants"]:
+            stages = f", in {variant['stages']} stages" if variant["stages"] > 1 else ""
+            calls = count(variant["calls"], "call")
+            lines.append(f"    Variant: {calls}{stages}, compiled in {variant['compile_seconds']:.1f} s.")
+            lines += [f"      {label}: {listed(variant[key])}" for label, key in _VARIANT_ROWS.items() if variant[key]]
+    lines += [f"  Not added in place, because {why}: {listed(names)}" for why, names in region["not_added"].items()]
+    lines += [f"  Not run in stages, because {reason}." for reason in region["not_staged"]]
+    if region["deferred_forwards"]:
+        forwards, late = count(region["deferred_forwards"], "forward"), region["deferred_computed"]
+        lines.append(f"  Lazy in {forwards}, and read in {late}: {listed(region['deferred_outputs'])}")
+    lines += [f"  Not lazy, because {why}: {listed(names)}" for why, names in region["not_deferred"].items()]
+    lines += [f"  Not by chunks, because {why}: {listed(names)}" for why, names in region["not_chunked"].items()]
+    return lines + [f"  Fallback, {count(n, 'time')}: {reason}" for reason, n in region["fallbacks"].items()]

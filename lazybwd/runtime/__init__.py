@@ -1,1 +1,0 @@
-"""What runs at every step: a region's forward, its autograd node, and the ways to run its backward."""
