@@ -39,7 +39,9 @@ class Backend:
             from lazybwd._torch.dynamo.settings import Settings
             from lazybwd.frontend.compile_graph import compile_graph
 
-            return compile_graph(module, examples, Settings(self._inductor, mode, theirs), ours, name, self_check)
+            return compile_graph(
+                module, examples, Settings(self._inductor, mode, theirs), ours, name, self_check.diagnose
+            )
         run = stock.compile_by_name(module, examples, self._inductor, mode, theirs)
         records.register(record := records.RegionRecord(name or "a region", "an unknown line"))
         record.leave_to_stock(str(self_check.failure), warn=False)

@@ -71,13 +71,13 @@ class Dispatcher:
     """Runs one plan's backwards, in two steps: `prepare` may compile or raise, and `run` uses the tensors up."""
 
     def __init__(
-        self, plan: Plan, region: RegionRecord, record: PlanRecord, max_variants: int, may_compile: bool = True
+        self, plan: Plan, region_record: RegionRecord, record: PlanRecord, max_variants: int, may_compile: bool = True
     ) -> None:
-        self.plan, self._region, self.record, self._max_variants = plan, region, record, max_variants
+        self.plan, self._region_record, self.record, self._max_variants = plan, region_record, record, max_variants
         self.first_symbols: Sequence[int] = ()
         self.saved_bytes, self.is_measured = 0, False
         """What the plan's first forward held for its backward."""
-        self._cache = VariantCache(plan, region, record, max_variants, may_compile)
+        self._cache = VariantCache(plan, region_record, record, max_variants, may_compile)
         self._hooked: dict[HookedOutputs, Dispatcher] = {}
         self._recent: dict[_Key, PreparedCall] = {}
         self._copy_decisions: dict[Hashable, tuple[set[ArgIndex], Signature]] = {}
@@ -98,12 +98,12 @@ class Dispatcher:
         plan = self.plan.with_hooked(hooked)
         if hooked.asked and plan.backward.has_effects:
             raise RuntimeError(
-                f"lazybwd cannot give an output of {self._region.title} its whole gradient, "
+                f"lazybwd cannot give an output of {self._region_record.title} its whole gradient, "
                 "which a hook, retain_grad or autograd.grad asks for. The backward from the outputs that it feeds has "
                 "collectives or side effects, which must not run twice. Call torch._dynamo.graph_break() after it."
             )
         has_room = len(self._hooked) < self._max_variants + len(plan.traced.slots)
-        found = Dispatcher(plan, self._region, self.record, self._max_variants, has_room)
+        found = Dispatcher(plan, self._region_record, self.record, self._max_variants, has_room)
         return self._hooked.setdefault(hooked, found) if has_room else found
 
     def prepare(
@@ -123,8 +123,10 @@ class Dispatcher:
         if thread_state.is_deterministic():
             self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
-        layouts = [(part.stride(), part.storage_offset()) for part in parts if isinstance(part, torch.Tensor)]
-        facts = (kept == ALL, may_borrow, staging, addable, metadata.symbols, metadata.strides, *layouts)
+        facts: tuple[Hashable, ...] = (kept == ALL, may_borrow, staging, addable, metadata.symbols, metadata.strides)
+        for part in parts:
+            if isinstance(part, torch.Tensor):
+                facts += part.stride(), part.storage_offset()
         key = (scope.defined_tangents, scope.needed_grads, kept, facts)
         call = self._recent.get(key)
         if call is None and may_borrow:
@@ -139,7 +141,7 @@ class Dispatcher:
             if call.is_final and not cudagraphs.is_capturing():
                 _remember(self._recent, key, replace(call, is_hit=not call.fallback))
         if call.fallback:
-            self._region.fall_back(call.fallback)
+            self._region_record.fall_back(call.fallback)
         return call
 
     def run(
@@ -163,7 +165,7 @@ class Dispatcher:
         for arg, stride, copy in call.restrides:
             values[arg] = (copied if copy else restrided)(now(values[arg]), stride)
         CLOCK.on_backward()
-        self._region.count_call(self.record, call.variant.record, metadata.symbols, call.is_hit, call.traffic)
+        self._region_record.count_call(self.record, call.variant.record, metadata.symbols, call.is_hit, call.traffic)
         return [*call.symbols, *call.pick_reads(values), *grads]
 
     def _borrow(self, defined: TangentMask, needed: InputMask, kept: SavedMask, facts: Hashable) -> PreparedCall | None:
@@ -273,7 +275,7 @@ class Dispatcher:
             try:
                 return forced, dense if autotune.copying_wins(plan, reading(free), call) else reading(free)
             except Exception as error:
-                self._region.fall_back(f"copying was chosen by rule, because timing it failed: {error}")
+                self._region_record.fall_back(f"copying was chosen by rule, because timing it failed: {error}")
         return forced, reading([each for each in free if not input_layouts.is_better_copied(plan.args, each, call)])
 
 

@@ -14,7 +14,6 @@ from lazybwd.core.signature import bits
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import spec
 from lazybwd.graph.specs import TensorSpec
-from lazybwd.logits.chunked import partial_matmul as partial_matmul
 from lazybwd.passes.draft import Draft
 
 aten = torch.ops.aten

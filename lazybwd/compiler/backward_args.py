@@ -130,10 +130,10 @@ class SavedAliases:
 
     def version_sentinels(self, saved: Sequence[Any], inputs: Any, outputs: Any) -> list[tuple[SavedIndex, Any]]:
         """The user's tensors to save too, each with the saved tensor that aliases it. A saved one needs none."""
-        return [
-            (alias, tensor)
-            for values, pairs in ((inputs, self.inputs), (outputs, self._outputs))
-            for alias, index in pairs
-            if (tensor := values[index]) is not saved[alias] and isinstance(tensor, torch.Tensor)
-            if not tensor.is_inference()
-        ]
+        found = []
+        for values, pairs in (inputs, self.inputs), (outputs, self._outputs):
+            for alias, index in pairs:
+                tensor = values[index]
+                if tensor is not saved[alias] and isinstance(tensor, torch.Tensor) and not tensor.is_inference():
+                    found.append((alias, tensor))
+        return found

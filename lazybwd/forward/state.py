@@ -22,7 +22,7 @@ from lazybwd.forward.sources import CHANGED, Sources
 class ForwardState(Generic[InputsT]):
     """It lives on `ctx`. Autograd holds the plan's checked tensors, their version sentinels, and then the inputs."""
 
-    started = _has_a_derivative = False
+    _has_a_derivative = False
     finished_backwards: tuple[Scope, ...] = ()
     """Those that ran without `retain_graph`."""
     first_came_in = 0
@@ -73,11 +73,6 @@ class ForwardState(Generic[InputsT]):
     def on_derivative_linked(self) -> None:
         """That derivative's backward will visit this node, perhaps with no tangent, and must leave the others' work."""
         self._has_a_derivative = True
-
-    def on_first_backward(self) -> None:
-        self.started = True
-        if self._in_first_step:
-            self.region.history.on_first_backward()
 
     def repeats(self, scope: Scope) -> bool:
         tangents, grads = scope.defined_tangents, scope.needed_grads

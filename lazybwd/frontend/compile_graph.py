@@ -17,7 +17,6 @@ from lazybwd.core.clock import CLOCK
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import Options
 from lazybwd.core.restride import restrided
-from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.logits.heads import Compile, Heads, casts_in_eager
 from lazybwd.planning.compile_budget import Role
 from lazybwd.region.region import compile_region
@@ -26,8 +25,14 @@ from lazybwd.report.metering import meter
 
 
 def compile_graph(
-    module: GraphModule, examples: list[Any], settings: Settings, options: Options, name: str | None, check: SelfCheck
+    module: GraphModule,
+    examples: list[Any],
+    settings: Settings,
+    options: Options,
+    name: str | None,
+    diagnose: Callable[[], str | None],
 ) -> Callable[..., Any]:
+    """After a failure, `diagnose` tells whether PyTorch's private APIs are the cause. It has then warned of that."""
     if guards.is_under_forward_ad():
         records.register(record := naming.describe_region(module, name))
         record.fall_back("it runs uncompiled under forward-mode AD, whose tangents a compiled graph would drop")
@@ -76,7 +81,7 @@ def compile_graph(
             return stock(spare, str(run.error))
         failure = f"its first plan failed: {run}"
         # If the fault is the program's, stock raises it here.
-        return stock(spare, failure) if check.passes(thorough=True) else stock(spare, check.failure, warn=False)
+        return stock(spare, cause, warn=False) if (cause := diagnose()) else stock(spare, failure)
 
     on_forward = meter(module, examples, record)
     relaxed = guards.relax_size_one_strides(module, examples)

@@ -33,6 +33,9 @@ class SelfCheck:
             self._done.add(thorough)
         return self.failure is None
 
+    def diagnose(self) -> str | None:
+        return None if self.passes(thorough=True) else self.failure
+
 
 def _run(thorough: bool) -> None:
     import lazybwd.frontend.compile_graph  # noqa: F401  It imports them all.

@@ -1,4 +1,8 @@
-"""Picks the form that serves `create_graph=True`: the recomputed one, and the residual one once that is steady."""
+"""Picks the form that serves `create_graph=True`: the recomputed one, and the residual one once that is steady.
+
+The residual form takes more compiles, and repays them: on the runner's three higher-order workloads, on a CPU, a step
+is 1.3 to 2.3 times as fast. A region goes back to the other once a forward's first backward is an ordinary one.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

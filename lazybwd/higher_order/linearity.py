@@ -39,7 +39,9 @@ def is_linear(function: TracedFunction) -> bool:
         name, kind, value = operator_of(node), kind_of(node), example(node)
         if node.op == "output":
             return all(map(vanishes, node.args[0]))
-        only_reads_metadata = name.endswith("_like") or name.startswith("new_") or name in ("size", "stride", "numel")
+        only_reads_metadata = (
+            name.rpartition("_")[2] == "like" or name.startswith("new_") or name in ("size", "stride", "numel")
+        )
         if only_reads_metadata or not any(map(carries, node.all_input_nodes)):
             continue
         is_unknown = kind is Kind.OTHER and name not in _LINEAR and not name.endswith("backward")

@@ -129,8 +129,11 @@ def hooked_among(node: Any, numbers: Sequence[int]) -> list[int]:
             return []
     observers = OutputObservers.of(node)
     requested, passed = observers.requested_and_passed()
-    feeders = (each for each in observers.all if each.slot in numbers)
-    return [each.slot for each in feeders if requested >> each.slot & 1 or each.is_hooked(passed)]
+    return [
+        output.slot
+        for output in observers.all
+        if output.slot in numbers and (requested >> output.slot & 1 or output.is_hooked(passed))
+    ]
 
 
 def undo_retain_grad(node: Any, ctx: Any, slots: Iterable[int], tangents: Sequence[Any]) -> None:

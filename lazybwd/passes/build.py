@@ -10,7 +10,6 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from lazybwd._torch.fx.nodes import FORCE_STRIDES
 from lazybwd._torch.fx.symbols import Expr, evaluate
-from lazybwd.graph import operators as operators
 from lazybwd.graph.specs import ScalarSpec, TensorSpec
 
 aten = torch.ops.aten

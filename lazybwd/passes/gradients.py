@@ -9,7 +9,6 @@ from torch.fx import Node
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import spec
 from lazybwd.graph.specs import TensorSpec
-from lazybwd.logits.chunked import partial_matmul as partial_matmul
 from lazybwd.passes import build
 from lazybwd.passes.draft import Draft
 

@@ -45,7 +45,8 @@ class CompiledFunction(torch.autograd.Function):
     def forward(ctx: Any, setup: tuple[Features, Start[KeptInputs]], *_: Any) -> Any:
         ctx.set_materialize_grads(False)
         features, start = setup
-        ctx.features, ctx.links, ctx.has_hooked_outputs = features, features.links, False
+        ctx.features, ctx.links = features, features.links
+        ctx.had_a_tangent = ctx.has_hooked_outputs = False
         plan, before = start.dispatcher.plan, None
         if features.pooled_grads:
             pooled_grads.before_graphed_forward(plan.traced.cudagraph_device)

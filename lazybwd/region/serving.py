@@ -51,8 +51,10 @@ def _serve(ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: 
     derivatives: Derivatives = ctx.features.derivatives
     is_separate, hooked = bool(forward.finished_backwards), scope.hooked
     create_graph = bool(scope.defined_tangents) and torch.is_grad_enabled()
-    if scope.defined_tangents and not forward.started:
-        forward.on_first_backward()
+    if scope.defined_tangents and not ctx.had_a_tangent:
+        ctx.had_a_tangent = True
+        if region.history.before_first_backward:
+            region.history.on_first_backward()
         if create_graph or derivatives.streak.length:
             derivatives.streak.observe(create_graph)
     if is_separate and forward.repeats(scope) and (info.first.saved_read_for(scope) or not info.first.has_backward):

@@ -22,7 +22,7 @@ from lazybwd.core.records import RegionRecord
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
-_TORCH = str(Path(torch.__file__).parent) + os.sep
+_TORCH = str(Path(inspect.getfile(torch)).parent) + os.sep
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 

@@ -147,6 +147,7 @@ def test_deterministic_mode(both, deterministic):
     check(lambda compile: every_use(compile(lambda x: (x[index].sin(), x.cos())), [leaf(5, 3)]), both)
 
 
+@pytest.mark.limit("Deterministic mode turned on late")
 def test_deterministic_mode_turned_on_after_the_forward_is_refused_as_in_stock(debug, deterministic):
     y = debug(lambda x: x.sin())(leaf(3))
     deterministic()
@@ -200,6 +201,7 @@ class Noted(torch.autograd.Function):
         return tangent
 
 
+@pytest.mark.limit("An effect behind an unused output")
 def test_an_effect_in_a_backward_runs_even_for_an_unused_output(both):
     fn, x, w = both(lambda x, w: (x.sin(), Noted.apply(w))), leaf(3), leaf(3)
     calls.clear()
@@ -209,6 +211,7 @@ def test_an_effect_in_a_backward_runs_even_for_an_unused_output(both):
     assert calls == [0, 3]
 
 
+@pytest.mark.limit("Separate backwards without `retain_graph`")
 def test_a_forward_with_an_effect_is_not_replayed_for_a_separate_backward(debug):
     first, second = debug(lambda x: (note(x.detach()), (trunk := x.exp()).sin(), trunk.cos())[1:])(leaf(3))
     first.sum().backward()

@@ -252,6 +252,7 @@ def test_a_custom_operator_gets_an_aligned_copy_of_a_misaligned_tangent(debug):
     ],
     ids=["negative", "sparse", "conjugate", "misaligned_complex"],
 )
+@pytest.mark.limit("Sparse and DTensor tangents")
 def test_lazy_and_sparse_tangents_are_converted(both, dtype, make):
     fn, x, tangent = both(lambda x: x * x + x), leaf(5, 4, dtype=dtype), make()
     fn(x).backward(torch.randn_like(x))

@@ -60,6 +60,7 @@ def test_reduce_overhead_is_accepted_without_a_gpu(inductor):
     assert lazybwd.stats()["variants"] == 1
 
 
+@pytest.mark.limit("Random numbers")
 def test_fallback_random_draws_eagers_masks(inductor):
     def program(compile):
         x = leaf(64)

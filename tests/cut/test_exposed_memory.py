@@ -149,6 +149,7 @@ def gated(a, b):
 
 
 @pytest.mark.parametrize(("rows", "is_expected"), [(8, False), (2048, False), (2048, True)])
+@pytest.mark.limit("A write to a saved tensor")
 def test_a_gradient_for_which_eager_does_not_read_a_changed_input_is_right_or_refused(debug, rows, is_expected):
     a, b, fn = leaf(rows, 8), leaf(rows, 8), debug(gated)
     fn(a, b).sum().backward()
@@ -180,6 +181,7 @@ def test_changing_a_large_weight_that_a_revived_head_reads_is_an_error_as_in_eag
 
 
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.limit("A write to a saved tensor")
 def test_a_silent_change_to_a_large_weight_that_a_revived_head_reads_is_refused_and_ends_the_bets(debug, hooked):
     """Eager reads that weight too, so its gradients upstream are no longer the forward's either."""
     model, x = Heads(width=128), leaf(256, 128)
@@ -213,6 +215,7 @@ def test_a_lost_bet_works_under_hooks_that_compress(debug):
     assert forwards_by_plan()[1] > 0
 
 
+@pytest.mark.limit("A changed input")
 def test_a_penalty_is_refused_if_a_batch_that_the_backward_recomputes_from_was_refilled(debug):
     fn, x, w = debug(lambda x, w: (x * w).sin().sum()), torch.randn(512, 64), leaf(64)
     loss = fn(x, w)
@@ -233,6 +236,7 @@ def test_a_bias_may_change_although_a_checkpoint_ends_with_it(debug):
     check(program, debug, 1e-4)
 
 
+@pytest.mark.limit("A write to a checkpointed weight")
 def test_changing_a_weight_that_a_checkpoint_recomputes_from_is_an_error(debug):
     w = leaf(8, 8)
     y = debug(lambda x: checkpoint(lambda x: (x @ w).sin(), x, use_reentrant=False).sum())(torch.randn(4, 8))

@@ -88,6 +88,7 @@ def test_a_borrowed_variant_is_given_up_inside_a_capture_if_what_it_reads_has_ch
             torch.autograd.grad(second, y, torch.ones(4))
 
 
+@pytest.mark.limit("A new backward inside your own capture")
 def test_other_outputs_run_uncompiled_inside_a_capture_and_are_compiled_after_it(debug):
     forward, x = debug(lambda x: (x.sin(), x.exp())), leaf(4)
     forward(x)[0].sum().backward()
@@ -113,6 +114,7 @@ def test_a_head_that_comes_back_inside_a_capture_is_served_without_a_compile(deb
         assert_same(*(torch.autograd.grad(each(x)[1].mean(), weight) for each in (forward, model)))
 
 
+@pytest.mark.limit("A new backward inside your own capture")
 def test_a_derivative_that_first_comes_inside_a_capture_runs_uncompiled(debug):
     forward, x = debug(lambda x: x.sin()), leaf(4)
     forward(x).sum().backward()

@@ -5,8 +5,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import distributed_programs
+import pytest
 
 
+@pytest.mark.limit("Sparse and DTensor tangents")
+@pytest.mark.limit("A hooked output that cannot be separated")
 def test_two_ranks_match_eager(tmp_path):
     """One pair of processes runs every program, since starting them takes longer than most programs do."""
 

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from frontend_support import DEBUG, Net, assert_lazybwd_ran, assert_same_weights, clean_slate, train  # noqa: F401
+from support.ways_in import DEBUG, Net, assert_lazybwd_ran, assert_same_weights, clean_slate, train  # noqa: F401
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 

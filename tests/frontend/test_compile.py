@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from frontend_support import (  # noqa: F401
+from support.ways_in import (  # noqa: F401
     DEBUG,
     Net,
     assert_lazybwd_ran,

@@ -15,6 +15,7 @@ def switched_on(compile):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.limit("Compiled autograd")
 def test_an_unused_output_gives_none_and_no_nan(debug, hooked):
     scale = torch.tensor(2.0)
 

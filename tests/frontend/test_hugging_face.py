@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from frontend_support import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
 from support import check, counts, eager
+from support.ways_in import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
 
 import lazybwd
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from frontend_support import DEBUG, python
+from support.ways_in import DEBUG, python
 
 from lazybwd.frontend import launcher
 

@@ -8,8 +8,8 @@ import weakref
 
 import pytest
 import torch
-from frontend_support import DEBUG, clean_slate  # noqa: F401
 from support import assert_same, check, eager, leaf
+from support.ways_in import DEBUG, clean_slate  # noqa: F401
 from torch import nn
 from torch._dynamo.callback import CallbackTrigger, callback_handler
 from torch.nn.modules import module as every_module
@@ -139,6 +139,7 @@ def test_hooks_that_are_put_back_in_another_order_run_in_that_order(prepends):
     check(program, plainly)
 
 
+@pytest.mark.limit("Hooks on a nested compiled module")
 def test_a_hook_on_a_compiled_module_runs_inside_another():
     def program(compile):
         inner, x = compile(Net()), leaf(2, 4)

@@ -82,6 +82,7 @@ def test_a_transform_inside_a_region_keeps_a_functions_rules(debug, name):
     check(program, debug)
 
 
+@pytest.mark.limit("A stateful Function inside a transform")
 def test_a_function_that_reads_other_state_stays_out_of_the_graph(debug, monkeypatch):
     x, transformed = torch.randn(3), slope(lambda x: WithState.apply(x).sin())
     with pytest.raises(RuntimeError, match=r"lazybwd leaves WithState out.*reads 'WithState'"):
@@ -104,6 +105,7 @@ def test_a_function_has_its_backward_after_a_write_through_a_view(debug):
 
 @pytest.mark.filterwarnings("ignore:.*uncompiled under forward-mode AD:lazybwd.FallbackWarning")
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.limit("Transforms around compiled code")
 def test_a_transform_around_a_function_that_has_been_compiled_gives_eagers_value(debug, name):
     transform, function = TRANSFORMS[name]
     x, plain = torch.randn(3), lambda x: function.apply(x).sin()
@@ -112,6 +114,7 @@ def test_a_transform_around_a_function_that_has_been_compiled_gives_eagers_value
     assert_same(transform(compiled)(x), transform(plain)(x))
 
 
+@pytest.mark.limit("Transforms around compiled code")
 def test_a_graph_that_was_compiled_under_forward_mode_passes_tangents_on(inductor):
     x, compiled = torch.randn(3), inductor(lambda x: x.sin())
     with forward_ad.dual_level(), pytest.warns(lazybwd.FallbackWarning, match="forward-mode AD"):

@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from frontend_support import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
+from support.ways_in import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
 
 import lazybwd
 

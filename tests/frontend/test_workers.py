@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import unedited_training_script as script
-from frontend_support import DEBUG, python
+from support.ways_in import DEBUG, python
 
 LAZYBWD = ["-m", "lazybwd", "--backend", DEBUG, "--explain"]
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port={port}"]

@@ -5,7 +5,6 @@ from unittest import mock
 
 import lazybwd
 from lazybwd.logits.lazy import layer, recipe
-from lazybwd.logits.lazy import shortcut as shortcut
 
 
 class Coverage:

@@ -81,15 +81,15 @@ def heads_of_any_size(program):
     free = ["LEAST_CLASSES", "CLASSES_PER_FEATURE", "LEAST_LOGITS", "ROWS_PER_FEATURE"]
     patches = {}
     if program.seed % 2:  # Few programs would reach this with their own sizes.
-        patches["frontend.heads._holds_the_logits_gradient"] = lambda *_: True
+        patches["logits.heads._holds_the_logits_gradient"] = lambda *_: True
     if program.seed % 5:  # In the others, the sizes decide whether the copy of a weight fits.
-        patches["logits.room.Room.beside"] = lambda *_: math.inf
+        patches["logits.analysis.room.Room.beside"] = lambda *_: math.inf
     if program.reads_late:  # Plain logits become lazy again within a phase.
-        patches["logits.habit._FIRST_PAUSE"] = 2
+        patches["logits.lazy.layer._FIRST_PAUSE"] = 2
     if program.architecture.ending:
         free += ["CLASSES_PER_FEATURE_WITHOUT_A_LOSS", "CLASSES_PER_FEATURE_AT_A_BREAK"]
-        patches["loss_head.chunks._CPU_ROWS"] = (88, 88)
+        patches["logits.chunked.chunks._CPU_ROWS"] = (88, 88)
     with contextlib.ExitStack() as stack:
-        for name, value in (patches | {f"planning.worth.{name}": 0 for name in free}).items():
+        for name, value in (patches | {f"logits.analysis.layers.{name}": 0 for name in free}).items():
             stack.enter_context(mock.patch(f"lazybwd.{name}", value))
         yield

@@ -137,6 +137,7 @@ def test_ordinary_steps_between_penalties_hold_only_the_input_in_addition(debug)
 TOO_LARGE_TO_KEEP = 128 * 1024
 
 
+@pytest.mark.limit("A freed input")
 def test_a_late_create_graph_whose_data_is_gone_is_right_until_it_is_differentiated(debug):
     fn, w, data = debug(lambda data, w: (data + w).exp()), leaf(TOO_LARGE_TO_KEEP), torch.randn(TOO_LARGE_TO_KEEP)
     fn(data, w).sum().backward()
@@ -148,6 +149,7 @@ def test_a_late_create_graph_whose_data_is_gone_is_right_until_it_is_differentia
     assert_same(slope(slope(fn(data + 0, w), w), w), (data + w).exp())
 
 
+@pytest.mark.limit("`create_graph` without a replay")
 def test_a_late_create_graph_whose_differentiable_input_is_gone_is_right_until_it_is_differentiated(debug):
     fn, x = debug(lambda x: x.exp()), leaf(TOO_LARGE_TO_KEEP)
     fn(x + 0).sum().backward()
@@ -158,6 +160,7 @@ def test_a_late_create_graph_whose_differentiable_input_is_gone_is_right_until_i
         torch.autograd.grad(first.sum() + x.sum(), x)
 
 
+@pytest.mark.limit("Mutated metadata or aliases")
 def test_a_region_that_changes_inputs_which_share_memory_cannot_be_replayed(debug):
     w, base = leaf(4), torch.randn(6)
     y = debug(lambda a, b, w: (a.mul_(2) * b * w).sin())(base[:4], base[2:], w)

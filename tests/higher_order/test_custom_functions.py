@@ -193,6 +193,7 @@ def uncompiled(name=""):
 
 
 @pytest.mark.parametrize("case", USE_AUTOGRAD)
+@pytest.mark.limit("A custom backward that uses autograd")
 def test_a_backward_that_uses_autograd_itself_runs_uncompiled(debug, case):
     with uncompiled():
         check(lambda compile: derivatives(compile(lambda x: USE_AUTOGRAD[case](x * 2) + x.sin()), point(3, 2)), debug)
@@ -299,6 +300,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED, ids=["object_on_ctx", "inside_cond"])
+@pytest.mark.limit("A custom Function with no second derivative")
 def test_a_second_derivative_that_would_lose_a_term_is_refused_by_name(debug, cause):
     x, module = leaf(3), torch.nn.Linear(3, 3)
     y = debug(REFUSED[cause])(x, module)
@@ -346,6 +348,7 @@ def with_backward(formula):
     [lambda t, x: t.clamp(-0.1, 0.1), lambda t, x: t / t.norm(), lambda t, x: t + x, lambda t, x: torch.ones_like(x)],
     ids=["clips", "normalises", "decays", "ignores"],
 )
+@pytest.mark.limit("A custom backward that clips its tangent")
 def test_a_backward_that_is_not_linear_is_never_called_in_parts(debug, formula):
     def program(compile):
         x, function = leaf(3), with_backward(formula)

@@ -137,6 +137,7 @@ PLAIN = {
 
 
 @pytest.mark.parametrize("reason", PLAIN)
+@pytest.mark.limit("Returned logits that cannot be lazy")
 def test_the_report_says_why_these_are_plain(debug, reason):
     def program(compile):
         model = Encoder(PLAIN[reason])

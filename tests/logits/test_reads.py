@@ -48,6 +48,7 @@ def test_every_way_to_read_gives_the_value_of_its_forward(debug, grad_mode):
     assert counts("deferred_computed") == [len(READS)]
 
 
+@pytest.mark.limit("The type of lazy logits")
 def test_they_print_and_refuse_as_a_plain_tensor_does(debug):
     model, x = Encoder(), batch()
     logits, expected = debug(model)(x)[1], model(x)[1]
@@ -136,6 +137,7 @@ def step_fused(model):
     torch.optim.AdamW([model.head.weight], lr=1, fused=True).step()
 
 
+@pytest.mark.limit("A read after the weight has changed")
 def test_a_read_gives_its_own_forwards_value_after_any_change(debug):
     model, x = Encoder(lambda model, hidden, x: (hidden, model.head(hidden))), batch()
     forward, weight = always_lazy(debug, model), model.head.weight
@@ -199,6 +201,7 @@ def doubled_in_place(logits):
 @pytest.mark.parametrize(
     ("backend", "dynamic"), [("inductor", False), ("lazybwd", False), ("aot_eager", True), ("lazybwd_eager", True)]
 )
+@pytest.mark.limit("Lazy logits passed to compiled code")
 def test_a_compiled_function_can_differentiate_and_change_them_or_their_view(debug, backend, dynamic):
     def program(compile):
         model, x = Encoder(), batch()

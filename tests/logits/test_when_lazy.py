@@ -25,6 +25,7 @@ def laziness(forward, steps, reads):
     return found
 
 
+@pytest.mark.limit("An occasional read")
 def test_a_read_now_and_then_leaves_them_lazy_and_compiles_nothing(debug):
     assert all(laziness(debug(Encoder(loss_and_logits)), 20, lambda step: step % 3))
     assert counts("deferred_computed", "regions", "plans", "variants") == [13, 1, 1, 1]
@@ -175,6 +176,7 @@ def test_logits_that_are_smaller_than_their_weight_are_lazy_only_where_stock_hol
     assert [is_lazy(each) for each in [forward(x)[1] for _ in range(3)]] == [True, False, False]
 
 
+@pytest.mark.limit("Reading logits under CUDA graphs")
 def test_under_cuda_graphs_they_outlive_the_pool_of_their_step():
     def program(compile):
         model, found = Encoder(loss_and_logits), []

@@ -198,6 +198,7 @@ def test_an_operator_of_several_outputs_decides_between_zeros_and_none(debug, op
 
 
 @pytest.mark.parametrize(("option", "received"), [("none", None), ("zeros", torch.zeros(3))])
+@pytest.mark.limit("A hook far upstream of an unused input")
 def test_a_hook_further_upstream_gets_none_unless_zeros_are_asked_for(debug, option, received):
     upstream, seen = leaf(3) * 2, []
     upstream.register_hook(seen.append)

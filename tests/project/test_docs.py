@@ -28,15 +28,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_row_of_the_tables_of_limits_names_a_test():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    tables = re.findall(r"\| Test \|\n.*\n((?:\|.*\n)+)", (ROOT / "docs" / "limits.md").read_text())
-    rows = "".join(tables).splitlines()
-    assert rows
-    for row in rows:
-        names = re.findall(r"`(\w+)`", row.split("|")[-2])
-        assert names, row
-        assert all(f"def {name}(" in tests for name in names), row
+def test_each_limit_has_a_test_with_its_marker_and_each_marker_a_limit():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    limits = re.findall(r"^- \*\*(.+?)\.\*\*", (ROOT / "docs" / "limits.md").read_text(), re.MULTILINE)
+    assert limits
+    assert set(limits) == set(re.findall(r'^@pytest\.mark\.limit\("(.+)"\)$', tests, re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_table_is_wider_than_a_screen(page):
+    assert [row for row in page.read_text().splitlines() if row.startswith("|") and len(row) > 120] == []
 
 
 def test_the_readmes_first_example_shows_a_gain(capsys):

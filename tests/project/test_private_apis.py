@@ -28,7 +28,7 @@ def private_uses(tree):
 def test_only_one_package_names_a_private_part_of_pytorch():
     others = {module: private_uses(tree) for module, tree in TREES.items() if not is_within(module, "lazybwd._torch")}
     assert {module: found for module, found in others.items() if found} == {
-        "lazybwd.runtime.forward_state": {"ctx.to_save"}  # The docstring of `_torch` gives the reason.
+        "lazybwd.forward.state": {"ctx.to_save"}  # The docstring of `_torch` gives the reason.
     }
 
 

@@ -72,6 +72,7 @@ def test_a_bounded_size_gets_stocks_persistent_reductions(lowered, plan):
     assert result[plan] == result["stock"]
 
 
+@pytest.mark.limit("Checkpointed attention with dropout")
 def test_under_cuda_graphs_only_attention_that_recomputes_its_dropout_is_left_to_stock(lowered):
     assert lowered["checkpointed attention"]["left to stock"] is None
     assert "recomputes random numbers" in lowered["checkpointed attention with dropout"]["left to stock"]

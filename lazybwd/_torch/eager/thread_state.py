@@ -10,6 +10,7 @@ Private APIs:
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,6 +25,10 @@ from lazybwd.core.signature import Autocast
 autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+
+
+_SWITCH_LOCK = threading.Lock()
+
 
 _KEYS = torch._C.DispatchKey
 _INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
@@ -51,6 +56,21 @@ def autocast_set_to(state: Autocast, *, cached: bool | None = None) -> Iterator[
         for device, dtype in state:
             stack.enter_context(torch.autocast(device, dtype, cache_enabled=cached))
         yield
+
+
+@contextlib.contextmanager
+def summing_in_float32() -> Iterator[None]:
+    """PyTorch refuses a float32 result under `allow_fp16_accumulation`, and a float16 one might overflow.
+
+    The switch is the process's. Another thread's matmul that starts meanwhile is only more precise.
+    """
+    matmul = torch.backends.cuda.matmul
+    with _SWITCH_LOCK:
+        allowed, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, False
+        try:
+            yield
+        finally:
+            matmul.allow_fp16_accumulation = allowed
 
 
 def generator_state(device: torch.device) -> torch.Tensor | None:

@@ -5,17 +5,16 @@ few classes of an odd vocabulary go into a matmul of their own. Padding the weig
 """
 
 import contextlib
-import threading
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from lazybwd._torch.eager import thread_state
 
 _WITH_CUBLAS = ("cuda",)
 _ALIGNMENT = 16
 _BLOCK = 1024
 """Without cuBLAS, a product is widened by so many rows at a time, so that no temporary has the weight's size."""
-_SWITCH_LOCK = threading.Lock()
 
 
 def aligned(weight: Tensor) -> Tensor:
@@ -59,7 +58,7 @@ def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool, exact: b
     if total.dtype == left.dtype:
         total.addmm_(left, right) if adds else torch.mm(left, right, out=total)
     elif total.device.type in _WITH_CUBLAS:
-        with _summing_in_float32() if left.dtype is torch.float16 else contextlib.nullcontext():
+        with thread_state.summing_in_float32() if left.dtype is torch.float16 else contextlib.nullcontext():
             torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), out=total)
     else:
         if (
@@ -71,18 +70,3 @@ def _product(total: Tensor, left: Tensor, right: Tensor, *, adds: bool, exact: b
             part.add_(result) if adds else part.copy_(result)
             if exact and result.dtype != total.dtype:
                 part.add_(result.addmm_(rows, right, beta=-1))
-
-
-@contextlib.contextmanager
-def _summing_in_float32() -> Iterator[None]:
-    """PyTorch refuses a float32 result under `allow_fp16_accumulation`, and a float16 one might overflow.
-
-    The switch is the process's. Another thread's matmul that starts meanwhile is only more precise.
-    """
-    matmul = torch.backends.cuda.matmul
-    with _SWITCH_LOCK:
-        allowed, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, False
-        try:
-            yield
-        finally:
-            matmul.allow_fp16_accumulation = allowed

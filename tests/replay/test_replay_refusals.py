@@ -29,6 +29,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.limit("A changed input")
 def test_after_an_input_has_changed_the_first_derivative_is_right_and_the_second_names_it(both, change):
     x, w, bias, (write, cause) = leaf(4, 4), leaf(4, 4), torch.randn(4), CHANGES[change]
     y, expected = both(biased)(x, w, bias), torch.autograd.grad(biased(x, w, bias).sum(), x)
@@ -52,6 +53,7 @@ def test_after_an_input_has_changed_a_vmapped_backward_goes_row_by_row(debug, ch
         check(program, debug)
 
 
+@pytest.mark.limit("Autocast or vmap without a replay")
 def test_a_late_vmapped_backward_whose_large_input_is_gone_goes_row_by_row(debug):
     def program(compile):
         fn, w = compile(lambda x, w: (x + w).sum(0).exp()), leaf(4)
@@ -64,6 +66,7 @@ def test_a_late_vmapped_backward_whose_large_input_is_gone_goes_row_by_row(debug
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.limit("A separate backward without a replay")
 def test_a_separate_backward_through_a_shared_trunk_names_an_input_that_has_changed(debug, change):
     bias, (write, cause) = torch.randn(4), CHANGES[change]
     fn = debug(lambda x, w, bias: ((hidden := biased(x, w, bias)).sin(), hidden.cos()))
@@ -82,6 +85,7 @@ def own_generator(like: torch.Tensor) -> torch.Tensor:
 own_generator.register_fake(torch.empty_like)
 
 
+@pytest.mark.limit("Random numbers that cannot be rewound")
 def test_an_operator_with_a_generator_of_its_own_is_named(debug):
     x = leaf(64)
     y = debug(lambda x: x.exp() * own_generator(x.detach()))(x)
@@ -103,6 +107,7 @@ as_another_thread.register_fake(torch.empty_like)
 
 
 @pytest.mark.parametrize("schedule", [[7], [0, 7], [0, 0, 7]], ids=["the forward", "the check", "the replay"])
+@pytest.mark.limit("Random numbers that cannot be rewound")
 def test_another_thread_that_draws_during_any_run_of_the_forward_is_noticed(debug, schedule):
     x, rows, draws[:] = leaf(256), torch.randn(2, 256), schedule
     y = debug(lambda x: x.exp() * F.dropout(as_another_thread(torch.ones(256))))(x)
@@ -114,6 +119,7 @@ def compressing():
     return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().bfloat16(), lambda t: t.float())
 
 
+@pytest.mark.limit("Saved-tensor hooks that compress")
 def test_under_hooks_that_compress_a_replay_is_exact_or_refused(debug):
     x, w, bias, fn = leaf(4, 4), leaf(4, 4), torch.randn(4), debug(biased)
     with compressing():
@@ -164,6 +170,7 @@ def test_a_batch_that_is_shuffled_between_separate_backwards_is_noticed(debug, h
 
 
 @pytest.mark.parametrize("keep_inputs", ["auto", True])
+@pytest.mark.limit("Separate backwards without `retain_graph`")
 def test_a_late_separate_backward_is_checked_or_refused(debug, keep_inputs):
     fn = debug(lambda *inputs: ((h := biased(*inputs)).sin(), h.cos()), options={"keep_inputs": keep_inputs})
     inputs = leaf(4, 4), leaf(4, 4), torch.randn(4)
@@ -221,6 +228,7 @@ def test_a_late_backward_under_autocast_whose_input_is_gone_keeps_full_precision
         assert_same(torch.autograd.grad(y, w, tangent)[0], want)
 
 
+@pytest.mark.limit("Autocast or vmap without a replay")
 def test_a_backward_under_autocast_after_an_in_place_residual_keeps_full_precision(debug):
     def program(compile):
         layers = stem, up, router = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
@@ -246,6 +254,7 @@ def test_a_backward_that_can_neither_replay_nor_use_its_saved_tensors_says_why(d
         torch.autograd.grad(second.sum(), b, create_graph=True)
 
 
+@pytest.mark.limit("Mutated metadata or aliases")
 def test_a_region_that_changes_an_inputs_metadata_cannot_be_replayed(debug):
     def fn(x, w):
         torch.ops.aten.t_(x)  # Dynamo breaks the graph at the method.

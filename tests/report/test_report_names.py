@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 import torch
-from frontend_support import DEBUG
 from support import Heads, leaf, mlp, variants
+from support.ways_in import DEBUG
 from torch import nn
 
 import lazybwd

@@ -100,6 +100,7 @@ def test_a_retained_backward_does_not_overwrite_the_early_gradients(inductor):
 
 
 @pytest.mark.parametrize("label", [CLASSES, -1])
+@pytest.mark.limit("A label out of range")
 def test_a_label_out_of_range_is_an_error(both, label):
     model = LanguageModel(returned=False)
     ids, labels = model.batch()

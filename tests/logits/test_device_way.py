@@ -93,6 +93,7 @@ def test_labels_that_are_drawn_and_changed_in_the_region_are_counted_as_they_end
 
 
 @pytest.mark.parametrize("loss", ["mean", "masked", "by token"])
+@pytest.mark.limit("Overflow in ignored rows")
 def test_ignored_rows_spoil_the_gradients_without_a_wait_for_the_body(debug, log, loss):
     assert_spoiled_as_in_eager(debug, loss, [*IN_THE_HIDDEN_STATE, overflowing])
 

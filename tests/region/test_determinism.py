@@ -64,6 +64,7 @@ def a_derivative_of_residuals(fn, x):
         a_derivative_of_residuals,
     ],
 )
+@pytest.mark.limit("Deterministic mode turned on late")
 def test_every_compiled_way_to_run_a_backward_refuses_and_loses_nothing(debug, way):
     backward, replays = way(debug(Heads()), leaf(256, 32))
     before = lazybwd.stats()["replays"]

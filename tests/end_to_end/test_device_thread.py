@@ -12,12 +12,12 @@ TESTS = Path(__file__).parents[1]
 SLICES = [
     pytest.param(
         [
-            "runtime/test_tangent_types.py",
-            "runtime/test_cuda_graph_steps.py",
-            "runtime/test_replay.py",
-            "runtime/test_stages.py",
-            "runtime/test_feeding_outputs.py",
-            "runtime/test_unreached_leaves.py",
+            "replay/test_tangent_types.py",
+            "forward/test_cuda_graph_steps.py",
+            "replay/test_replay.py",
+            "stages/test_stages.py",
+            "output_hooks/test_feeding_outputs.py",
+            "region/test_unreached_leaves.py",
         ],
         "not inductor and not is_a_view_of",
         id="tangents, replay and hooks",

@@ -92,6 +92,7 @@ def test_twice_through_a_region_that_saves_nothing_is_fine_as_in_eager(debug):
     assert (backwards_served(), *counts("replays")) == (2, 0)
 
 
+@pytest.mark.limit("Separate backwards without `retain_graph`")
 def test_separate_backwards_through_a_shared_trunk_succeed(debug):
     def program(compile):
         model = Heads()
@@ -117,6 +118,7 @@ def test_an_independent_output_that_has_died_is_replayed_in_any_step(debug, firs
     assert counts("replays") == [1]
 
 
+@pytest.mark.limit("Separate backwards without `retain_graph`")
 def test_separate_backwards_both_visit_the_history_of_a_computed_input(debug):
     first, second = debug(lambda a, b: (a.sin(), b.cos()))(leaf(3).exp(), leaf(3))
     first.sum().backward()

@@ -34,6 +34,7 @@ def test_vmap_over_autograd_grad_with_one_tangent_that_is_not_mapped(debug):
     check(program, debug)
 
 
+@pytest.mark.limit("Tangents that cannot be traced")
 def test_nested_vmaps_replay_uncompiled(debug):
     def program(compile):
         x = leaf(4)
@@ -45,6 +46,7 @@ def test_nested_vmaps_replay_uncompiled(debug):
     assert counts("variants", "replays") == [0, 1]
 
 
+@pytest.mark.limit("Tangents that cannot be traced")
 def test_inductors_random_numbers_are_never_replayed_uncompiled(inductor):
     x = leaf(4)
     y = inductor(lambda x: F.dropout(x.sin()))(x)
@@ -82,6 +84,7 @@ class Opaque(torch.Tensor):
         return tree_map_only(torch.Tensor, cls, result)
 
 
+@pytest.mark.limit("Tangents that cannot be traced")
 def test_a_subclass_that_cannot_be_traced_replays_uncompiled(debug):
     def program(compile):
         x = leaf(3)
@@ -165,6 +168,7 @@ def test_torch_func_around_a_region_does_what_it_does_around_stock(transform):
 
 
 @pytest.mark.parametrize("from_the_start", [False, True])
+@pytest.mark.limit("Compiled autograd")
 def test_compiled_autograd(debug, from_the_start):
     def compiled_autograd():
         return torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))

@@ -53,6 +53,7 @@ def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
 
 
 @pytest.mark.parametrize("labelled", [0.8, 0.9, 1])
+@pytest.mark.limit("Unreduced losses")
 def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_again(both, labelled):
     model = wide("squared by token")
     forward, batch, rows = chunked(both, model), model.batch(labelled, LENGTH), BATCH * LENGTH
@@ -62,6 +63,7 @@ def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_ag
     assert memory(lambda: forward(*batch) and None).held == 0
 
 
+@pytest.mark.limit("Unreduced losses")
 def test_under_cuda_graphs_a_late_gradient_has_its_whole_logits():
     model = wide("squared by token")
     with graph_trees():
@@ -76,6 +78,7 @@ def test_rows_that_a_mask_leaves_out_are_not_multiplied(debug):
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] % 3 > 0).sum()
 
 
+@pytest.mark.limit("A forward with no backward")
 def test_only_a_forward_in_grad_mode_computes_gradients(debug):
     model = wide()
     forward, batch = chunked(debug, model), model.batch(1, LENGTH)

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
-from frontend_support import DEBUG, python
 from support import counts, leaf, mlp
+from support.ways_in import DEBUG, python
 from torch.utils.checkpoint import checkpoint
 
 import lazybwd

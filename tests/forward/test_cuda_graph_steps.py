@@ -147,6 +147,7 @@ def interrupted_step(forward, interrupt):
 
 @pytest.mark.parametrize("by_the_same_region", [False, True])
 @pytest.mark.parametrize("steady_steps", [0, STEPS])
+@pytest.mark.limit("A forward between two backwards")
 def test_a_backward_whose_activations_a_later_step_overwrote_is_an_error(graphed, by_the_same_region, steady_steps):
     forward, other = graphed(region), graphed(mean_square)
     for _ in range(steady_steps):

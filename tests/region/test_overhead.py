@@ -16,9 +16,11 @@ from torch._dynamo import convert_frame
 import lazybwd
 from lazybwd._torch.eager import hooks
 
-TINY_REGION_CALLS = 40
+TINY_REGION_CALLS = 38
 """Run the `tiny_region` benchmark before raising this."""
-LANGUAGE_MODEL_CALLS = 83
+WIDE_MLP_CALLS, ACCUMULATING_CALLS = 44, 143
+"""A region of this size looks for hooks and for `.grad`s at every step."""
+LANGUAGE_MODEL_CALLS, LAZY_LOGITS_CALLS = 80, 330
 """Ten more cost a Llama of this size about 1% of its step."""
 
 
@@ -29,7 +31,7 @@ def is_ours(code):
 def assert_few_calls(step, allowed):
     for _ in range(SETTLING_STEPS):
         step()
-    steps = 200  # A review of the plan comes now and then, and must not count in full.
+    steps = 64  # A review of the plan comes now and then, and must not count in full.
     with cProfile.Profile() as profile:
         for _ in range(steps):
             step()
@@ -38,23 +40,32 @@ def assert_few_calls(step, allowed):
     assert 0 < calls.total() // steps <= allowed, calls.most_common(12)
 
 
-def test_a_steady_step_makes_few_calls_of_ours():
-    model, x = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), torch.randn(16, 16)
+@pytest.mark.parametrize(
+    ("width", "accumulates", "allowed"),
+    [(16, False, TINY_REGION_CALLS), (512, False, WIDE_MLP_CALLS), (512, True, ACCUMULATING_CALLS)],
+)
+def test_a_steady_step_makes_few_calls_of_ours(width, accumulates, allowed):
+    model, x = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)), torch.randn(16, width)
     compiled = torch.compile(model, backend="lazybwd_eager")
 
     def step():
-        model.zero_grad()
+        if not accumulates:
+            model.zero_grad()
         compiled(x).square().mean().backward()
 
-    assert_few_calls(step, TINY_REGION_CALLS)
+    assert_few_calls(step, allowed)
+    assert bool(lazybwd.stats()["bytes_added_in_place"]) == accumulates
 
 
-def test_a_step_that_leaves_the_logits_and_the_cache_alone_makes_few_calls_of_ours():
+@pytest.mark.parametrize(
+    ("classes", "length", "allowed"), [(128, 16, LANGUAGE_MODEL_CALLS), (4096, 64, LAZY_LOGITS_CALLS)]
+)
+def test_a_step_that_leaves_the_logits_and_the_cache_alone_makes_few_calls_of_ours(classes, length, allowed):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=128, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=classes, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     )
-    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(128, (2, 16))
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(classes, (2, length))
     model(input_ids=tokens)  # transformers installs hooks in the first call, under a lock that breaks the graph.
     compiled = torch.compile(model, backend="lazybwd_eager", fullgraph=True)
 
@@ -62,7 +73,8 @@ def test_a_step_that_leaves_the_logits_and_the_cache_alone_makes_few_calls_of_ou
         model.zero_grad()
         compiled(input_ids=tokens, labels=tokens).loss.backward()
 
-    assert_few_calls(step, LANGUAGE_MODEL_CALLS)
+    assert_few_calls(step, allowed)
+    assert bool(lazybwd.stats()["deferred_forwards"]) == (allowed == LAZY_LOGITS_CALLS)
 
 
 def three_sums(x):

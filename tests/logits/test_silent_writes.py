@@ -24,6 +24,7 @@ def head(compile, reduction="mean", rows=40):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.limit("An unversioned write to a head's inputs")
 def test_a_write_to_what_eager_would_multiply_is_refused_by_name(debug, reduction):
     inputs, forward = head(debug, reduction, ROWS)
     for tensor, name in zip(inputs, ("hidden state", "weight")):
@@ -75,3 +76,15 @@ def test_early_gradients_are_those_of_the_forwards_weight(debug, copying):
         return torch.autograd.grad(loss, inputs)
 
     check(program, debug, 3e-3)
+
+
+def test_a_weight_whose_data_is_replaced_before_the_loss_gives_eagers_loss(debug):
+    def region(hidden, weight, labels):
+        logits = F.linear(hidden.sin(), weight)
+        weight.data = weight * 2
+        return F.cross_entropy(logits, labels)
+
+    hidden, weight, labels = torch.randn(40, WIDTH), torch.randn(CLASSES, WIDTH), torch.randint(CLASSES, (40,))
+    with torch.no_grad():
+        got, want = (run(hidden, torch.nn.Parameter(weight.clone()), labels) for run in (debug(region), region))
+    torch.testing.assert_close(got, want)

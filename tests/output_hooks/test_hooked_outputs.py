@@ -37,6 +37,7 @@ def test_an_output_that_eager_would_stop_short_of_is_left_alone(debug, region):
 
 
 @pytest.mark.parametrize("region", ["feeding", "independent"])
+@pytest.mark.limit("A hook that replaces a requested gradient")
 def test_autograd_grad_refuses_to_miss_a_hook_that_eager_would_apply(debug, region):
     x, scale = leaf(3), leaf(3)
     first, second = debug(REGIONS[region])(x, scale)
@@ -66,6 +67,7 @@ WATCHERS = {"hook": lambda output: output.register_hook(torch.neg), "retain_grad
 
 @pytest.mark.parametrize("how", ["hook", "hook of a dead tensor", "late hook", "late retain_grad", "asked for"])
 @pytest.mark.parametrize("region", PASSED)
+@pytest.mark.limit("A second derivative through a hooked output")
 def test_a_second_derivative_refuses_to_miss_a_watched_output(debug, region, how):
     x = leaf(3)
     output, *others = debug(PASSED[region])(x)
@@ -108,6 +110,7 @@ def test_a_penalty_leaves_an_independent_output_its_backward(debug):
     check(program, debug, 1e-3)
 
 
+@pytest.mark.limit("A hook that eager would not reach")
 def test_the_engine_visits_a_tensor_after_an_output_that_eager_would_stop_short_of(debug):
     x, scale = leaf(3), leaf(3)
     first, second = debug(REGIONS["independent"])(x, scale)
