@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 import lazybwd
-from lazybwd.logits.lazy import layer, recipe
+from lazybwd.logits.lazy import layer, recipe, shortcut
 
 
 class Coverage:
