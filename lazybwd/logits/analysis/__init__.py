@@ -1,1 +1,1 @@
-"""Finds the heads in Dynamo's graph, and says why a wide layer is none."""
+"""Finds the heads in Dynamo's graph, and says why any other wide layer is not a head."""

@@ -20,12 +20,17 @@ def is_tensor(value: object) -> TypeGuard[Node]:
     return isinstance(value, Node) and isinstance(example(value), torch.Tensor)
 
 
+def other_tensors(node: Node, source: Node) -> list[Node]:
+    """The node's tensor inputs, except `source`."""
+    return [operand for operand in node.all_input_nodes if operand is not source and is_tensor(operand)]
+
+
 def is_size(node: Node) -> bool:
     return kind_of(node) is Kind.SIZE
 
 
 def elements(node: Node) -> int:
-    """In the call being traced. It is zero if that depends on data."""
+    """The count in the call being traced, or zero if it depends on data."""
     return hint(example(node).numel()) or 0
 
 
@@ -39,17 +44,17 @@ def passes_no_gradient(node: Node) -> bool:
 
 
 def name_of(node: Node) -> str:
-    """For a message. What it calls is told by `operator_of`."""
+    """Only for messages. To tell which operator a node calls, use `operator_of`."""
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
 
 
 def is_simple(node: Node) -> bool:
-    """Whether it calls an operator of PyTorch's that returns something, has no subgraph and draws no random numbers."""
+    """Whether the node calls a PyTorch operator that returns something, and has no subgraph and no randomness."""
     name = operator_of(node)
     if not name or example(node) is None or is_higher_order(node):
         return False
     is_random = any_overload_has(node, torch.Tag.nondeterministic_seeded)
-    return not (is_random or "dropout" in name or name == "gumbel_softmax")  # Some are written in Python.
+    return not (is_random or "dropout" in name or name == "gumbel_softmax")  # Python functions have no tags.
 
 
 def is_exposed(node: Node) -> bool:

@@ -13,8 +13,8 @@ from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.symbols import hint
 from lazybwd.graph.kinds import SAME_VALUES, SCALINGS, VIEWS, Kind, kind_of, operator_of
 from lazybwd.graph.walks import descendants
-from lazybwd.logits.analysis import layers
-from lazybwd.logits.analysis.examples import Unsupported, elements, has_history, is_simple, is_size, is_tensor, name_of
+from lazybwd.logits.analysis import examples, layers
+from lazybwd.logits.analysis.examples import Unsupported, elements, has_history, is_simple, is_size, name_of
 from lazybwd.logits.analysis.layers import Linear, from_a_linear
 from lazybwd.logits.analysis.matching import Head
 from lazybwd.logits.chunked.kernel import CAPS
@@ -27,15 +27,19 @@ class Logits:
     finishing: list[Node]
     """The views, casts, scales and caps between the layer and the output."""
     head: Head | None
-    """If a loss in the region reduces them."""
+    """None unless a loss in the region reduces the logits."""
+
+    @property
+    def chain(self) -> list[Node]:
+        return [self.linear.node, *self.finishing]
 
     @property
     def node(self) -> Node:
-        return [self.linear.node, *self.finishing][-1]
+        return self.chain[-1]
 
     @property
     def reducing(self) -> list[Node]:
-        """If eager's gradient of the loss passes through the output: its last name on that way, and all after it."""
+        """The nodes from the output's last alias to the loss. Empty unless the loss's gradient passes the output."""
         if not (self.head and has_history(self.node)):
             return []
         path, edge = self.head.path.nodes, engine.edge_of(example(self.node))
@@ -53,22 +57,23 @@ def candidates(module: GraphModule, heads: Sequence[Head], ends_in_a_break: bool
     found, by_layer = list[Logits](), {head.linear.node: head for head in heads}
     factor = layers.CLASSES_PER_FEATURE_AT_A_BREAK if ends_in_a_break else layers.CLASSES_PER_FEATURE_WITHOUT_A_LOSS
     for index, node in enumerate(frame.outputs_of(module)):
-        if is_tensor(node) and (chain := from_a_linear(node)):
-            logits = Logits(index, *chain, by_layer.get(chain[0].node))
-            is_a_head = logits.head or logits.linear.classes > factor * logits.linear.width
-            if is_a_head and 2 * elements(node) >= elements(logits.linear.node) and _are_still_logits(logits):
+        if reached := from_a_linear(node):
+            linear, finishing = reached
+            logits = Logits(index, linear, finishing, by_layer.get(linear.node))
+            is_a_head = logits.head or linear.classes > factor * linear.width
+            if is_a_head and 2 * elements(node) >= elements(linear.node) and _are_still_logits(logits):
                 found.append(logits)
     return found
 
 
 def _are_still_logits(logits: Logits) -> bool:
-    """A cap is followed by a scale. Without one, it is the activation of an image or of a probability."""
-    linear, is_capped = logits.linear, False
-    for source, node in zip([linear.node, *logits.finishing], logits.finishing):
+    """A soft cap is followed by a scale. A `tanh` or `sigmoid` without a scale makes an image or a probability."""
+    classes, is_capped = logits.linear.classes, False
+    for source, node in zip(logits.chain, logits.finishing):
         kind, value = kind_of(node), example(node)
-        others = [each for each in node.all_input_nodes if each is not source and is_tensor(each)]
         if kind in SCALINGS or kind is Kind.SUM:
-            is_known, is_capped = all(elements(each) <= linear.classes for each in others), False
+            is_known = all(elements(other) <= classes for other in examples.other_tensors(node, source))
+            is_capped = False
         elif operator_of(node) in CAPS or pytorch_name(node) == "log_softmax":
             is_known = is_capped = True
         else:
@@ -83,25 +88,24 @@ def _are_still_logits(logits: Logits) -> bool:
 
 def check_can_be_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head]) -> None:
     """May raise Unsupported."""
-    linear, chain = logits.linear, [logits.linear.node, *logits.finishing]
+    linear = logits.linear
     spec = probe.plain_spec(linear.node)
     if spec is None or not spec.dtype.is_floating_point or spec.dense_order() != list(range(len(spec.size))):
         raise Unsupported("its logits are complex, transposed or of a subclass, or under a torch.func transform")
     linear.check()
     if any(probe.works_on_streams(node) or node.target is torch.autograd.grad for node in module.graph.nodes):
         raise Unsupported("the region works on streams, or calls autograd.grad")
-    own = {*chain, *([*logits.head.path.nodes, logits.head.loss] if logits.head else ())}
-    sources = [*chain, *(logits.head.path.nodes if logits.head else ())]
+    sources = {*logits.chain, *(logits.head.path.nodes if logits.head else ())}
+    own = sources | {logits.head.loss} if logits.head else sources
     for user in sorted(user for node in sources for user in node.users):
         if user not in own and user.op != "output" and not is_size(user):
             raise Unsupported(f"its logits also go into {name_of(user)}")
-    if sum(isinstance(each, Node) and each in sources for each in frame.outputs_of(module)) > 1:
+    if sum(isinstance(output, Node) and output in sources for output in frame.outputs_of(module)) > 1:
         raise Unsupported("its logits are returned more than once")
     rows = hint(example(linear.node).numel() // example(linear.node).shape[-1]) or 0
     for node in sorted(logits.after_the_loss):
         is_another_heads = any(node is head.loss or node in head.summing for head in heads)
-        is_small = all(
-            (hint(each.numel()) or 0) <= max(rows, linear.classes) for each in probe.tensors_in(example(node))
-        )
+        sizes = [hint(tensor.numel()) or 0 for tensor in probe.tensors_in(example(node))]
+        is_small = all(size <= max(rows, linear.classes) for size in sizes)
         if is_another_heads or not (is_small and is_simple(node)):
             raise Unsupported(f"its loss goes on into {name_of(node)}")

@@ -1,4 +1,4 @@
-"""The wide linear layers of Dynamo's graph, and whether one is large enough to go by chunks."""
+"""The wide linear layers of Dynamo's graph, and whether such a layer is large enough to be a head."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,22 +13,20 @@ from lazybwd.graph.work import bytes_of
 from lazybwd.logits.analysis.examples import Unsupported, elements, is_exposed, is_tensor
 
 LEAST_CLASSES, CLASSES_PER_FEATURE = 512, 2
-"""A linear layer is wide if it has so many outputs, and so many for each of its inputs."""
+"""A linear layer is wide if it has at least this many outputs in all, and this many per input feature."""
 
 CLASSES_PER_FEATURE_WITHOUT_A_LOSS, CLASSES_PER_FEATURE_AT_A_BREAK = 4, 8
-"""One that widens by no more than this is taken for a part of an MLP, unless a loss shows that it is a head. A graph
-break may come in the middle of a gated MLP, which is wider."""
+"""A layer that widens by no more than this is taken for part of an MLP, unless a loss shows that it is a head. The bar
+is higher at a graph break, which may come in the middle of a gated MLP, which widens more."""
 
 LEAST_LOGITS, DEVICE_LOGITS_FACTOR = 2 * 1024 * 1024, 32
-"""A head goes by chunks, and its logits are lazy, if they take this much in float32. On a GPU, so many times more,
-which is an estimate that has not been timed."""
+"""Chunks and lazy logits need logits of this many bytes in float32. The factor for a GPU is an untimed estimate."""
 
 ROWS_PER_FEATURE = 0.5
-"""With fewer rows for each of its inputs, a trained head's gradient would be more than twice the size of its logits."""
+"""With fewer rows per input feature, a trained weight's gradient would be more than twice the size of the logits."""
 
 DYNAMIC_ROWS = 1024
 """A dynamic number of rows is taken to reach this."""
-
 
 TOO_SMALL = "its logits are too small for that to pay"
 _LONGEST_PATH = 32
@@ -53,11 +51,11 @@ class Linear(NamedTuple):
 
     @staticmethod
     def of(node: Node) -> "Linear | None":
-        """None unless it is wide."""
+        """None unless the node is a wide linear layer."""
         name = pytorch_name(node)
         if name not in ("linear", "matmul", "mm") or "out" in node.kwargs:
             return None
-        given: Any = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
+        given: dict[str, Any] = dict(zip(("input", "weight", "bias"), node.args)) | dict(node.kwargs)
         hidden, weight = given.get("input"), given.get("weight", given.get("other"))
         if not (is_tensor(node) and is_tensor(hidden) and is_tensor(weight) and example(weight).dim() == 2):
             return None
@@ -89,11 +87,10 @@ class Linear(NamedTuple):
         return Exposed(*(example(factor).dtype == dtype and (everything or is_exposed(factor)) for factor in factors))
 
     def cost(self, is_differentiable: bool, *, has_loss: bool, is_returned: bool) -> HeadCost:
-        gradients = sum(example(each).requires_grad for each in (self.hidden, self.weight)) * is_differentiable
+        gradients = sum(example(factor).requires_grad for factor in (self.hidden, self.weight)) * is_differentiable
         sizes = *example(self.node).shape, example(self.hidden).shape[-1]
-        return HeadCost(
-            Amount.of([(2, *map(expression, sizes))]), bytes_of([self.node]), gradients, has_loss, is_returned
-        )
+        flops = Amount.of([(2, *map(expression, sizes))])
+        return HeadCost(flops, bytes_of([self.node]), gradients, has_loss, is_returned)
 
 
 def has_one_row(bias: Node, logits: Node) -> bool:
@@ -101,22 +98,16 @@ def has_one_row(bias: Node, logits: Node) -> bool:
     return bool(shape) and is_same_size(shape[-1], classes) and is_same_size(math.prod(shape), classes)
 
 
-def back_to_a_linear(loss: Node) -> tuple[Linear, list[Node]] | None:
-    logits: Any = loss.args[0] if loss.args else loss.kwargs.get("input")
-    return from_a_linear(logits) if is_tensor(logits) else None
-
-
-def from_a_linear(node: Node) -> tuple[Linear, list[Node]] | None:
-    """With the nodes after it, up to this one. It follows each node's largest input, whatever the node does."""
+def from_a_linear(node: object) -> tuple[Linear, list[Node]] | None:
+    """The wide layer behind `node`, and the nodes after it up to `node`. The walk follows every largest input."""
+    if not is_tensor(node):
+        return None
     nodes: list[Node] = []
     while not (linear := Linear.of(node)):
         source = max(filter(is_tensor, node.all_input_nodes), key=elements, default=None)
-        if (
-            source is None
-            or elements(source) < elements(node)
-            or len(nodes) > _LONGEST_PATH
-            or pytorch_name(node) == "linear"
-        ):
+        if source is None or elements(source) < elements(node):
+            return None
+        if len(nodes) > _LONGEST_PATH or pytorch_name(node) == "linear":
             return None
         nodes.insert(0, node)
         node = source

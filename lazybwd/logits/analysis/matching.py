@@ -17,8 +17,8 @@ from lazybwd.core.costs import HeadCost
 from lazybwd.graph.kinds import COPIES, SCALINGS, Kind, is_in_place, kind_of, operator_of
 from lazybwd.graph.walks import ancestors, descendants
 from lazybwd.logits.analysis import layers
-from lazybwd.logits.analysis.examples import Unsupported, is_size, is_tensor, name_of
-from lazybwd.logits.analysis.layers import Linear, back_to_a_linear, from_a_linear
+from lazybwd.logits.analysis.examples import Unsupported, is_size, is_tensor, name_of, other_tensors
+from lazybwd.logits.analysis.layers import Linear, from_a_linear
 from lazybwd.logits.analysis.steps import Path
 from lazybwd.logits.analysis.writes import check_unchanged
 
@@ -33,20 +33,13 @@ class Head:
     path: Path
     loss: Node
     arguments: dict[str, Any]
-    """Those of the loss, by name."""
+    """The loss's arguments, by name."""
     summing: list[Node]
     """The nodes that make one weighted sum of unreduced losses, if that is all that becomes of them."""
     is_returned: bool
     """Whether an output of the graph needs its logits."""
-    other_reader: Node | None
-    """The first node beside the loss that reads the logits, on the way to such an output."""
-
-    @property
-    def why_whole(self) -> str:
-        """Why a head that `is_returned` computes its logits, unless they can be lazy."""
-        return (
-            f"its logits also go into {name_of(self.other_reader)}" if self.other_reader else "its logits are returned"
-        )
+    why_whole: str
+    """Why a head that `is_returned` computes its logits, unless they can be lazy."""
 
     @property
     def result(self) -> Node:
@@ -54,8 +47,8 @@ class Head:
 
     @property
     def is_late(self) -> bool:
-        """Whether its weight's gradient needs each row's tangent."""
-        is_trained = any(example(each).requires_grad for each in (self.linear.weight, *self.path.biases))
+        """Whether the weight's or a bias's gradient needs every row's tangent, and so must wait for the backward."""
+        is_trained = any(example(node).requires_grad for node in (self.linear.weight, *self.path.biases))
         return self.is_differentiable and is_trained and self.arguments["reduction"] == "none" and not self.summing
 
     @property
@@ -85,31 +78,32 @@ class Head:
 
 
 def find_heads(module: GraphModule, input_names: Sequence[str], cudagraphs: bool) -> tuple[list[Head], dict[str, str]]:
-    """The heads, and for the name of each other wide layer's weight, why that layer is none."""
+    """The heads, and why every other wide layer is not a head, by the name of its weight."""
     heads, reasons = list[Head](), dict[str, str]()
     names = dict(zip(module.graph.find_nodes(op="placeholder"), input_names))
 
     def name_for(linear: Linear) -> str:
-        return next((names[each] for each in sorted(ancestors([linear.weight])) if each in names), "a linear layer")
+        return next((names[node] for node in sorted(ancestors([linear.weight])) if node in names), "a linear layer")
 
     for node in module.graph.nodes:
-        if (_is_a_loss(node) or pytorch_name(node) in _SOFTMAXES) and (found := back_to_a_linear(node)):
-            linear, nodes = found
-            name = name_for(linear)
-            if not _is_a_loss(node):
-                reasons.setdefault(name, f"its {name_of(node)} goes into no nll_loss")
-                continue
-            try:
-                head = _head(module, name, linear, nodes, node)
-                if cudagraphs and head.is_late:
-                    raise Unsupported("its losses are not summed, and a CUDA graph would compute all its logits twice")
-                heads.append(head)
-            except Unsupported as reason:
-                reasons[name] = str(reason)
-    for node in frame.outputs_of(module):
-        found = from_a_linear(node) if is_tensor(node) else None
-        if found and found[0].classes > layers.CLASSES_PER_FEATURE_WITHOUT_A_LOSS * found[0].width:
-            reasons.setdefault(name_for(found[0]), "its logits leave the region before any loss")
+        is_a_candidate = _is_a_loss(node) or pytorch_name(node) in _SOFTMAXES
+        if not (is_a_candidate and (found := from_a_linear(node.args[0] if node.args else node.kwargs.get("input")))):
+            continue
+        linear, nodes = found
+        name = name_for(linear)
+        if not _is_a_loss(node):
+            reasons.setdefault(name, f"its {name_of(node)} goes into no nll_loss")
+            continue
+        try:
+            head = _head(module, name, linear, nodes, node)
+            if cudagraphs and head.is_late:
+                raise Unsupported("its losses are not summed, and a CUDA graph would compute all its logits twice")
+            heads.append(head)
+        except Unsupported as reason:
+            reasons[name] = str(reason)
+    for linear, _ in filter(None, map(from_a_linear, frame.outputs_of(module))):
+        if linear.classes > layers.CLASSES_PER_FEATURE_WITHOUT_A_LOSS * linear.width:
+            reasons.setdefault(name_for(linear), "its logits leave the region before any loss")
     return heads, reasons
 
 
@@ -122,9 +116,9 @@ def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], los
     path = Path(linear.node, [linear.bias] if linear.bias else [])
     arguments = _arguments_of(loss)
     operands = [linear.hidden, linear.weight, *path.biases, arguments["target"]]
-    if any(probe.plain_spec(each) is None for each in (linear.node, loss, *operands)):
+    if any(probe.plain_spec(node) is None for node in (linear.node, loss, *operands)):
         raise Unsupported("it works on a tensor subclass, or under a torch.func transform")
-    if any(each.target is torch.autograd.grad for each in module.graph.nodes):
+    if any(node.target is torch.autograd.grad for node in module.graph.nodes):
         raise Unsupported("the region calls autograd.grad")
     linear.check()
     for node in nodes:
@@ -139,13 +133,14 @@ def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], los
     result, own = [loss, *summing][-1], {*path.nodes, loss}
     readers = descendants(user for node in path.nodes for user in node.users if user not in own and not is_size(user))
     after = descendants([result])
-    returned_nodes = {each for each in frame.outputs_of(module) if isinstance(each, Node)}
+    returned_nodes = {node for node in frame.outputs_of(module) if isinstance(node, Node)}
     if shared := (readers & {loss, *summing, *after}) | (readers - ancestors(returned_nodes)):
-        first = min(each for each in ancestors(shared) & readers if not own.isdisjoint(each.all_input_nodes))
+        first = min(node for node in ancestors(shared) & readers if not own.isdisjoint(node.all_input_nodes))
         raise Unsupported(f"its logits also go into {name_of(first)}")
     check_unchanged(linear, path, arguments["target"], loss, result)
     is_returned = bool(readers) or not returned_nodes.isdisjoint(path.nodes)
-    return Head(name, linear, path, loss, arguments, summing, is_returned, min(readers, default=None))
+    why_whole = f"its logits also go into {name_of(min(readers))}" if readers else "its logits are returned"
+    return Head(name, linear, path, loss, arguments, summing, is_returned, why_whole)
 
 
 def _arguments_of(loss: Node) -> dict[str, Any]:
@@ -168,7 +163,7 @@ def _arguments_of(loss: Node) -> dict[str, Any]:
 
 
 def _summing_of(losses: Node) -> list[Node]:
-    """The nodes that make one weighted sum of unreduced losses. It is empty if anything else becomes of them."""
+    """The nodes that make one weighted sum of unreduced losses. Empty if the losses have any other use."""
     nodes = [losses]
     while example(nodes[-1]).dim():
         users = list(nodes[-1].users)
@@ -185,7 +180,6 @@ def _is_linear_in(node: Node, source: Node) -> bool:
         return False
     if not (kind is Kind.PRODUCT or node.args[0] is source) or node.kwargs.keys() - {"dim", "keepdim", "dtype"}:
         return False
-    others = [each for each in node.all_input_nodes if each is not source and is_tensor(each)]
-    is_constant = not any(example(each).requires_grad for each in others)
+    is_constant = not any(example(other).requires_grad for other in other_tensors(node, source))
     value = example(node)
     return is_constant and value.grad_fn is not None and value.device == example(source).device

@@ -1,7 +1,7 @@
 """How many bytes lazy logits may own, so that a step stays under stock's peak. It is an estimate from the graph.
 
 Stock's backward begins with the activations, the logits, their gradient and the weight's. It ends with the logits and
-every gradient. Lazy logits hold their copy until then, and beside themselves if they are read after an update.
+every gradient. Lazy logits hold the weight's copy until then, and beside their values if they are read after an update.
 """
 
 from typing import NamedTuple
@@ -18,24 +18,23 @@ from lazybwd.logits.analysis.finding import Logits
 
 class Room(NamedTuple):
     has_a_tangent: bool = False
-    """Whether stock holds a gradient of the logits, be it of zeros."""
+    """Whether stock holds a gradient of the logits, even if it is all zeros."""
     weights: tuple[Node, ...] = ()
     """The trained inputs behind the layer's weight."""
     has_a_spare_gradient: bool = False
-    """Whether stock holds one more of the weight's than lazybwd: a second one if it is tied, or zeros."""
+    """Whether stock holds one gradient of the weight more than lazybwd: a second for a tied weight, or zeros."""
     other_gradients: int = 0
     activations: float = 0
-    """For each byte of logits."""
+    """Bytes per byte of logits."""
 
     @staticmethod
     def of(logits: Logits, module: GraphModule) -> "Room":
         linear, graph = logits.linear, module.graph
-        others = [each for each in frame.outputs_of(module) if is_tensor(each) and each is not logits.node]
+        others = [node for node in frame.outputs_of(module) if is_tensor(node) and node is not logits.node]
         if not (has_history(linear.node) and any(map(has_history, others))):
             return Room()
-        trained = {
-            each for each in graph.find_nodes(op="placeholder") if is_tensor(each) and example(each).requires_grad
-        }
+        inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+        trained = {node for node in inputs if example(node).requires_grad}
         own = trained & ancestors([linear.weight])
         is_spare = bool(own) and not (logits.head and own.isdisjoint(ancestors([linear.hidden])))
         # Stock saves at least as many bytes as the matmuls' results take.
@@ -44,7 +43,7 @@ class Room(NamedTuple):
         return Room(True, tuple(own), is_spare, sum(map(_bytes, trained - own)), activations)
 
     def beside(self, logits: int, is_accumulating: bool) -> float:
-        """For logits of so many bytes. Past twice those, the copy would take about as long as the matmul."""
+        """The room beside `logits` bytes. A copy of over twice that size would take about as long as the matmul."""
         if not self.has_a_tangent:
             return logits
         if self.has_a_spare_gradient or is_accumulating:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch.fx import Node
@@ -12,9 +12,12 @@ from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.symbols import is_same_size
 from lazybwd.graph.kinds import COPIES, VIEWS, Kind, kind_of, operator_of
-from lazybwd.logits.analysis.examples import Unsupported, is_tensor, name_of
+from lazybwd.logits.analysis.examples import Unsupported, is_tensor, name_of, other_tensors
 from lazybwd.logits.analysis.layers import has_one_row
 from lazybwd.logits.chunked.kernel import CAPS
+
+Scales = list[tuple[object, bool]]
+"""Numbers or scalar tensors, each with whether it divides."""
 
 
 class Step(NamedTuple):
@@ -22,7 +25,7 @@ class Step(NamedTuple):
     source: Node
     classes_before: int
     classes_after: int
-    """The dimension that has the classes."""
+    """The dimension that has the classes, in `source` and in `node`."""
 
 
 @dataclass
@@ -32,8 +35,8 @@ class Path:
     linear: Node
     biases: list[Node]
     steps: list[Step] = field(default_factory=list)
-    scales: tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]] = field(default_factory=lambda: ([], []))
-    """The factors before the cap and after it, each with whether it divides."""
+    scales: tuple[Scales, Scales] = field(default_factory=lambda: ([], []))
+    """Before the cap, and after it."""
     cap: str | None = None
     is_normalised: bool = False
     slices_late: bool = False
@@ -68,7 +71,7 @@ class Path:
         self.steps.append(Step(node, source, dim, found))
 
     def _changes_values(self, node: Node, source: Node) -> bool:
-        """Whether it does so in a way that the kernel knows."""
+        """Whether the node changes the values in a way that the kernel knows. The change is then noted."""
         name, kind, value = operator_of(node), kind_of(node), example(node)
         if pytorch_name(node) == "log_softmax":
             dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
@@ -81,7 +84,7 @@ class Path:
             return True
         if len(node.args) != 2 or node.args.count(source) != 1:
             return False
-        other: Any = node.args[1 - node.args.index(source)]
+        other = node.args[1 - node.args.index(source)]
         if kind is Kind.SUM and self._is_a_bias(other, source):
             self.biases.append(other)
             return True
@@ -90,7 +93,7 @@ class Path:
             return not is_tensor(other) or not (example(other).dim() or example(other).requires_grad)
         return False
 
-    def _is_a_bias(self, other: Any, source: Node) -> bool:
+    def _is_a_bias(self, other: object, source: Node) -> TypeGuard[Node]:
         if not is_tensor(other) or self.cap or self.scales[0] or self.classes_dim != example(source).dim() - 1:
             return False
         return has_one_row(other, source)
@@ -99,16 +102,15 @@ class Path:
 def _moved_to(node: Node, source: Node, dim: int) -> int | None:
     """Where a view or a reshape puts the classes. None unless it keeps each row whole, and repeats none."""
     before, after, name = example(source), example(node), operator_of(node)
-    others = [each for each in node.all_input_nodes if each is not source]
-    if node.args[:1] != (source,) or any(map(is_tensor, others)) or before.dtype != after.dtype:
+    if node.args[:1] != (source,) or other_tensors(node, source) or before.dtype != after.dtype:
         return None
     if kind_of(node) is Kind.RESHAPE:
         if node.kwargs and name != "flatten":
             return None
         inner = math.prod(before.shape[dim + 1 :])
-        dims = [each for each in range(after.dim()) if is_same_size(math.prod(after.shape[each + 1 :]), inner)]
+        dims = [new for new in range(after.dim()) if is_same_size(math.prod(after.shape[new + 1 :]), inner)]
     elif probe.shares_memory(before, after):
-        dims = [each for each in range(after.dim()) if is_same_size(after.stride(each), before.stride(dim))]
+        dims = [new for new in range(after.dim()) if is_same_size(after.stride(new), before.stride(dim))]
     else:
         return None
-    return next((each for each in dims if is_same_size(after.shape[each], before.shape[dim])), None)
+    return next((new for new in dims if is_same_size(after.shape[new], before.shape[dim])), None)
