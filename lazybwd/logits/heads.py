@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -17,6 +17,7 @@ from lazybwd.core import records
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import Options
 from lazybwd.core.records import Feature, RegionRecord
+from lazybwd.core.values import Value
 from lazybwd.graph.kinds import Kind, kind_of
 from lazybwd.graph.walks import ancestors
 from lazybwd.logits.analysis import finding, matching
@@ -29,8 +30,9 @@ from lazybwd.logits.chunked import rewriting
 from lazybwd.logits.lazy import layer
 from lazybwd.logits.lazy.split import Split, operands_of
 
-Compile = Callable[[GraphModule, Settings, Sequence[int]], Callable[..., Any]]
-"""It is also given the inputs that keep their autograd edges."""
+Run = Callable[..., Sequence[Value]]
+Compile = Callable[[GraphModule, Settings, Sequence[int]], Run]
+"""Compiles a body. The last argument has the positions of the inputs that keep their autograd edges."""
 
 
 class Heads(NamedTuple):
@@ -42,7 +44,7 @@ class Heads(NamedTuple):
     @staticmethod
     def of(
         module: GraphModule,
-        examples: Sequence[Any],
+        examples: Sequence[Value],
         input_names: Sequence[str],
         settings: Settings,
         options: Options,
@@ -50,14 +52,25 @@ class Heads(NamedTuple):
     ) -> "Heads":
         if not any(map(Linear.of, module.graph.nodes)):
             return Heads(module)
-        # A split keeps nodes, and those of Dynamo's own graph hold the real inputs.
-        graph = _Graph(frame.copy_for_later(module), examples, input_names, bool(frame.graph_break_of(module)))
-        found = attempt(lambda: _rewritten(graph, settings, options, record))
+        # A split keeps nodes, and the nodes of Dynamo's own graph hold the real inputs.
+        copy, is_at_a_break = frame.copy_for_later(module), bool(frame.graph_break_of(module))
+
+        def rewrite() -> Heads | None:
+            chunked, lazy = _choose(copy, input_names, is_at_a_break, settings.cudagraphs, options, record)
+            if not (chunked or lazy):
+                return None
+            split = Split(copy, lazy, settings, record) if lazy else None
+            holding = [head for head in chunked if _holds_the_logits_gradient(head, copy, examples)]
+            numbers = {} if settings.cudagraphs else {logits.head: n for n, logits in enumerate(lazy) if logits.head}
+            nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
+            return Heads(rewriting.by_chunks(copy, chunked, settings, nodes, outputs, holding, numbers), chunked, split)
+
+        found = attempt(rewrite)
         if isinstance(found, Failure):
             record.fall_back(f"its logits are computed whole, because their chunks failed: {found}")
         return found if isinstance(found, Heads) else Heads(module)
 
-    def compile(self, compile_body: Compile, settings: Settings, record: RegionRecord) -> Callable[..., Any]:
+    def compile(self, compile_body: Compile, settings: Settings, record: RegionRecord) -> Run:
         """Returns what runs the whole region."""
         split, names = self.split, list(dict.fromkeys(head.name for head in self.chunked))
         if split is None:
@@ -72,7 +85,7 @@ class Heads(NamedTuple):
         unreturned = [head.cost for head in self.chunked if not head.is_returned]
         record.note_heads([*unreturned, *(split.costs if split else ())])
 
-        def count_and_run(*inputs: Any) -> Any:
+        def count_and_run(*inputs: Value) -> Sequence[Value]:
             if not thread_state.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
                 record.count_chunked(names)
             return run(*inputs)
@@ -80,25 +93,18 @@ class Heads(NamedTuple):
         return count_and_run if names else run
 
 
-class _Graph(NamedTuple):
-    module: GraphModule
-    examples: Sequence[Any]
-    input_names: Sequence[str]
-    ends_in_a_break: bool
-
-
-def _rewritten(graph: _Graph, settings: Settings, options: Options, record: RegionRecord) -> Heads | None:
-    module, examples = graph.module, graph.examples
-    heads, reasons = (
-        matching.find_heads(module, graph.input_names, settings.cudagraphs) if options.chunk_loss else ([], {})
-    )
+def _choose(
+    module: GraphModule, names: Sequence[str], at_break: bool, cudagraphs: bool, options: Options, record: RegionRecord
+) -> tuple[list[Head], list[Logits]]:
+    """The heads that go by chunks, and the logits that may be lazy. The record is told why the others do not."""
+    heads, reasons = matching.find_heads(module, names, cudagraphs) if options.chunk_loss else ([], {})
     reasons |= {
         head.name: head.why_whole if options.defer_outputs else "defer_outputs is off"
         for head in heads
         if head.is_returned
     }
     lazy: list[Logits] = []
-    for logits in finding.candidates(module, heads, graph.ends_in_a_break) if options.defer_outputs else ():
+    for logits in finding.candidates(module, heads, at_break) if options.defer_outputs else ():
         if why := _why_not_lazy(logits, module, heads, lazy):
             record.why_not(Feature.LAZY_LOGITS, why, [f"output {logits.output}"])
             reasons |= {logits.head.name: f"its logits are returned, and {why}"} if logits.head else {}
@@ -108,13 +114,7 @@ def _rewritten(graph: _Graph, settings: Settings, options: Options, record: Regi
     for name, why in reasons.items():
         if all(head.name != name for head in chunked):
             record.why_not(Feature.CHUNKED_LOSS, why, [name])
-    if not (chunked or lazy):
-        return None
-    split = Split(module, lazy, settings, record) if lazy else None
-    holding = [head for head in chunked if _holds_the_logits_gradient(head, module, examples)]
-    numbers = {} if settings.cudagraphs else {each.head: number for number, each in enumerate(lazy) if each.head}
-    nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
-    return Heads(rewriting.by_chunks(module, chunked, settings, nodes, outputs, holding, numbers), chunked, split)
+    return chunked, lazy
 
 
 def _why_not_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head], others: Sequence[Logits]) -> str | None:
@@ -130,7 +130,7 @@ def _why_not_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head], ot
 
 
 def _check_they_may_fit(logits: Logits, module: GraphModule) -> None:
-    """A split gains nothing if its logits will always be plain, unless it spares a loss's backward its ignored rows."""
+    """A split gains nothing if the logits will always be plain, unless it lets a loss's backward skip ignored rows."""
     *rows, classes = map(expression, example(logits.linear.node).shape)
     if any(not isinstance(size, int) for size in (*rows, classes)) or (logits.head and logits.head.is_differentiable):
         return
@@ -138,8 +138,8 @@ def _check_they_may_fit(logits: Logits, module: GraphModule) -> None:
         raise Unsupported(why)
 
 
-def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequence[Any]) -> bool:
-    """The weight's early gradient would stand beside its `.grad`, or beside the copy that lazy logits own.
+def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequence[Value]) -> bool:
+    """A weight's gradient from the forward would be held beside its `.grad`, or beside the copy that lazy logits own.
 
     A dynamic number of rows may grow far beyond this call's, so only a `.grad` is reason enough there. The
     choice stays if later batches are larger, and the head then holds at most the size of its logits.
@@ -147,13 +147,13 @@ def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequen
     behind, inputs = ancestors([head.linear.weight]), zip(module.graph.find_nodes(op="placeholder"), examples)
     weights = [value for node, value in inputs if node in behind and isinstance(value, torch.Tensor) and value.is_leaf]
     is_static = isinstance(expression(example(head.linear.node).numel()), int)
-    return head.has_few_rows and ((head.is_returned and is_static) or any(each.grad is not None for each in weights))
+    return head.has_few_rows and ((head.is_returned and is_static) or any(leaf.grad is not None for leaf in weights))
 
 
-def casts_in_eager(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any] | None:
+def casts_in_eager(module: GraphModule, examples: Sequence[Value]) -> Run | None:
     """What runs a graph that only casts lazy logits, as accelerate's conversion to float32 does behind a graph break.
 
-    Compiled, it would read them. In eager it is no slower, and the cast of lazy logits is lazy.
+    Compiled, the graph would read the logits. In eager it is no slower, and the cast of lazy logits is lazy.
     """
     calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     only_casts = all(node.op == "call_method" and kind_of(node) is Kind.CAST for node in calls)

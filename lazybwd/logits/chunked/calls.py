@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from torch import Tensor
 from lazybwd._torch.dynamo import as_eager
 from lazybwd._torch.dynamo.settings import stateless
 from lazybwd._torch.eager import thread_state
+from lazybwd.core.values import Value
+from lazybwd.logits.analysis.steps import Scales
 from lazybwd.logits.chunked.functions import Labels, Way, by_chunks
 from lazybwd.logits.chunked.kernel import CAPS, KERNELS
-
-Factors = Sequence[tuple[Any, bool]]
-"""Numbers or scalar tensors, each with whether it divides."""
 
 
 @stateless
@@ -49,38 +48,32 @@ def shares_in(total: Tensor, losses: Tensor) -> Tensor:
 
 
 def _loss(
-    compute: Any,
+    compute: Callable[..., Tensor],
     hidden: Tensor,
     weight: Tensor,
     biases: Sequence[Tensor],
-    scales: tuple[Factors, Factors],
+    factors: tuple[Scales, Scales],
     numbers: Tensor,
     target: Tensor,
     shares: Tensor | None,
     *,
     ignore_index: int,
     reduction: str,
-    kernel: str,
-    skips_rows: bool,
-    holds_logits: bool,
-    slices_late: bool,
-    is_one_chunk: bool,
-    exposed: int,
-    number: int,
+    constants: tuple[Value, ...],
     differentiable: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    formula = KERNELS[kernel].formula
+    way = Way(*constants)
+    formula = KERNELS[way.kernel].formula
     with torch.set_grad_enabled(differentiable), thread_state.autocast_set_to(()):
         labels, one = target.reshape(-1), torch.ones((), dtype=formula.precision, device=hidden.device)
         is_labelled = labels != ignore_index
         weights = torch.where(is_labelled, one if shares is None else shares.reshape(-1).to(one.dtype), 0)
         known = Labels(numbers.select(1, 0).reshape(-1), torch.where(is_labelled, labels, 0), weights, is_labelled)
-        bias: Any = sum(each.reshape(-1).to(one.dtype) for each in biases) if biases else None
-        factors = torch.stack([functools.reduce(_scaled, each, one) for each in scales]) if formula.is_scaled else None
+        bias: Value = sum(term.reshape(-1).to(one.dtype) for term in biases) if biases else None
+        scales = torch.stack([functools.reduce(_scaled, side, one) for side in factors]) if formula.is_scaled else None
         states = hidden.reshape(-1, hidden.shape[-1]).to(formula.dtype)
-        way = Way(kernel, skips_rows, reduction != "none", holds_logits, slices_late, is_one_chunk, exposed, number)
-        result = compute(states, weight, bias, factors, known, way)
+        result = compute(states, weight, bias, scales, known, way)
         if reduction == "none":
             return result.to(dtype).view(target.shape)
         if shares is not None:  # An ignored row's loss is zero, which an infinite share makes NaN.
@@ -92,18 +85,23 @@ def _loss(
         return (result / is_labelled.sum() if reduction == "mean" else result).to(dtype)
 
 
-def _scaled(value: Tensor, factor: tuple[Any, bool]) -> Tensor:
-    return (value / factor[0] if factor[1] else value * factor[0]).to(value.dtype)
+def _scaled(value: Tensor, scale: tuple[Value, bool]) -> Tensor:
+    factor, divides = scale
+    return (value / factor if divides else value * factor).to(value.dtype)
 
 
-def _whole(states: Tensor, weight: Tensor, bias: Any, factors: Any, known: Labels, way: Way) -> Tensor:
+def _whole(states: Tensor, weight: Tensor, bias: Tensor | None, scales: Value, known: Labels, way: Way) -> Tensor:
+    """As `by_chunks`, from ordinary operators, which have higher derivatives."""
     formula = KERNELS[way.kernel].formula
     scores = F.linear(states, weight.to(formula.dtype))
     scores = (scores if way.slices_late else scores[known.rows]).to(formula.precision)
     scores = scores if bias is None else scores + bias
-    if factors is not None:
-        scores = scores * factors[0]
-        scores = (CAPS[formula.cap][0](scores) if formula.cap else scores) * factors[1]
+    if scales is not None:
+        scores = scores * scales[0]
+        if formula.cap:
+            cap, _ = CAPS[formula.cap]
+            scores = cap(scores)
+        scores = scores * scales[1]
     scores = scores.log_softmax(1)[known.rows] if way.slices_late else scores
     losses = known.weighted(F.cross_entropy(scores, known.labels, reduction="none", label_smoothing=formula.smoothing))
     return losses.sum() if way.is_summed else losses

@@ -1,8 +1,15 @@
-"""The operator that runs a head. It is opaque to the compilers, so the number of labelled rows is no size."""
+"""The operator that runs a head. It is opaque to the compilers, so the number of labelled rows is no size.
 
+Two things pass beside the graph, since they are known only when the head runs and must compile nothing: the chunks of
+logits that a forward keeps for its backward, and the whole logits that a forward will return as a plain tensor.
+"""
+
+import contextlib
 import math
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,18 +17,19 @@ from torch import Tensor
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.nodes import ASSERT_TENSOR
 from lazybwd.core import activity
+from lazybwd.core.values import Value
 from lazybwd.graph import operators
-from lazybwd.logits.chunked import counting, head_products, silent_writes, whole_logits
+from lazybwd.logits.chunked import counting, head_products, silent_writes
 from lazybwd.logits.chunked.kernel import KERNELS, row_stride
-from lazybwd.logits.chunked.skipped_rows import Spoiled
 
+GradientMask = int
 HIDDEN, WEIGHT, BIAS, LOGITS = 1, 2, 4, 8
-"""A bit for each gradient. That of the logits comes in the place of the weight's, with the labelled rows first."""
+"""The bits of that mask. The logits' gradient is returned in the place of the weight's, with labelled rows first."""
 
 _CPU_ROWS, _DEVICE_ROWS = (256, 512), (2048, 4096)
 """The least and the most rows of a full chunk. Each chunk reads the whole weight, and adds to all of its gradient."""
 _WITHOUT_A_MATMUL = 16
-"""A chunk that goes into no matmul is so many times smaller."""
+"""A chunk that goes into no matmul is this many times smaller."""
 _MOST_ELEMENTS = 2**30
 """So that a kernel's indices fit in 32 bits."""
 _kept_logits: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, Tensor]]" = weakref.WeakKeyDictionary()
@@ -34,6 +42,17 @@ backward that does not find them, as after saved-tensor hooks or a first backwar
 A key must be a result of the call that keeps the logits. The compilers merge calls that have the same arguments, so
 any tensor that is made beforehand may be another head's key too.
 """
+_requests: ContextVar[dict[int, Tensor | None] | None] = ContextVar("requests", default=None)
+
+
+@contextlib.contextmanager
+def requesting_logits(numbers: Iterable[int]) -> Iterator[dict[int, Tensor | None]]:
+    """Each head with such a `Job.number` leaves its whole product, without its bias, so that it is computed once."""
+    token = _requests.set(products := dict.fromkeys(numbers))
+    try:
+        yield products
+    finally:
+        _requests.reset(token)
 
 
 def rows_per_chunk(rows: int, classes: int, device: torch.device) -> int:
@@ -46,33 +65,34 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class Job(NamedTuple):
-    """The operator's arguments. It finds a loss for each label, and the gradients of their sum under `weights`."""
+    """The arguments of the operator, which finds a loss for each label and the gradients of their weighted sum."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    factors: Tensor | None
+    scales: Tensor | None
+    """The factors before and after the cap."""
     rows: Tensor
     """For each label, its row of `hidden`."""
     labels: Tensor
     weights: Tensor
     order: Tensor | None
     taken: Tensor | None
-    """With these two, from `skipped_rows.CHOOSE`, the other rows cost nothing and get zeros."""
+    """With these two, from `counting.choose_rows`, the other rows cost nothing and get zeros."""
     kernel: str
-    wanted: int
-    exact: int
+    wanted: GradientMask
+    exact: GradientMask
     """The gradients that will be rounded to half precision later, and so must not be rounded here."""
     slices_late: bool
     """Whether the rows that have no label leave only after a cap or a softmax."""
     keeps_logits: bool
-    """If no gradient is wanted, it keeps some for the call that is given this call's `taken`."""
+    """A call that wants no gradient keeps some chunks of logits, for the call that is given its result `taken`."""
     is_one_chunk: bool
-    """Then it keeps them all, and the weight's gradient needs no wider type to be summed in."""
-    fingerprinted: int = 0
-    """`HIDDEN` and `WEIGHT`, for those to fingerprint. An operator of its own would be moved into the backward."""
+    """With one chunk all logits are kept, and the weight's gradient needs no wider type to be summed in."""
+    fingerprinted: GradientMask = 0
+    """Which of `hidden` and `weight` to fingerprint. A separate operator would be moved into the backward."""
     number: int = -1
-    """By which `whole_logits` tells it from the region's other heads."""
+    """Tells the head from the region's other heads, for `requesting_logits`."""
 
 
 class Results(NamedTuple):
@@ -85,19 +105,47 @@ class Results(NamedTuple):
     states: Tensor
     """With `LOGITS`, the row of `hidden` for each row of their gradient."""
     taken: Tensor
-    """How many rows it took. Its memory is the key of any kept logits, and no other call's result shares it."""
+    """How many rows the call took. Its memory is the key of any kept logits, and no other call's result shares it."""
     of_hidden: Tensor
     of_weight: Tensor
     """These two are fingerprints."""
 
 
-def _head(*arguments: Any) -> tuple[Tensor, ...]:
+class Spoiled(NamedTuple):
+    """What a head owes for the rows that it skips: NaN where the hidden state puts one in eager's result, or else zero.
+
+    Eager multiplies an ignored row by zero, so a NaN or an infinity in it still spreads through the gradients, where a
+    `GradScaler` or a check for divergence looks for it.
+    """
+
+    rows: Tensor
+    """Of the logits' gradient."""
+    bias: Tensor
+    columns: Tensor
+    """Of the weight's gradient."""
+
+    @staticmethod
+    def of(hidden: Tensor, rows: Tensor, is_capped: bool, slices_late: bool) -> "Spoiled | None":
+        """None if all is known to be well. A row that is sliced off before any cap or softmax has a zero gradient."""
+        if not counting.is_queued(hidden) and hidden.sum().isfinite():
+            return None
+        zeros = hidden * 0
+        by_row = (hidden.clamp(-1, 1) * 0 if is_capped else zeros).sum(1)
+        if not slices_late:
+            by_row = torch.zeros_like(by_row).index_copy_(0, rows, by_row[rows])
+        anywhere = by_row.sum()
+        return Spoiled(by_row, anywhere, zeros.sum(0) + anywhere)
+
+
+def _head(*arguments: Value) -> tuple[Tensor, ...]:
     job = Job(*arguments)
     labels, classes = job.labels, len(job.weight)
     ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
     used = len(labels) if job.taken is None else int(job.taken)
     with thread_state.autocast_off():
-        whole = whole_logits.if_requested(job.number, job.hidden, job.weight)
+        whole = None
+        if (products := _requests.get()) and job.number in products:
+            whole = products[job.number] = torch.mm(job.hidden, job.weight.t())
         results = _by_chunks(job, used, whole)
         if not counting.is_queued(labels) and (results.losses.sum() + results.for_hidden.sum()).isnan():
             # The weight may be to blame, and then it spoils the skipped rows too.
@@ -133,11 +181,10 @@ def _by_chunks(job: Job, used: int, whole: Tensor | None) -> Results:
     elif job.keeps_logits and job.taken is not None and used == int(job.taken):
         kept = _kept_logits.pop(job.taken.untyped_storage(), {})
     _note_cost(weight, used, chunks, wanted, len(kept) if whole is None else chunks, to_keep)
-    more = [each.contiguous() for each in (job.bias, job.factors) if each is not None]
-    logits: Any = None
+    more = [vector.contiguous() for vector in (job.bias, job.scales) if vector is not None]
     start = 0
     for number, places in enumerate(order.tensor_split(chunks)):
-        # A kernel is compiled for two rows or more, so a single one goes twice.
+        # A kernel is compiled for two rows or more, so a single row goes twice.
         size, read = len(places), places.repeat(2) if len(places) == 1 else places
         its_rows = job.rows[read]
         states = hidden.index_select(0, its_rows)
@@ -165,9 +212,8 @@ def _by_chunks(job: Job, used: int, whole: Tensor | None) -> Results:
             head_products.for_hidden(by_states, gradient, weight, exact=bool(job.exact & HIDDEN))
             results.for_hidden.index_copy_(0, its_rows[:size], by_states)
         if wanted & WEIGHT:
-            head_products.for_weight(
-                results.for_weight, gradient, states, adds=number > 0, exact=bool(job.exact & WEIGHT)
-            )
+            exact = bool(job.exact & WEIGHT)
+            head_products.for_weight(results.for_weight, gradient, states, adds=number > 0, exact=exact)
         if wanted & LOGITS:
             results.states[start : start + size] = states
         if wanted & BIAS:
@@ -185,8 +231,8 @@ def _for_skipped_rows(job: Job, used: int, spoiled: Spoiled | None) -> Results:
     """The results before any chunk."""
     results = _empty_results(job)
     results.taken.fill_(used)
-    for each in (results.losses, results.for_hidden, results.for_bias, results.states):
-        each.zero_()
+    for result in (results.losses, results.for_hidden, results.for_bias, results.states):
+        result.zero_()
     if not (used and job.wanted & WEIGHT):
         results.for_weight.zero_()
     if spoiled:
@@ -197,7 +243,7 @@ def _for_skipped_rows(job: Job, used: int, spoiled: Spoiled | None) -> Results:
     return results
 
 
-def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int, to_keep: int) -> None:
+def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: GradientMask, reused: int, to_keep: int) -> None:
     """For the report. `reused` and `to_keep` count chunks of logits."""
     (classes, width), computed = weight.shape, rows - rows * reused // chunks
     products = computed + rows * (bool(wanted & HIDDEN) + bool(wanted & (WEIGHT | LOGITS)))
@@ -209,7 +255,7 @@ def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: int, reused: int,
 def _empty_results(job: Job) -> Results:
     hidden, weight, weights, wanted = job.hidden, job.weight, job.weights, job.wanted
     is_wide = hidden.dtype is torch.float16 or job.exact & HIDDEN
-    if wanted & LOGITS:  # With a row to spare, for a single one that goes twice.
+    if wanted & LOGITS:  # With a row to spare, for a single row that goes twice.
         for_weight = hidden.new_empty(weights.shape[0] + 1, row_stride(weight.shape[0]))
     else:
         dtype = weight.dtype if job.is_one_chunk else wide(weight.dtype)
@@ -227,7 +273,7 @@ def _empty_results(job: Job) -> Results:
 
 HEAD = operators.define(
     "head",
-    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? factors, Tensor rows, Tensor labels, Tensor weights, "
+    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? scales, Tensor rows, Tensor labels, Tensor weights, "
     "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, bool keeps_logits, "
     f"bool is_one_chunk, int fingerprinted, int number) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
     _head,

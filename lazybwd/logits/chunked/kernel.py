@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from lazybwd._torch.aot import capture
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes, Guard
 from lazybwd._torch.dynamo.settings import Settings, stateless
+from lazybwd.core.values import Value
 from lazybwd.graph.spec_graph import module_calling
 from lazybwd.graph.specs import TensorSpec
 
@@ -22,19 +22,19 @@ CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] =
 
 _ALIGNMENT = 64
 _CPU_BLOCK = 32
-"""A CPU's kernel has a temporary of its input's size, and passes over both. So few rows stay in the cache."""
+"""A CPU's kernel has a temporary of its input's size, and passes over both. This many rows stay in the cache."""
 
 
 def row_stride(classes: int) -> int:
     """cuBLAS has its fast kernels only for aligned rows. An odd multiple keeps rows apart in a CPU's cache.
 
-    It always leaves a gap, since rows without one would need a kernel of their own.
+    The stride always leaves a gap, since rows without a gap would need a kernel of their own.
     """
     return (classes + _ALIGNMENT) // (2 * _ALIGNMENT) * (2 * _ALIGNMENT) + _ALIGNMENT
 
 
 def _sizes(rows: int, classes: int) -> tuple[int, int, int]:
-    """Of a chunk. Its stride is given in units, so that the compiler knows that a dynamic one is aligned."""
+    """A chunk's sizes. Its stride is in units of `_ALIGNMENT`, so that a dynamic stride is known to be aligned."""
     return rows, classes, row_stride(classes) // _ALIGNMENT
 
 
@@ -52,9 +52,9 @@ class Formula:
     cap: str | None
     smoothing: float
     any_classes: bool = False
-    """Whether their number is dynamic, so that one kernel must serve them all."""
+    """Whether the number of classes is dynamic, so that one kernel must serve them all."""
 
-    def losses(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Any:
+    def losses(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
         """`more` has the bias and then the two factors, if the formula has them. A weight scales a row's gradient."""
         scores, slope, classes = logits.to(self.precision), weights[:, None], logits.shape[1]
         if self.has_bias:
@@ -80,20 +80,20 @@ class Formula:
             if self.smoothing:
                 shares = shares - self.smoothing / classes
             logits.copy_(torch.where(is_label, shares - (1 - self.smoothing), shares) * slope)
-        return (losses,)
+        return losses
 
 
 class Kernel:
-    """The operator that runs a head takes no Python object, so it finds this by its `name`."""
+    """The operator that runs a head takes no Python object, so it finds a kernel by its `name`."""
 
     def __init__(self, name: str, formula: Formula, settings: Settings) -> None:
         self.name, self.formula, self._settings = name, formula, settings.for_a_kernel()
-        self._compiled: dict[bool, list[tuple[Guard, Callable[..., Any]]]] = {}
+        self._compiled: dict[bool, list[tuple[Guard, Callable[..., Sequence[Tensor]]]]] = {}
 
     def __call__(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
         """As `Formula.losses`, for two rows or more."""
-        count, classes, losses = self._blocks(len(logits)), logits.shape[1], []
-        for block in zip(*(each.tensor_split(count) for each in (logits, labels, weights))):
+        count, classes, losses = self._blocks(len(logits)), logits.shape[1], list[Tensor]()
+        for block in zip(*(tensor.tensor_split(count) for tensor in (logits, labels, weights))):
             sizes = _sizes(len(block[0]), classes)
             losses += self._function(sizes, with_gradient)(*sizes, *block, *more)
         return torch.cat(losses)
@@ -104,8 +104,8 @@ class Kernel:
     def _blocks(self, rows: int) -> int:
         return -(-rows // _CPU_BLOCK) if self.formula.device.type == "cpu" else 1
 
-    def _function(self, sizes: Sequence[int], with_gradient: bool) -> Callable[..., Any]:
-        """One compile serves every number of rows from two up, unless Inductor has assumed something of it."""
+    def _function(self, sizes: Sequence[int], with_gradient: bool) -> Callable[..., Sequence[Tensor]]:
+        """One compile serves every number of rows from two up, unless Inductor has assumed something of that number."""
         if not self._settings.inductor:
             return functools.partial(losses_of, self.name, with_gradient)
         known = self._compiled.setdefault(with_gradient, [])
@@ -115,14 +115,14 @@ class Kernel:
         dynamic = len(sizes) if self.formula.any_classes else 1
         shapes, static = FreshShapes(sizes[:dynamic]), tuple(sizes[dynamic:])
         symbols = [*shapes.symints, *static]
-        examples = [*symbols, *(shapes.example(each, {}) for each in self._specs(*symbols))]
+        examples = [*symbols, *(shapes.example(spec, {}) for spec in self._specs(*symbols))]
         module = module_calling(losses_of, len(examples), 1, self.name, with_gradient)
         function = capture.compile_apart(module, examples, shapes, self._settings, "loss head")
         guard = shapes.guard()
         known.append((lambda sizes: tuple(sizes[dynamic:]) == static and guard(sizes[:dynamic]), function))
         return function
 
-    def _specs(self, rows: Any, classes: Any, stride: Any) -> list[TensorSpec]:
+    def _specs(self, rows: Value, classes: Value, stride: Value) -> list[TensorSpec]:
         formula = self.formula
         vectors = [(rows, torch.int64), (rows, formula.precision)]
         vectors += [(classes, formula.precision)] * formula.has_bias + [(2, formula.precision)] * formula.is_scaled
@@ -134,9 +134,9 @@ KERNELS: dict[str, Kernel] = {}
 
 
 @stateless
-def losses_of(name: str, with_gradient: bool, rows: int, classes: int, stride: int, *tensors: Tensor) -> Any:
+def losses_of(name: str, with_gradient: bool, rows: int, classes: int, stride: int, *tensors: Tensor) -> tuple[Tensor]:
     """A graph that calls this can be cached. The caches keep guards only on sizes that are inputs, as these are."""
-    return KERNELS[name].formula.losses(with_gradient, *tensors)
+    return (KERNELS[name].formula.losses(with_gradient, *tensors),)
 
 
 def register(formula: Formula, settings: Settings) -> str:

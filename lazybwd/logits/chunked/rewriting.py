@@ -1,6 +1,6 @@
 """Copies Dynamo's graph with calls of `calls.py` in the place of its heads."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lazybwd._torch.fx.symbols import expression, hint
 from lazybwd.graph.kinds import VIEWS, Kind, kind_of, operator_of
 from lazybwd.logits.analysis.matching import Head
 from lazybwd.logits.chunked import calls, chunks, kernel
+from lazybwd.logits.chunked.functions import Way
 
 
 def by_chunks(
@@ -20,30 +21,36 @@ def by_chunks(
     heads: Sequence[Head],
     settings: Settings,
     only: Container[Node] | None,
-    outputs: Any,
+    outputs: tuple[Node | None, ...] | None,
     holding: Container[Head],
     numbers: Mapping[Head, int],
 ) -> GraphModule:
     """`only` and `outputs` are as in `copy_for_later`. Nothing else that is copied may read the heads' logits.
 
-    The heads in `holding` hold the gradient of their logits for the backward, and not that of their weight. Those in
-    `numbers` can be asked for their `whole_logits`.
+    The heads in `holding` hold the gradient of their logits for the backward, and not that of their weight. The
+    heads in `numbers` answer `requesting_logits`.
     """
     copied = frame.copy_for_later(module, only, outputs)
     copies = frame.originals_to_copies(module, copied, only)
     for head in heads:
-        options: dict[str, Any] = {"skips_rows": not settings.cudagraphs, "holds_logits": head in holding}
-        options["number"] = numbers.get(head, -1)
-        options |= {"slices_late": head.path.slices_late, "is_one_chunk": head.is_one_chunk and not settings.cudagraphs}
-        hidden, weight = head.linear.exposed()
-        options["exposed"] = chunks.HIDDEN * hidden | chunks.WEIGHT * weight
-        _replace(head, copies, kernel=_kernel_of(head, settings), **options)
+        exposed = head.linear.exposed()
+        way = Way(
+            kernel=_kernel_of(head, settings),
+            skips_rows=not settings.cudagraphs,
+            is_summed=bool(head.summing) or head.arguments["reduction"] != "none",
+            holds_logits=head in holding,
+            exposed=chunks.HIDDEN * exposed.hidden | chunks.WEIGHT * exposed.weight,
+            slices_late=head.path.slices_late,
+            is_one_chunk=head.is_one_chunk and not settings.cudagraphs,
+            number=numbers.get(head, -1),
+        )
+        _replace(head, copies, way)
     copied.recompile()
     return copied
 
 
 def _kernel_of(head: Head, settings: Settings) -> str:
-    """It is compiled here, so that a failure is one of the region's compile and not of a step."""
+    """The kernel is compiled here, so that a failure belongs to the region's compile and not to a step."""
     logits, path = example(head.linear.node), head.path
     precision = chunks.wide(example(path.nodes[-1]).dtype)
     is_scaled, smoothing = bool(path.cap or path.scales[0]), float(head.arguments["label_smoothing"])
@@ -59,11 +66,11 @@ def _kernel_of(head: Head, settings: Settings) -> str:
     return name
 
 
-def _replace(head: Head, copies: dict[Node, Node], **options: Any) -> None:
-    """Updates `copies`, so that a later head may use this one's result."""
+def _replace(head: Head, copies: dict[Node, Node], way: Way) -> None:
+    """Updates `copies`, so that a later head may use this head's result."""
     linear, graph = head.linear, copies[head.loss].graph
 
-    def call(at: Node, function: Any, *args: Any, **kwargs: Any) -> Node:
+    def call(at: Node, function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Node:
         args, kwargs = torch.fx.map_arg((args, kwargs), lambda node: copies[node] if node.graph is not graph else node)
         with graph.inserting_before(copies[at]):
             return graph.call_function(function, args, kwargs)
@@ -85,9 +92,9 @@ def _replace(head: Head, copies: dict[Node, Node], **options: Any) -> None:
 
     target, result = head.arguments["target"], head.result
     operands = linear.hidden, weight, head.path.biases, head.path.scales, head.path.nodes[-1], target
-    options["ignore_index"] = head.arguments["ignore_index"]
+    options = {"constants": tuple(way), "ignore_index": head.arguments["ignore_index"]}
     options |= {"differentiable": head.is_differentiable, "dtype": example(result).dtype}
-    if head.summing:  # Its nodes stay, and find the share of each loss in the sum.
+    if head.summing:  # These nodes stay, to find the share of each loss in the sum.
         replace(head.loss, call(head.loss, calls.zero_losses, target, example(head.loss).dtype))
         users, total = list(copies[result].users), copies[result]
         copies[result] = total.next

@@ -14,7 +14,7 @@ from lazybwd.core.fingerprint import fingerprint
 from lazybwd.graph import operators
 
 _noted: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
-"""A saved-tensor hook may hand the backward other memory, with rounded values. No write has reached that."""
+"""A saved-tensor hook may hand the backward other memory, with rounded values. No write has reached that copy."""
 
 
 def note(matrix: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def note(matrix: Tensor) -> Tensor:
 
 
 def assert_unchanged(tangent: Tensor, matrix: Tensor, before: Tensor, what: str) -> None:
-    """Zeros stand for no tangent."""
+    """A tangent of zeros stands for an undefined tangent, and passes."""
     if matrix.untyped_storage() in _noted:
         ASSERT_TENSOR(
             (fingerprint(matrix) == before) | (tangent == 0).all(),

@@ -1,4 +1,4 @@
-"""What lazy logits are computed from. They own all of it, so no write can reach it and a read is never refused."""
+"""What lazy logits are computed from. They own their operands, so no write reaches those and no read is refused."""
 
 import ctypes
 import mmap
@@ -18,7 +18,7 @@ _ALWAYS_FRESH = 32 * 1024 * 1024
 
 
 def copy_of(weight: Tensor) -> Tensor:
-    """On Linux it asks for huge pages, as NumPy does. Faulting small ones in takes four times as long as the copy."""
+    """On Linux this asks for huge pages, as NumPy does. Faulting small pages in takes four times as long as copying."""
     copy = torch.empty_like(weight)
     if copy.is_cpu and copy.nbytes >= _ALWAYS_FRESH and hasattr(mmap, "MADV_HUGEPAGE"):
         start = ctypes.c_void_p(copy.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
@@ -27,7 +27,7 @@ def copy_of(weight: Tensor) -> Tensor:
 
 
 class Original(NamedTuple):
-    """Where the weight lay when it was copied. It keeps nothing alive."""
+    """Where the weight lay when it was copied. This keeps no memory alive."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
     nbytes: int
@@ -40,7 +40,7 @@ class Original(NamedTuple):
         return Original(weakref.ref(storage), storage.nbytes(), int(weight.storage_offset()), weight.stride())
 
     def in_place_of(self, copy: Tensor) -> Tensor:
-        """The weight itself if it still equals its copy, and otherwise that. FSDP frees a weight by resizing it."""
+        """The weight itself if it still equals its copy, and otherwise the copy. FSDP frees a weight by resizing it."""
         storage = self.storage()
         if storage is None or storage.nbytes() != self.nbytes:
             return copy
@@ -48,25 +48,43 @@ class Original(NamedTuple):
         return weight if torch.equal(weight, copy) else copy
 
 
-class Recipe(NamedTuple):
+class Factors(NamedTuple):
+    """A linear layer's operands, as eager's matmul takes them."""
+
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    original: Original | None = None
+
+    def product(self) -> Tensor:
+        rows = self.hidden.reshape(-1, self.hidden.shape[-1])
+        values = torch.nn.functional.linear(rows, self.weight, None if self.bias is None else self.bias.reshape(-1))
+        return values.view(*self.hidden.shape[:-1], -1)
+
+
+class Recipe(NamedTuple):
+    factors: Factors
+    original: Original | None
     steps: tuple[Step, ...] = ()
 
     def compute(self) -> Tensor:
-        rows = self.hidden.reshape(-1, self.hidden.shape[-1])
-        values = torch.nn.functional.linear(rows, self.weight, None if self.bias is None else self.bias.reshape(-1))
-        values = values.view(*self.hidden.shape[:-1], -1)
+        values = self.factors.product()
         for step in self.steps:
             values = step(values)
         return values
 
+    def with_weight(self, weight: Tensor) -> "Recipe":
+        return self._replace(factors=self.factors._replace(weight=weight))
 
-class Listener(NamedTuple):
-    on_read: Callable[[], None]
-    on_traced: Callable[[], None]
+
+class Listener:
+    """Tells a layer what becomes of one forward's logits. Their clones and casts share the listener."""
+
+    def __init__(self, on_read: Callable[[bool], None], on_traced: Callable[[], None]) -> None:
+        self._on_read, self.on_traced, self._is_unread = on_read, on_traced, True
+
+    def on_read(self) -> None:
+        is_first, self._is_unread = self._is_unread, False
+        self._on_read(is_first)
 
 
 class Pending:
@@ -74,7 +92,7 @@ class Pending:
 
     def __init__(self, recipe: Recipe, listener: Listener) -> None:
         self._content: Recipe | Tensor = recipe
-        self._listener, self._device, self._lock = listener, recipe.hidden.device, threading.RLock()
+        self._listener, self._device, self._lock = listener, recipe.factors.hidden.device, threading.RLock()
 
     def on_traced(self) -> None:
         self._listener.on_traced()
@@ -103,11 +121,11 @@ class Pending:
         """The copy of an unchanged weight is freed first, so that a read holds no more than stock does."""
         assert isinstance(self._content, Recipe)
         if original := self._content.original:
-            self._content = self._content._replace(weight=original.in_place_of(self._content.weight))
+            self._content = self._content.with_weight(original.in_place_of(self._content.factors.weight))
         try:
             return self._content.compute()
-        except BaseException:  # As when memory has run out. The next read may come after a change.
-            self._content = self._content._replace(weight=self._content.weight.clone())
+        except BaseException:  # As when memory has run out. The next read may come after a write to the weight.
+            self._content = self._content.with_weight(self._content.factors.weight.clone())
             raise
 
     def _wait_for_the_device(self) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,13 +12,13 @@ from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import engine, hooks, lazy_tensor, thread_state
 from lazybwd.core.activity import Kind
-from lazybwd.core.costs import HeadCost
 from lazybwd.core.records import RegionRecord
+from lazybwd.core.values import Value
 from lazybwd.graph.walks import ancestors
 from lazybwd.logits.analysis.examples import has_history, is_exposed, is_tensor, passes_no_gradient
 from lazybwd.logits.analysis.finding import Logits
 from lazybwd.logits.analysis.room import Room
-from lazybwd.logits.chunked import whole_logits
+from lazybwd.logits.chunked import chunks
 from lazybwd.logits.lazy.layer import Layer
 from lazybwd.logits.lazy.shortcut import LongWay, with_a_shortcut
 from lazybwd.logits.lazy.tail import Operands, Part, Values
@@ -36,10 +36,9 @@ class _Head(NamedTuple):
 
 def operands_of(module: GraphModule, found: Sequence[Logits]) -> Operands:
     """May raise Unsupported."""
-    losses = {each.reducing[-1] for each in found if each.reducing}
-    nodes = {node for each in found for node in (each.linear.node, *each.finishing, *each.reducing)}
-    nodes = nodes.union(*(each.after_the_loss for each in found))
-    return Operands(module, nodes, losses, [example(each.linear.node).shape for each in found])
+    losses = {logits.reducing[-1] for logits in found if logits.reducing}
+    nodes = {node for logits in found for node in (*logits.chain, *logits.reducing, *logits.after_the_loss)}
+    return Operands(module, nodes, losses, [example(logits.linear.node).shape for logits in found])
 
 
 class Split:
@@ -49,16 +48,16 @@ class Split:
         self._operands = operands_of(module, found)
         self._autocast = probe.autocast_states(module, settings.autocast)
         self._views = Part(self._operands.repeated, self._autocast)
-        after = set[Node]().union(*(each.after_the_loss for each in found))
+        after = {node for logits in found for node in logits.after_the_loss}
         self._after = Part(after, self._autocast)
-        self._moved = after.union(*([each.linear.node, *each.finishing] for each in found))
-        self.costs = [self._cost(each) for each in found]
-        self._heads = [self._head(each, cost, record) for each, cost in zip(found, self.costs)]
+        self._moved = after.union(*(logits.chain for logits in found))
+        self._heads = [self._head(logits, record) for logits in found]
+        self.costs = [head.layer.cost for head in self._heads]
 
         returned = frame.outputs_of(module)
         self._moved_outputs = [(i, node) for i, node in enumerate(returned) if node in self._moved]
-        self._count, self.outputs = len(returned), [None if each in self._moved else each for each in returned]
-        """Those of the body. A head's input takes the place of its logits, and so their name in the report."""
+        self._count, self.outputs = len(returned), [None if node in self._moved else node for node in returned]
+        """The body's outputs. A head's input takes the place of its logits, and so their name in the report."""
         taken = sorted(node for node in self._operands.taken if node.op != "placeholder")
         for node in sorted(taken, key=has_history)[::-1]:
             self._make_an_output(node)
@@ -76,8 +75,8 @@ class Split:
 
     @property
     def body(self) -> set[Node]:
-        """Its nodes. Those of a loss are rewritten, and one whose sizes are used stays until the compiler drops it."""
-        own = {node for each in self._found if each.head for node in each.head.path.nodes}
+        """A loss's nodes stay, to be rewritten. So does a node whose sizes are used, until the compiler drops it."""
+        own = {node for logits in self._found if logits.head for node in logits.head.path.nodes}
         nodes = set(self._module.graph.nodes)
         for node in sorted((self._moved | self._operands.repeated) - own, reverse=True):
             if not any(user in nodes and user.op != "output" for user in node.users):
@@ -86,46 +85,41 @@ class Split:
 
     @property
     def private_outputs(self) -> tuple[int, ...]:
-        """Those of the body that the user cannot reach."""
+        """The body's outputs that the user cannot reach."""
         return tuple(place for node, place in self._places if not is_exposed(node))
 
     @property
     def idle_inputs(self) -> list[int]:
-        """Those that may get their gradients only from the logits."""
+        """The inputs that may get their gradients only from the logits."""
         graph = self._module.graph
         behind = ancestors(filter(has_history, self._moved), set(filter(passes_no_gradient, graph.nodes)))
         return [index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in behind]
-
-    def _cost(self, logits: Logits) -> HeadCost:
-        return logits.linear.cost(has_history(logits.linear.node), has_loss=bool(logits.head), is_returned=True)
 
     def _is_exposed(self, node: Node) -> bool:
         """The next step takes over all that lies in the pool of CUDA graphs."""
         return is_tensor(node) and (self._in_a_pool or is_exposed(node))
 
-    def _head(self, logits: Logits, cost: HeadCost, record: RegionRecord) -> _Head:
+    def _head(self, logits: Logits, record: RegionRecord) -> _Head:
         linear, finishing, way = logits.linear, Part(logits.finishing, self._autocast), None
+        layer = Layer(logits, linear.exposed(self._in_a_pool), Room.of(logits, self._module), record)
         if logits.reducing:
-            start, *reducing = logits.reducing
-            own = {linear.node, *logits.finishing, *logits.reducing}
-            operands = {each for node in (*logits.finishing, *reducing) for each in node.all_input_nodes} - own
-            ends, exposure = (logits.node, start), {node: self._is_exposed(node) for node in operands}
-            on_taken = functools.partial(record.activity.note, Kind.LONG_WAY, cost)
-            way = LongWay(
-                linear.node, finishing, ends, Part(reducing, self._autocast), reducing[-1], exposure, on_taken
-            )
-        layer = Layer(logits, linear.exposed(self._in_a_pool), Room.of(logits, self._module), cost, record)
+            alias, *nodes = logits.reducing
+            operands = {operand for node in (*logits.finishing, *nodes) for operand in node.all_input_nodes}
+            exposure = {node: self._is_exposed(node) for node in operands - {*logits.chain, *logits.reducing}}
+            reducing = Part(nodes, self._autocast)
+            on_taken = functools.partial(record.activity.note, Kind.LONG_WAY, layer.cost)
+            way = LongWay(linear.node, finishing, logits.node, alias, reducing, nodes[-1], exposure, on_taken)
         between = ancestors([logits.node], self._operands.taken)
-        sources = self._operands.taken.intersection(each for node in between for each in node.all_input_nodes)
+        sources = self._operands.taken.intersection(operand for node in between for operand in node.all_input_nodes)
         return _Head(layer, linear.node, finishing, logits.node, sorted(filter(is_tensor, sources)), way)
 
-    def around(self, body: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+    def around(self, body: Callable[..., Sequence[Value]]) -> Callable[..., list[Value]]:
         """What runs the whole region."""
 
-        def run(*inputs: Any) -> list[Any]:
+        def run(*inputs: Value) -> list[Value]:
             values, shapes = self._operands.read(inputs)
             are_lazy = [head.layer.choose(shape, values) for head, shape in zip(self._heads, shapes)]
-            with whole_logits.requested(n for n, is_lazy in enumerate(are_lazy) if not is_lazy) as products:
+            with chunks.requesting_logits(n for n, is_lazy in enumerate(are_lazy) if not is_lazy) as products:
                 results = body(*inputs)
             values.update((node, results[place]) for node, place in self._places)
             self._views.run(values)
@@ -160,10 +154,10 @@ def _run_head(head: _Head, is_lazy: bool, product: torch.Tensor | None, values: 
 
 def _call_hooks_as_eager_would(logits: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
     """The body is one node, so the engine visits the logits for the gradient of any of its inputs."""
-    edge, are_reached = engine.edge_of(logits), list(map(hooks.is_reached_for, sources))
+    edge, source_tests = engine.edge_of(logits), list(map(hooks.is_reached_for, sources))
 
     def is_reached() -> bool:
         edges = None if engine.all_grads_are_needed() else engine.requested_edges()
-        return edges is None or edge in edges or any(each() for each in are_reached)
+        return edges is None or edge in edges or any(test() for test in source_tests)
 
     hooks.quiet_unless(is_reached, logits)

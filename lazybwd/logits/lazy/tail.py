@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -10,30 +9,25 @@ from torch.fx import GraphModule, Node, map_arg
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.eager import thread_state
-from lazybwd._torch.fx.symbols import expression, symbols_in
+from lazybwd._torch.fx.symbols import Expr, expression, symbols_in
 from lazybwd.core.signature import Autocast
+from lazybwd.core.values import Value
 from lazybwd.graph.kinds import SAME_VALUES, kind_of
 from lazybwd.graph.specs import SymbolTable, spec_of
 from lazybwd.logits.analysis import writes
 from lazybwd.logits.analysis.examples import Unsupported, has_history, is_simple, is_tensor, name_of
 
-Values = dict[Node, Any]
-
-
-class Call(NamedTuple):
-    node: Node
-    has_history: bool
-    autocast: Autocast
+Values = dict[Node, Value]
 
 
 class Part:
     """Some nodes, each of which runs in the grad mode and the autocast state that it had in the graph."""
 
     def __init__(self, nodes: Iterable[Node], autocast: dict[Node, Autocast]) -> None:
-        self._calls = [Call(node, has_history(node), autocast[node]) for node in sorted(nodes)]
+        self._calls = [(node, has_history(node), autocast[node]) for node in sorted(nodes)]
 
     def run(self, values: Values, *, with_history: bool = True) -> None:
-        """Adds their results to `values`."""
+        """Adds the nodes' results to `values`."""
         current = thread_state.autocast_state() if self._calls else ()
         for node, had_history, autocast in self._calls:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
@@ -51,10 +45,10 @@ class Operands:
     def __init__(self, module: GraphModule, nodes: set[Node], own: set[Node], shapes: Sequence[torch.Size]) -> None:
         """`own` are operands that nothing but these nodes uses. `shapes` are wanted before the body runs."""
         self._inputs, self._outputs = module.graph.find_nodes(op="placeholder"), frame.outputs_of(module)
-        specs = [probe.plain_spec(each) if is_tensor(each) else spec_of(example(each)) for each in self._inputs]
-        self._symbols, self._sizes = SymbolTable(specs), dict[Node, Any]()
+        specs = [probe.plain_spec(node) if is_tensor(node) else spec_of(example(node)) for node in self._inputs]
+        self._symbols, self._sizes = SymbolTable(specs), dict[Node, Expr]()
         self.repeated: set[Node] = set()
-        """Views and numbers, which are taken again. As outputs, views would alias each other and the inputs."""
+        """Views and numbers, which are computed again after the body. As its outputs, views would be aliases."""
         self.taken: set[Node] = set(own)
         """The inputs and the values of the body."""
         stack = sorted(nodes)
@@ -72,7 +66,7 @@ class Operands:
         self._evaluate = self._symbols.evaluator([list(self._sizes.values()), wanted])
 
     def _is_repeated(self, node: Node) -> bool:
-        """Otherwise it notes where the value comes from."""
+        """Whether the operand is computed again after the body. If not, this notes where its value comes from."""
         value = example(node)
         if node.op == "placeholder" or (is_tensor(node) and not self._is_a_view(node)):
             if is_tensor(node) and probe.plain_spec(node) is None:
@@ -89,13 +83,13 @@ class Operands:
         return True
 
     def _is_a_view(self, node: Node) -> bool:
-        """An output is none, since a gradient must pass through what the user may have hooked."""
+        """An output does not count as a view, since a gradient must pass through what the user may have hooked."""
         tensors = list(filter(is_tensor, node.all_input_nodes))
         if node in self._outputs or kind_of(node) not in SAME_VALUES or tensors != list(node.args[:1]):
             return False
         return probe.shares_memory(example(node), example(tensors[0]))
 
-    def read(self, inputs: Sequence[Any]) -> tuple[Values, Sequence[tuple[int, ...]]]:
-        """All but the values of the body, and the shapes."""
+    def read(self, inputs: Sequence[Value]) -> tuple[Values, Sequence[tuple[int, ...]]]:
+        """The operands that are known before the body runs, and the wanted shapes."""
         sizes, shapes = self._evaluate(self._symbols.read(inputs))
         return {node: inputs[place] for node, place in self._places} | dict(zip(self._sizes, sizes)), shapes
