@@ -43,6 +43,7 @@ class Row:
     """GB in a steady step, as are the next two."""
     dynamo_peak_mem: float | None = None
     held_mem: float | None = None
+    """With a head by chunks, this includes the gradient of its weight or of its logits."""
     python_calls: int | None = None
     """In one step."""
     python_blocks: int | None = None
@@ -54,6 +55,7 @@ class Row:
     step_speedup_low: float | None = None
     step_speedup_high: float | None = None
     backward_speedup: float | None = None
+    """This overstates the gain of a head by chunks, which computes its gradients in the forward."""
     backward_speedup_low: float | None = None
     backward_speedup_high: float | None = None
     peak_ratio: float | None = None

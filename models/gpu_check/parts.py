@@ -1,4 +1,9 @@
-"""What is run beside the tests, most important first. A new workload is one more `Job`."""
+"""What is run beside the tests, most important first. A new workload is one more `Job`.
+
+The order is meant to answer the main questions (tests, Llama, BERT) within nine minutes from cold on 16 cores and
+80 GB, which has not been measured. With `DEVICE=cpu` the check takes about 15 minutes of CPU time and times only two
+rounds, so its ratios are noise.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any

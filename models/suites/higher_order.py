@@ -47,6 +47,8 @@ def force_matching(settings: Settings) -> Task:
 
 
 def r1_penalty(settings: Settings) -> Task:
+    """It peaks above eager, because Inductor's channels_last residuals are held beside the tensors that they copy."""
+
     def penalised(scores: Tensor, batch: Batch) -> Tensor:
         return F.softplus(-scores).mean() + 5 * slope(scores, batch.args[0]).square().sum((1, 2, 3)).mean()
 

@@ -55,6 +55,7 @@ def feature_level(model: nn.Module, size: int, side: int) -> Task:
 
 
 def resnet18_features(settings: Settings) -> Task:
+    """Its peak is in the forward, which must still run the unused fifth level to update its batch norms."""
     return feature_level(create("resnet18", settings.pretrained, features_only=True), settings.batch_size or 8, 224)
 
 
@@ -65,6 +66,7 @@ def input_gradients(task: Task) -> Task:
 
 
 def inception_without_auxiliary_loss(settings: Settings) -> Task:
+    """The auxiliary head saves too little to be worth a later plan."""
     from torchvision.models import inception_v3
 
     model = inception_v3(weights="DEFAULT") if settings.pretrained else inception_v3(init_weights=False)

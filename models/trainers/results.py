@@ -87,6 +87,7 @@ def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) ->
 def add_warm_start(
     made: dict[str, Row], rounds: Sequence[Mapping[str, WarmRun]], runs: dict[str, Run], window: slice
 ) -> None:
+    """A full garbage collection takes up to 0.4 s in these jobs, so it can move a short start's ratio by a tenth."""
     times = {role: [_start_seconds(warm[role].steps, role, runs, window) for warm in rounds] for role in rounds[0]}
     for role, samples in times.items():
         row = made[role]
