@@ -1,8 +1,7 @@
 """What each region did in the latest passes, from which `explain()` works out one steady step.
 
 A pass is what happens in one step of the `CLOCK`: some forwards, and the backwards that follow them.
-An event is a tuple of its kind, of costs and of numbers, so
-noting one costs an append and keeps no tensor alive.
+An event is a plain tuple of its kind, costs and numbers, so noting it costs an append and keeps no tensor alive.
 """
 
 import enum
@@ -14,7 +13,7 @@ from lazybwd.core.clock import CLOCK
 PASSES_KEPT = 130
 """Enough to see a step of 64 micro-batches twice."""
 _EVENTS_KEPT = 4096
-"""Of one region in one pass. A loop without a backward is one pass that never ends."""
+"""The bound for one region in one pass, since a loop without a backward is one pass that never ends."""
 
 
 class Kind(enum.Enum):
@@ -46,17 +45,17 @@ class Kind(enum.Enum):
 Event = tuple[Any, ...]
 _FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
 _running: list["Activity"] = []
-"""That of the region which began a forward or a backward last."""
+"""The activity of the region that began a forward or a backward last. Empty before the first."""
 
 
 class Activity:
-    """There is one for each region."""
+    """One region's events, pass by pass."""
 
     def __init__(self) -> None:
         self._passes: deque[tuple[int, list[Event]]] = deque(maxlen=PASSES_KEPT)
         self._step, self._events = -1, list[Event]()
 
-    def note(self, *event: Any) -> None:
+    def note(self, *event: object) -> None:
         if event[0] is _FORWARD or event[0] is _BACKWARD:
             _running[:] = [self]
         if self._step != CLOCK.step:
@@ -70,11 +69,11 @@ class Activity:
             self._events.append(event)
 
     def passes(self) -> dict[int, list[Event]]:
-        """By their numbers."""
+        """A copy of each pass's events, by its step of the `CLOCK`."""
         return {number: list(events) for number, events in list(self._passes)}
 
 
 def note_chunks(flops: int, written: int, held: int) -> None:
-    """A head's operator does not know its region."""
+    """Notes the event for the running region, because a head's operator does not know its own."""
     for activity in _running:
         activity.note(Kind.CHUNKS, flops, written, held)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 Run = Callable[..., Any]
+"""Runs a graph from Dynamo."""
+OnForward = Callable[[Sequence[object], bool], None]
+"""Is told a forward's inputs, and whether that forward runs inside a backward."""
 
 
 class Clock:
@@ -12,10 +15,8 @@ class Clock:
     def __init__(self) -> None:
         self.step, self._backward_ran = 0, False
 
-    def counting(
-        self, run: Run, backward_id: Callable[[], int], on_forward: Callable[[Sequence[Any], bool], None]
-    ) -> Run:
-        """Wraps what runs a graph from Dynamo. `on_forward` is told its inputs, and whether it is inside a backward."""
+    def counting(self, run: Run, backward_id: Callable[[], int], on_forward: OnForward) -> Run:
+        """Wraps `run`, so that the first forward after a backward begins a step."""
 
         def count_and_run(*inputs: Any) -> Any:
             in_backward = backward_id() != -1

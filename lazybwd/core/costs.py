@@ -1,30 +1,34 @@
 """What forwards and backwards cost, as read from their graphs. It is plain data, with no graph and no tensor in it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import torch
+
+    from lazybwd.core.values import Expr, Value
 
 
 @dataclass(frozen=True)
 class Amount:
     """A sum of products of sizes, which may be symbolic. Adding them up with sympy would slow the compile down."""
 
-    terms: tuple[tuple[int, tuple[Any, ...]], ...] = ()
-    """Each is a number, and the symbolic sizes that it is multiplied by."""
+    terms: tuple[tuple[int, tuple[Expr, ...]], ...] = ()
+    """Each term is a number, and the symbolic sizes that it is multiplied by."""
 
     @staticmethod
-    def of(products: Iterable[Iterable[Any]]) -> "Amount":
-        terms: dict[tuple[Any, ...], int] = {}
+    def of(products: Iterable[Iterable[Expr]]) -> Amount:
+        terms: dict[tuple[Expr, ...], int] = {}
         for product in map(tuple, products):
-            symbolic = tuple(each for each in product if not isinstance(each, int))
-            terms[symbolic] = terms.get(symbolic, 0) + math.prod(each for each in product if isinstance(each, int))
+            symbolic = tuple(size for size in product if not isinstance(size, int))
+            terms[symbolic] = terms.get(symbolic, 0) + math.prod(size for size in product if isinstance(size, int))
         return Amount(tuple((number, symbolic) for symbolic, number in terms.items()))
 
-    def at(self, value_of: Callable[[Any], int]) -> int:
+    def at(self, value_of: Callable[[Expr], int]) -> int:
         return sum(number * math.prod(map(value_of, symbolic)) for number, symbolic in self.terms)
 
 
@@ -32,23 +36,23 @@ class Amount:
 class Shape:
     """Stands for a tensor among an operation's arguments."""
 
-    size: tuple[Any, ...]
-    dtype: "torch.dtype"
+    size: tuple[Expr, ...]
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class Number:
-    """Stands for a number there, which may be symbolic."""
+    """Stands for a number among an operation's arguments, which may be symbolic."""
 
-    value: Any
+    value: Expr
 
 
 class Operation(NamedTuple):
     """A call that may be a matmul, a convolution or attention, or be made of those."""
 
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    function: Callable[..., Value]
+    args: Sequence[Value]
+    kwargs: Mapping[str, Value]
     results: Amount
     """In bytes."""
 
@@ -67,7 +71,7 @@ class ForwardCost:
     work: Work
     weights: Amount
     outputs: Amount
-    symbols: tuple[Any, ...]
+    symbols: tuple[Expr, ...]
     on_cpu: bool
 
 
@@ -91,15 +95,15 @@ class BackwardCost:
     work: Work
     tangents: Amount
     gradients: Amount
-    """Those of the leaves."""
+    """The bytes of the leaves' gradients."""
     added: Amount
-    """Those of them that go straight into `.grad`."""
+    """The part of `gradients` that goes straight into `.grad`."""
 
 
 @dataclass(frozen=True, eq=False)
 class PlanCost:
     saved: Amount
-    """Parameters aside."""
+    """The bytes that the forward saves, parameters aside."""
     backward: BackwardCost
-    """With nothing left out."""
-    symbols: tuple[Any, ...]
+    """The whole backward, with nothing pruned."""
+    symbols: tuple[Expr, ...]

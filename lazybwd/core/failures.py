@@ -34,7 +34,7 @@ def attempt(action: Callable[[], T], passes_on: Callable[[Exception], bool] = la
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
     """Inductor wraps the errors of a compile in one of its own."""
-    import torch  # `import lazybwd` must not.
+    import torch  # Here, because `import lazybwd` must not import torch.
 
     while error is not None and not isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         error = getattr(error, "inner_exception", None) or error.__cause__

@@ -12,7 +12,7 @@ _SAMPLES = 64
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """One integer, from one pass over every bit in its place. Compare those of tensors with the same strides.
+    """One integer, from one pass over every bit in its place. Compare it only between tensors with equal strides.
 
     Integers add up exactly in any order, and as bits a NaN or an infinity equals itself and hides nothing else.
     """
@@ -21,8 +21,9 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
         rows = data[:end].view(torch.int64).view(-1, _COLUMNS)
         last = len(rows) - len(rows) % _ROWS
         sums = rows[:last].view(-1, _ROWS, _COLUMNS).sum(1).view(-1), rows[last:].sum(0)
-        data = torch.cat([*(each.view(torch.int32) for each in sums), data[end:]])
-    elif data.numel() and not len(data) % 2:  # Each becomes 8 bytes, which in a tiny model would set the peak.
+        data = torch.cat([*(part.view(torch.int32) for part in sums), data[end:]])
+    elif data.numel() and not len(data) % 2:
+        # `long()` makes 8 bytes of each element, which in a tiny model would set the peak. This halves their number.
         data = data.view(torch.int16)
     # Not linear, so that changes which balance each other do not cancel.
     return data.long().cumsum_(0).pow_(3).sum()
@@ -33,7 +34,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements as an aligned vector. That is a view, unless there are gaps between them."""
+    """The tensor's elements as an aligned vector. That is a view, unless there are gaps between them."""
     if not tensor.numel():
         return tensor.new_empty(0)
     dims = sorted(((step, size) for step, size in zip(tensor.stride(), tensor.shape) if step), reverse=True)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from lazybwd.core.values import Expr
 
 ALIGNMENT = 16
 """Bytes: the widest load of a GPU's kernels."""
@@ -36,9 +37,9 @@ class Layout:
         """What a tensor with this layout passes for the FREE steps."""
         return [stride[dim] for dim, step in zip(self.order, self.steps) if step == FREE]
 
-    def strides(self, size: Sequence[Any], free: Iterator[Any]) -> tuple[Any, ...]:
+    def strides(self, size: Sequence[Expr], free: Iterator[Expr]) -> tuple[Expr, ...]:
         """The inverse of `of`, for numbers or symbols. Takes one of `free` for each FREE step."""
-        stride: dict[int, Any] = dict.fromkeys(self.expanded, 0)
+        stride: dict[int, Expr] = dict.fromkeys(self.expanded, 0)
         end = 1
         for dim, step in zip(self.order, self.steps):
             stride[dim] = end if step == PACKED else next(free) if step == FREE else step

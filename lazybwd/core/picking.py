@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
-Pick = Callable[[Sequence[Any]], Sequence[Any]]
+from lazybwd.core.values import Value
+
+Pick = Callable[[Sequence[Value]], Sequence[Value]]
 
 
 def picker(positions: Sequence[int]) -> Pick:
-    """As `itemgetter`, which makes no call for each item, but it gives a sequence for one position or none too."""
+    """An `itemgetter`, which makes no Python call, that returns a sequence even for one position or none."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))

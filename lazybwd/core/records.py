@@ -35,7 +35,7 @@ class Traffic(NamedTuple):
     copies: int
     bytes_not_copied: int = 0
     zero_bytes: int = 0
-    """Of the zeros that stock would have allocated for the undefined ones."""
+    """The bytes of zeros that stock would have allocated for the undefined tangents."""
 
 
 @dataclass
@@ -51,7 +51,7 @@ class VariantRecord:
     """The inputs whose gradients it adds into their `.grad`."""
     stages: int
     watched_outputs: list[str]
-    """The outputs that feed other outputs, and whose whole gradient it computes or takes."""
+    """The hooked outputs, whose whole gradient it computes or takes. The field's name is a key of the report."""
     cost: BackwardCost = field(metadata=INTERNAL)
     calls: int = 0
     zero_gradient: list[str] = field(default_factory=list)
@@ -60,7 +60,7 @@ class VariantRecord:
     def note_zeros(self, name: str) -> None:
         if name not in self.zero_gradient and name in self.no_gradient:
             self.zero_gradient = [*self.zero_gradient, name]
-            self.no_gradient = [each for each in self.no_gradient if each != name]
+            self.no_gradient = [other for other in self.no_gradient if other != name]
 
 
 @dataclass(kw_only=True)
@@ -69,7 +69,7 @@ class PlanRecord:
     saved_bytes: int = 0
     """Held from forward to backward in its first call: activations, with the copies that it makes."""
     bytes_not_saved: int = 0
-    """How much less that is than the first plan's activations, which are stock's."""
+    """How much less `saved_bytes` is than the first plan's activations, which are stock's."""
     compile_seconds: float
     forwards: int = 0
     variants: list[VariantRecord] = field(default_factory=list)
@@ -90,7 +90,7 @@ class RegionRecord:
     outputs: list[str] = field(default_factory=list, metadata=INTERNAL)
     """The user's names for its outputs. All the other fields call one by its number, as in "output 3"."""
     origin: Any = field(default=None, metadata=INTERNAL)
-    """Tells which compiled objects run the region."""
+    """An `origins.Origin`, which tells which compiled objects run the region."""
     plans: list[PlanRecord] = field(default_factory=list)
     """Empty for a region that needs no backward."""
     hits: int = 0
@@ -109,7 +109,7 @@ class RegionRecord:
     """The logits that some forward has returned lazy."""
     deferred_forwards: int = 0
     deferred_computed: int = 0
-    """Those of them that were read."""
+    """How many of `deferred_forwards` had their logits read."""
     chunked_heads: list[str] = field(default_factory=list)
     """The weights of the heads that some forward has computed by chunks."""
     chunked_forwards: int = 0
@@ -117,15 +117,14 @@ class RegionRecord:
     """Why each feature did not apply, each reason with the names of the inputs or outputs that it held for."""
     fallbacks: dict[str, int] = field(default_factory=dict)
     cost: ForwardCost | None = field(default=None, metadata=INTERNAL)
-    """Only a graph from Dynamo has one."""
+    """None for a region that lazybwd derived from another."""
     heads: tuple[HeadCost, ...] = field(default=(), metadata=INTERNAL)
-    """Those that go by chunks, or that have been split from the body."""
+    """The heads that go by chunks, or that have been split from the body."""
     activity: Activity = field(default_factory=Activity, init=False, metadata=INTERNAL)
-    _latest: VariantRecord | None = field(default=None, init=False, metadata=INTERNAL)
+    _latest_variant: VariantRecord | None = field(default=None, init=False, metadata=INTERNAL)
 
     @property
     def title(self) -> str:
-        """For messages."""
         return f"{self.name} ({self.source})"
 
     def derived(self, role: str) -> "RegionRecord":
@@ -164,7 +163,7 @@ class RegionRecord:
     def count_call(
         self, plan: PlanRecord, variant: VariantRecord, symbols: Sequence[int], is_hit: bool, traffic: Traffic
     ) -> None:
-        self._latest = variant
+        self._latest_variant = variant
         variant.calls += 1
         self.hits += is_hit
         self.copies += traffic.copies
@@ -173,7 +172,7 @@ class RegionRecord:
         self.activity.note(Kind.BACKWARD, variant.cost, plan.cost, symbols, traffic.bytes_not_copied)
 
     def note_compile_time(self, seconds: float) -> None:
-        """Of the whole region. If it has plans, each has its own time instead."""
+        """Counts only for a region without plans, since each plan has its own time."""
         self.compile_seconds = 0 if self.plans else seconds
 
     def count(self, *, hits: int = 0, replays: int = 0, beyond_stock: int = 0) -> None:
@@ -185,8 +184,8 @@ class RegionRecord:
         """The variant that has just run had no gradient for these inputs."""
         self.activity.note(Kind.ZEROS, size)
         for name in names:
-            if self._latest:
-                self._latest.note_zeros(name)
+            if self._latest_variant:
+                self._latest_variant.note_zeros(name)
 
     def count_added(self, size: int) -> None:
         self.bytes_added_in_place += size

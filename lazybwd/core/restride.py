@@ -16,6 +16,7 @@ def restrided(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
 
 
 def copied(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+    """A copy with these strides. Along a stride of 0 it takes only the first element."""
     expanded = [dim for dim, size in enumerate(tensor.shape) if size > 1 and stride[dim] == 0]
     distinct = tensor
     for dim in expanded:

@@ -61,17 +61,15 @@ class Scope(NamedTuple):
     """No plan is traced for this. It only changes where the plan's backward begins and ends."""
 
     def covers(self, other: "Scope") -> bool:
+        """Whether a plan for this scope can serve `other`."""
         if self.tangent_types:  # Then even an undefined tangent decides a gradient's subclass, and the collectives.
             return self == other
         extra = other.defined_tangents & ~self.defined_tangents or other.needed_grads & ~self.needed_grads
-        return not extra and self.traces_like(other)
-
-    def traces_like(self, other: "Scope") -> bool:
-        """Whether one joint graph can serve both."""
-        return self.autocast == other.autocast and self.tangent_types == other.tangent_types
+        return not extra and self.autocast == other.autocast and self.tangent_types == other.tangent_types
 
     def union(self, other: "Scope") -> "Scope":
-        return Scope(self.defined_tangents | other.defined_tangents, self.needed_grads | other.needed_grads, *self[2:])
+        tangents, grads = self.defined_tangents | other.defined_tangents, self.needed_grads | other.needed_grads
+        return Scope(tangents, grads, self.autocast, self.tangent_types, self.hooked)
 
     def describe(self, full: "Scope") -> str:
         def share(mask: int, every: int, noun: str) -> str:
@@ -91,7 +89,7 @@ NO_BACKWARD = Scope(defined_tangents=0, needed_grads=0)
 
 @dataclass(frozen=True, eq=False)
 class Staging:
-    """Where a plan's backward is split, and which stage hands each gradient over."""
+    """Where each stage of a plan's backward begins, and which stage hands each gradient over."""
 
     starts: tuple[int, ...]
     """For each stage after the first, the position of its first node in the plan's whole backward."""

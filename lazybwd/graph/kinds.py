@@ -13,23 +13,25 @@ from lazybwd._torch.fx.callees import pytorch_name
 
 
 class Kind(enum.Enum):
-    RESHAPE = enum.auto()
+    """Each value lists the operators of that kind."""
+
+    RESHAPE = "reshape flatten"
     """The same elements in the same order. It may have to copy them."""
-    REORDER = enum.auto()
+    REORDER = "transpose permute movedim t getattr squeeze unsqueeze"
     """A view of every element, with the dimensions moved, or with one of size 1 added or dropped."""
-    SLICE = enum.auto()
-    ALIAS = enum.auto()
+    SLICE = "getitem slice narrow select"
+    ALIAS = "expand alias detach"
     """Another view, which may repeat elements or drop the history."""
-    COPY = enum.auto()
-    CAST = enum.auto()
-    SUM = enum.auto()
-    DIFFERENCE = enum.auto()
-    PRODUCT = enum.auto()
-    QUOTIENT = enum.auto()
-    MATMUL = enum.auto()
-    SIZE = enum.auto()
+    COPY = "contiguous clone"
+    CAST = "to"
+    SUM = "add"
+    DIFFERENCE = "sub"
+    PRODUCT = "mul"
+    QUOTIENT = "div"
+    MATMUL = "linear matmul mm addmm bmm"
+    SIZE = "size sym_size numel sym_numel dim"
     """It reads only its input's shape."""
-    OTHER = enum.auto()
+    OTHER = ""
 
 
 VIEWS = frozenset({Kind.REORDER, Kind.SLICE})
@@ -39,21 +41,7 @@ SAME_VALUES = frozenset({Kind.RESHAPE, *VIEWS, *COPIES})
 """They compute nothing, and their result may share its input's memory."""
 SCALINGS = frozenset({Kind.PRODUCT, Kind.QUOTIENT})
 
-_OPERATORS = {
-    Kind.RESHAPE: "reshape flatten",
-    Kind.REORDER: "transpose permute movedim t getattr squeeze unsqueeze",
-    Kind.SLICE: "getitem slice narrow select",
-    Kind.ALIAS: "expand alias detach",
-    Kind.COPY: "contiguous clone",
-    Kind.CAST: "to",
-    Kind.SUM: "add",
-    Kind.DIFFERENCE: "sub",
-    Kind.PRODUCT: "mul",
-    Kind.QUOTIENT: "div",
-    Kind.MATMUL: "linear matmul mm addmm bmm",
-    Kind.SIZE: "size sym_size numel sym_numel dim",
-}
-_KINDS = {name: kind for kind, names in _OPERATORS.items() for name in names.split()}
+_KINDS = {name: kind for kind in Kind for name in kind.value.split()}
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
 _SPELLINGS = {
     **_AUGMENTED,
@@ -65,7 +53,7 @@ _SPELLINGS = {
 
 
 def operator_of(node: Node) -> str:
-    """The one name of the operator that it calls, in place or not. It is empty unless that is PyTorch's or Python's."""
+    """The one name of the node's operator, in place or not. Empty unless the operator is PyTorch's or Python's."""
     name = pytorch_name(node).strip("_")
     return _SPELLINGS.get(name, name)
 

@@ -1,44 +1,34 @@
-"""What a node of an ATen graph does: to memory, to the generator, and to Inductor's fusion."""
+"""What an ATen node does to memory, to the generator and to Inductor's fusion, and how we define operators."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from lazybwd._torch.fx import nodes
 from lazybwd._torch.fx.callees import pytorch_name
-from lazybwd._torch.fx.nodes import (
-    MASKED_SCATTER_ADD,
-    UNSAFE_INDEX_PUT,
-    UNSAFE_VIEW,
-    argument,
-    has_lowering,
-    is_assertion,
-    is_collective,
-    is_higher_order,
-    is_inductor_rng,
-    orders_effects,
-    overload_of,
-    overloads_among_arguments,
-)
-from lazybwd.graph.kinds import Kind, kind_of
+from lazybwd.graph.kinds import VIEWS, Kind, kind_of
 
 aten = torch.ops.aten
 
+Attributes = Mapping[Any, object]
+"""The constants and subgraphs that a graph's `get_attr` nodes name."""
+
 _MATMULS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
 _AUTOCAST_DOWN = {*_MATMULS, aten.convolution.default, aten.mv.default, aten.addmv.default, aten.dot.default}
-_RESHAPES = {aten.view.default, UNSAFE_VIEW, aten.reshape.default}
+_RESHAPES = {aten.view.default, nodes.UNSAFE_VIEW, aten.reshape.default}
 
 
 OWN_MATMULS: dict[Any, Any] = {}
 """For each matmul that a feature defines, the operator that adds the same product into a tensor.
 
-That one takes the tensor, the permutation under which it is the product, and then the matmul's own arguments.
+The adding operator takes that tensor, the permutation under which it is the product, and the matmul's own arguments.
 """
 
 
-def define(name: str, schema: str, implementation: Any, fake: Any, *tags: torch.Tag) -> Any:
+def define(name: str, schema: str, implementation: Callable, fake: Callable, *tags: torch.Tag) -> Any:
     """An operator of ours. Not `custom_op`, whose checks would cost more at each call than launching a kernel does."""
     torch.library.define(f"lazybwd::{name}", schema, tags=tags)
     torch.library.impl(f"lazybwd::{name}", "CompositeExplicitAutograd", implementation)
@@ -47,8 +37,8 @@ def define(name: str, schema: str, implementation: Any, fake: Any, *tags: torch.
 
 
 def describe(node: Node) -> str:
-    """The operator's name. One that mutates or has an effect is an argument of a higher-order operator."""
-    return str([*overloads_among_arguments(node), node.target][0])
+    """The operator's name. An operator that mutates or has an effect is an argument of a higher-order operator."""
+    return str([*nodes.overloads_among_arguments(node), node.target][0])
 
 
 def is_reshape(node: Node) -> bool:
@@ -57,7 +47,7 @@ def is_reshape(node: Node) -> bool:
 
 def is_view(node: Node) -> bool:
     """A view that means the same whatever its input's strides are, which `as_strided` does not."""
-    return is_reshape(node) or (bool(overload_of(node)) and kind_of(node) in (Kind.REORDER, Kind.SLICE, Kind.ALIAS))
+    return is_reshape(node) or (bool(nodes.overload_of(node)) and kind_of(node) in (*VIEWS, Kind.ALIAS))
 
 
 def base_of(node: Any) -> Node:
@@ -73,22 +63,22 @@ def shares_memory(node: Node) -> bool:
         return False
     if node.target is operator.getitem:
         return shares_memory(source)
-    return is_view(node) or ((target := overload_of(node)) is not None and target.is_view)
+    return is_view(node) or ((target := nodes.overload_of(node)) is not None and target.is_view)
 
 
 def may_alias(node: Node) -> bool:
-    return (target := overload_of(node)) is None or target.is_view
+    return (target := nodes.overload_of(node)) is None or target.is_view
 
 
 def is_index_put(node: Node) -> bool:
-    return node.target in (aten.index_put.default, UNSAFE_INDEX_PUT)
+    return node.target in (aten.index_put.default, nodes.UNSAFE_INDEX_PUT)
 
 
 def accumulates(node: Node) -> bool:
     """Whether it adds values into some places of its first argument, and leaves the rest as it is."""
     if is_index_put(node):
-        return bool(argument(node, "accumulate"))
-    return node.target is MASKED_SCATTER_ADD
+        return bool(nodes.argument(node, "accumulate"))
+    return node.target is nodes.MASKED_SCATTER_ADD
 
 
 def scatters_into_zeros(node: Any) -> bool:
@@ -109,16 +99,17 @@ def reads_storage(node: Node) -> bool:
 
 def is_opaque(node: Node) -> bool:
     """A custom operator, a kernel of the user's, or an operator with subgraphs."""
-    return target.namespace not in ("aten", "prims") if (target := overload_of(node)) else is_higher_order(node)
+    target = nodes.overload_of(node)
+    return target.namespace not in ("aten", "prims") if target else nodes.is_higher_order(node)
 
 
 def fuses(node: Node) -> bool:
     """Whether Inductor generates this operator's kernel, so that it reads any strides and writes any order."""
-    if not overload_of(node) or is_opaque(node) or is_matmul(node):
+    if not nodes.overload_of(node) or is_opaque(node) or is_matmul(node):
         return False
     if pytorch_name(node).startswith("convolution") or reads_storage(node):
         return False
-    return has_lowering(node) or _has_tag(node, torch.Tag.pointwise)
+    return nodes.has_lowering(node) or _has_tag(node, torch.Tag.pointwise)
 
 
 def is_inlined(node: Node) -> bool:
@@ -128,7 +119,7 @@ def is_inlined(node: Node) -> bool:
 
 
 def fills_with_nonzero(node: Node) -> bool:
-    """Its input lends it only a shape."""
+    """The node reads only the shape of its input."""
     return pytorch_name(node) in ("ones_like", "full_like", "new_ones", "new_full")
 
 
@@ -136,7 +127,7 @@ def follows_autocast(node: Node) -> bool:
     return node.target in _AUTOCAST_DOWN or is_opaque(node)
 
 
-def _with_subgraphs(node: Node, attributes: Any) -> Iterator[Node]:
+def _with_subgraphs(node: Node, attributes: Attributes) -> Iterator[Node]:
     yield node
     for source in node.all_input_nodes:
         module = attributes.get(source.target) if source.op == "get_attr" else None
@@ -146,40 +137,40 @@ def _with_subgraphs(node: Node, attributes: Any) -> Iterator[Node]:
                 yield from _with_subgraphs(inner, children)
 
 
-def has_effect(node: Node, attributes: Any) -> bool:
+def has_effect(node: Node, attributes: Attributes) -> bool:
     """A collective, or an operator with an ordered side effect, here or in a subgraph."""
-    return any(is_collective(inner) or orders_effects(inner) for inner in _with_subgraphs(node, attributes))
+    return any(nodes.is_collective(inner) or nodes.orders_effects(inner) for inner in _with_subgraphs(node, attributes))
 
 
-def is_stride_sensitive(node: Node, attributes: Any) -> bool:
-    """It addresses memory itself, here or in a subgraph, and Inductor has no record of the strides that it expects."""
-    return any(reads_storage(inner) or orders_effects(inner) for inner in _with_subgraphs(node, attributes))
+def is_stride_sensitive(node: Node, attributes: Attributes) -> bool:
+    """The node or a subgraph addresses memory itself, and Inductor has no record of the strides that it expects."""
+    return any(reads_storage(inner) or nodes.orders_effects(inner) for inner in _with_subgraphs(node, attributes))
 
 
-def must_run(node: Node, attributes: Any) -> bool:
-    if node.op != "call_function" or is_assertion(node) or node.target is operator.getitem:
+def must_run(node: Node, attributes: Attributes) -> bool:
+    if node.op != "call_function" or nodes.is_assertion(node) or node.target is operator.getitem:
         return False
     return has_effect(node, attributes) or (node.is_impure() and not _is_seeded(node))
 
 
 def _has_tag(node: Node, tag: torch.Tag) -> bool:
-    return (target := overload_of(node)) is not None and tag in target.tags
+    return (target := nodes.overload_of(node)) is not None and tag in target.tags
 
 
 def _is_seeded(node: Node) -> bool:
     return _has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
-def rng_ops(node: Node, attributes: Any) -> list[Node]:
+def rng_ops(node: Node, attributes: Attributes) -> list[Node]:
     """The operators that are known to draw random numbers, here or in a subgraph."""
     return [inner for inner in _with_subgraphs(node, attributes) if _is_rng(inner)]
 
 
 def _is_rng(node: Node) -> bool:
-    if is_inductor_rng(node) or pytorch_name(node).endswith("rng_state"):
+    if nodes.is_inductor_rng(node) or pytorch_name(node).endswith("rng_state"):
         return True
     return uses_generator(node) and not pytorch_name(node).startswith("inductor_")
 
 
 def uses_generator(node: Node) -> bool:
-    return _is_seeded(node) and (is_opaque(node) or argument(node, "dropout_p") != 0)
+    return _is_seeded(node) and (is_opaque(node) or nodes.argument(node, "dropout_p") != 0)

@@ -32,10 +32,8 @@ class SpecGraph:
 
     @staticmethod
     def of(module: GraphModule) -> "SpecGraph":
-        attributes = {
-            node.target: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")
-        }
-        result = SpecGraph(module.graph, attributes).copy()
+        names = [node.target for node in module.graph.find_nodes(op="get_attr")]
+        result = SpecGraph(module.graph, {name: operator.attrgetter(name)(module) for name in names}).copy()
         for position, node in enumerate(result.graph.nodes):
             value, eager = traced_value(node), eager_inputs(node, spec_of)
             node.meta = {key: node.meta[key] for key in (*PORTABLE_META, RECOMPUTED_FROM) if key in node.meta}
@@ -52,7 +50,7 @@ class SpecGraph:
 
     @property
     def symbols(self) -> list[Expr]:
-        """Those that a pruned backward takes as its first inputs."""
+        """The symbols that a pruned backward takes as its first inputs."""
         return [spec(node).expr for node in self.inputs if node.meta["arg"] is None]
 
     @property
@@ -65,7 +63,7 @@ class SpecGraph:
 
     @property
     def mutated_inputs(self) -> set[int]:
-        written = {each for node in self.graph.nodes if mutates(node) for each in node.all_input_nodes[:1]}
+        written = {source for node in self.graph.nodes if mutates(node) for source in node.all_input_nodes[:1]}
         return {position for position, node in enumerate(self.inputs) if node in written}
 
     @property
@@ -93,12 +91,12 @@ class SpecGraph:
 
     @property
     def portable(self) -> bool:
-        """Whether another process can use it. Subgraphs, opaque objects and Triton kernels live in this one."""
+        """Whether another process can use the graph. Subgraphs, opaque objects and Triton kernels are local."""
         return all(isinstance(value, torch.Tensor) for value in self.attributes.values()) and not any(
             "opaque" in node.meta or "kernel_idx" in node.kwargs for node in self.graph.nodes
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         names = {node: _Name(node.name) for node in self.graph.nodes}
         rows = [
             (node.op, node.target, *torch.fx.map_arg((node.args, node.kwargs), names.get), node.name, node.meta)  # type: ignore[arg-type]
@@ -109,7 +107,9 @@ class SpecGraph:
         return _unpickle, (buffer.getvalue(), self.attributes)
 
 
-def module_calling(function: Callable[..., Sequence[Any]], inputs: int, outputs: int, *constants: Any) -> GraphModule:
+def module_calling(
+    function: Callable[..., Sequence[object]], inputs: int, outputs: int, *constants: Any
+) -> GraphModule:
     """A graph that AOTAutograd traces by running `function`, on `constants` and then on its inputs."""
     graph = Graph()
     placeholders = [graph.placeholder(f"input_{index}") for index in range(inputs)]
@@ -120,11 +120,13 @@ def module_calling(function: Callable[..., Sequence[Any]], inputs: int, outputs:
 
 @dataclass(frozen=True)
 class _Name:
+    """Stands for a node among the arguments of a pickled graph."""
+
     name: str
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         return (operator_named, (name,)) if (name := operator_name(obj)) else NotImplemented
 
 

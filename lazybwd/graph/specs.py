@@ -1,4 +1,4 @@
-"""What a traced value is like, with no fake tensor: its sizes and strides as expressions, its dtype and device."""
+"""What a traced value is like, with no fake tensor, and where a call's values hold the symbols of its sizes."""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from lazybwd._torch.fx.symbols import Bindings, Expr, as_function, evaluate, expression, symbols_in
+from lazybwd.core.values import Value
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _equal(stride: Expr, product: Expr) -> bool:
     )
 
 
-def spec_of(value: Any) -> TensorSpec | ScalarSpec | None:
+def spec_of(value: object) -> TensorSpec | ScalarSpec | None:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         size, stride = (tuple(map(expression, values)) for values in (value.shape, value.stride()))
         return TensorSpec(size, stride, expression(value.storage_offset()), value.dtype, value.device)
@@ -88,41 +89,38 @@ def spec_of(value: Any) -> TensorSpec | ScalarSpec | None:
 class SymbolTable:
     """Where in a list of values each symbol of their specs can be read."""
 
-    def __init__(self, specs: Sequence[Any], *, sizes_only: Container[int] = ()) -> None:
-        places: list[tuple[Expr, int, str, int]] = [
-            (spec.expr, index, "", 0)
-            for index, spec in enumerate(specs)
-            if isinstance(spec, ScalarSpec) and spec.type is int
-        ]
+    def __init__(self, specs: Sequence[object], *, sizes_only: Container[int] = ()) -> None:
+        scalars = [(index, spec) for index, spec in enumerate(specs) if isinstance(spec, ScalarSpec)]
         tensors = [(index, spec) for index, spec in enumerate(specs) if isinstance(spec, TensorSpec)]
+        # A symbol is read from its first place, so scalars go before sizes, and sizes before strides.
+        places = [(spec.expr, index, "", 0) for index, spec in scalars if spec.type is int]
         places += [(expr, index, "size", dim) for index, spec in tensors for dim, expr in enumerate(spec.size)]
         for index, spec in tensors:
             if index not in sizes_only:
                 places += [(expr, index, "stride", dim) for dim, expr in enumerate(spec.stride)]
                 places.append((spec.offset, index, "offset", 0))
-        self._places: dict[Any, tuple[int, str, int]] = {}
+        self._places: dict[Expr, tuple[int, str, int]] = {}
         for expr, index, attribute, dim in places:
             if isinstance(expr, sympy.Symbol):
                 self._places.setdefault(expr, (index, attribute, dim))
         self.symbols = list(self._places)
 
-    def read(self, values: Sequence[Any]) -> tuple[int, ...]:
+    def read(self, values: Sequence[Value]) -> tuple[int, ...]:
         return tuple([_read(values[index], attribute, dim) for index, attribute, dim in self._places.values()])
 
     def knows(self, spec: TensorSpec) -> bool:
         return symbols_in([*spec.size, *spec.stride]) <= self._places.keys()
 
-    def evaluator(self, exprs: Sequence[Any]) -> Callable[[Sequence[int]], Any]:
+    def evaluator(self, exprs: Sequence[Expr]) -> Callable[[Sequence[int]], Any]:
         """A fast function from the symbols' values to those of `exprs`, each an expression or a tuple of them."""
-
         function = as_function(self.symbols, exprs)
         return lambda values: function(*values)
 
-    def bind(self, values: Sequence[Any]) -> dict[Any, Any]:
+    def bind(self, values: Sequence[Value]) -> dict[Expr, Value]:
         return dict(zip(self.symbols, values))
 
 
-def _read(value: Any, attribute: str, dim: int) -> int:
+def _read(value: Value, attribute: str, dim: int) -> int:
     if not attribute:
         return value
     return value.storage_offset() if attribute == "offset" else getattr(value, attribute)(dim)

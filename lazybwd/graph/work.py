@@ -21,28 +21,28 @@ def bytes_of(nodes: Iterable[object]) -> Amount:
     return Amount.of((shape.dtype.itemsize, *shape.size) for shape in shapes)
 
 
-def work_of(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, Any], ends: Iterable[object]) -> Work:
-    """`attributes` has their subgraphs. `ends` are what they read and return."""
+def work_of(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object], ends: Iterable[object]) -> Work:
+    """`attributes` has the nodes' subgraphs. `ends` are what the nodes read and return."""
     return Work(tuple(_operations(nodes, attributes)), bytes_of(ends))
 
 
-def _operations(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, Any]) -> Iterator[Operation]:
+def _operations(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object]) -> Iterator[Operation]:
     for node in nodes:
         if _may_multiply(node):
             args, kwargs = map_arg((node.args, node.kwargs), _stand_in)  # type: ignore[misc]
             yield Operation(callee(node), args, kwargs, bytes_of([node]))
             continue
-        names: Any = (source.target for source in node.all_input_nodes if source.op == "get_attr")
+        names = (str(source.target) for source in node.all_input_nodes if source.op == "get_attr")
         found = (
             attributes[n] if isinstance(attributes, Mapping) else operator.attrgetter(n)(attributes) for n in names
         )
-        # The first is a custom Function's forward, or one branch of a `cond`.
+        # The first subgraph is a custom Function's forward, or one branch of a `cond`.
         if subgraph := next((value for value in found if isinstance(value, GraphModule)), None):
             yield from _operations(subgraph.graph.nodes, subgraph)
 
 
 def _may_multiply(node: Node) -> bool:
-    """It errs on the side of yes, since the counter finds no FLOPs in any other of PyTorch's operators."""
+    """Errs on the side of yes, which is harmless: PyTorch's counter finds no FLOPs in its other operators."""
     if kind_of(node) is not Kind.OTHER or is_higher_order(node):
         return kind_of(node) is Kind.MATMUL or operator_of(node).startswith("flex_attention")
     sources: list[Node] = []
@@ -60,7 +60,7 @@ def _stand_in(node: Node) -> Any:
 
 
 def _shapes(node: Node) -> list[Shape]:
-    """Of each tensor that it returns."""
+    """The shape of each tensor that the node returns."""
     if isinstance(spec(node), TensorSpec):
         return [Shape(spec(node).size, spec(node).dtype)]
     value = traced_value(node)
