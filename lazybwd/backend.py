@@ -1,14 +1,16 @@
 """The entry points that `torch.compile` finds by name. They need no private API until the self-check has passed."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import stock
 from lazybwd.core import records
+from lazybwd.core.clock import Run
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import split_options
+from lazybwd.core.values import Value
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.report.explain import tell_of_attempts
 
@@ -19,7 +21,7 @@ self_check = SelfCheck()
 
 
 class Backend:
-    """Saved modules hold one, so its name, its module and its attributes must stay."""
+    """Saved modules pickle an instance, so this class's name, module and attributes must stay."""
 
     def __init__(self, name: str, *, inductor: bool) -> None:
         self.__name__ = self.compiler_name = name
@@ -28,20 +30,19 @@ class Backend:
     def __call__(
         self,
         module: GraphModule,
-        examples: list[Any],
+        examples: list[Value],
         *,
         mode: str | None = None,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
         name: str | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Run:
         ours, theirs = split_options(options or {}, stock.inductor_option_names())
         if self_check.passes():
             from lazybwd._torch.dynamo.settings import Settings
             from lazybwd.frontend.compile_graph import compile_graph
 
-            return compile_graph(
-                module, examples, Settings(self._inductor, mode, theirs), ours, name, self_check.diagnose
-            )
+            settings = Settings(self._inductor, mode, theirs)
+            return compile_graph(module, examples, settings, ours, name, self_check.diagnose)
         run = stock.compile_by_name(module, examples, self._inductor, mode, theirs)
         records.register(record := records.RegionRecord(name or "a region", "an unknown line"))
         record.leave_to_stock(str(self_check.failure), warn=False)
@@ -60,7 +61,7 @@ def _is_ours(backend: object) -> bool:
 
 
 def _follow_dynamo() -> "Attempts":
-    """This cannot wait for the first graph, which may never come. If it fails, the report says why."""
+    """Registers our hook with Dynamo at import, since a first graph may never come. The report tells of a failure."""
     from lazybwd._torch.dynamo import wrappers
     from lazybwd._torch.dynamo.attempts import Attempts
 

@@ -26,12 +26,12 @@ class CompileKeywords(OptionKeywords, total=False):
     dynamic: bool | None
     backend: str | None
     mode: str | None
-    options: Mapping[str, Any] | None
+    options: Mapping[str, object] | None
     disable: bool
     name: str | None
     recompile_limit: int | None
     isolate_recompiles: bool
-    dynamic_shapes: Any
+    dynamic_shapes: object
 
 
 @overload
@@ -65,7 +65,7 @@ def compile(model: Callable[..., Any] | None = None, **keywords: Unpack[CompileK
 
     def decorate(model: Callable[..., Any]) -> Callable[..., Any]:
         # Through the public torch.compile, because Lightning wraps it to record the arguments that Fabric.setup
-        # compiles with again. It pops from `options`, hence the copy.
+        # compiles with again. torch.compile pops from `options`, hence the copy.
         compiled = torch.compile(model, backend=backend, options=dict(options), **arguments)
         if compiled is not model:
             plain_keys.install(compiled)
@@ -104,7 +104,7 @@ def enable(*, backend: str | None = None, default_only: bool = False, **options:
     Calls nest: the latest decides, and takes the backend and options that it does not give from those before it.
     """
     _check_keywords("enable", options, [*NAMES, "backend", "default_only"])
-    Options(**options)
+    Options(**options)  # Raises on a bad value now, and not at the first compile.
     if backend is not None:
         _checked_backend(backend)
     if not isinstance(default_only, bool):

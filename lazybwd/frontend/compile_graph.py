@@ -1,44 +1,51 @@
-"""Takes one graph from Dynamo, and makes it a region or leaves it to stock."""
+"""Takes one graph from Dynamo, makes it a region or leaves it to stock, and notes its cost and calls for the report."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import capture
-from lazybwd._torch.dynamo import as_eager, frame, functions, guards, origins
+from lazybwd._torch.dynamo import as_eager, frame, functions, guards, origins, probe
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import engine, lazy_tensor
+from lazybwd._torch.fx.symbols import expression, symbols_in
 from lazybwd.core import records
-from lazybwd.core.clock import CLOCK
+from lazybwd.core.activity import Kind
+from lazybwd.core.clock import CLOCK, OnForward, Run
+from lazybwd.core.costs import ForwardCost
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import Options
 from lazybwd.core.restride import restrided
+from lazybwd.core.values import Value
+from lazybwd.graph.work import bytes_of, work_of
 from lazybwd.logits.heads import Compile, Heads, casts_in_eager
 from lazybwd.planning.compile_budget import Role
 from lazybwd.region.region import compile_region
 from lazybwd.report import naming
-from lazybwd.report.metering import meter
+
+_forward_numbers = itertools.count()
 
 
 def compile_graph(
     module: GraphModule,
-    examples: list[Any],
+    examples: list[Value],
     settings: Settings,
     options: Options,
     name: str | None,
     diagnose: Callable[[], str | None],
-) -> Callable[..., Any]:
-    """After a failure, `diagnose` tells whether PyTorch's private APIs are the cause. It has then warned of that."""
+) -> Run:
+    """If a failure is due to PyTorch's private APIs, `diagnose` warns of that and returns the cause."""
     if guards.is_under_forward_ad():
         records.register(record := naming.describe_region(module, name))
         record.fall_back("it runs uncompiled under forward-mode AD, whose tangents a compiled graph would drop")
         return functools.partial(as_eager.run, module)
     if frame.compiled_autograd_takes_over() and torch.is_grad_enabled() and _needs_gradients(module, examples):
-        # It cannot trace our backward, and stock's takes zeros for unused outputs. It was asked for, so is no fallback.
+        # Compiled autograd cannot trace our backward, and stock's backward takes zeros for unused outputs.
+        # The user asked for it, so this is no fallback.
         functions.trace_again_if_unrecorded(module)
         records.register(record := naming.describe_region(module, name))
         reason = "compiled autograd compiles its backward, and its forward runs in eager"
@@ -50,22 +57,21 @@ def compile_graph(
 
     input_names = origins.input_names(module)
 
-    def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Callable[..., Any]:
+    def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Run:
         run = capture.compile_stock(module, examples, settings)
         records.register(record)
         if reason:
             record.leave_to_stock(reason, warn=warn)
         return run
 
-    def with_heads(compile_body: Compile) -> Callable[..., Any]:
-        return Heads.of(module, examples, input_names, settings, options, record).compile(
-            compile_body, settings, record
-        )
+    def with_heads(compile_body: Compile) -> Run:
+        heads = Heads.of(module, examples, input_names, settings, options, record)
+        return heads.compile(compile_body, settings, record)
 
-    def region(module: GraphModule, settings: Settings, idle_inputs: Sequence[int]) -> Callable[..., Any]:
+    def region(module: GraphModule, settings: Settings, idle_inputs: Sequence[int]) -> Run:
         return compile_region(module, examples, input_names, settings, options, record, Role.REGION, idle_inputs)[0]
 
-    def region_or_stock() -> Callable[..., Any]:
+    def region_or_stock() -> Run:
         if not _needs_gradients(module, examples):
             return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, *_: stock(module))
         if reason := frame.why_stock_only(examples):
@@ -83,7 +89,7 @@ def compile_graph(
         # If the fault is the program's, stock raises it here.
         return stock(spare, cause, warn=False) if (cause := diagnose()) else stock(spare, failure)
 
-    on_forward = meter(module, examples, record)
+    on_forward = _meter(module, examples, record)
     relaxed = guards.relax_size_one_strides(module, examples)
     with COMPILE_LOCK:
         run = CLOCK.counting(region_or_stock(), engine.current_backward, on_forward)
@@ -93,19 +99,45 @@ def compile_graph(
     return _with_traced_strides(run, relaxed) if relaxed else run
 
 
-def _needs_gradients(module: GraphModule, examples: list[Any]) -> bool:
+def _meter(module: GraphModule, examples: Sequence[Value], record: records.RegionRecord) -> OnForward:
+    """Notes what the forward costs in stock, and returns what notes each call. Call it before compiling."""
+    inputs, outputs = module.graph.find_nodes(op="placeholder"), frame.outputs_of(module)
+    values = [probe.example(node) for node in inputs]
+    sizes = {expression(value): index for index, value in enumerate(values) if isinstance(value, torch.SymInt)}
+    symbols = {size: index for size, index in sizes.items() if symbols_in([size]) == {size}}
+    weights = [index for index, value in enumerate(examples) if isinstance(value, torch.nn.Parameter)]
+    cost = ForwardCost(
+        work=work_of(module.graph.nodes, module, [*inputs, *outputs]),
+        weights=bytes_of(inputs[index] for index in weights),
+        outputs=bytes_of(outputs),
+        symbols=tuple(symbols),
+        on_cpu=all(value.is_cpu for value in examples if isinstance(value, torch.Tensor)),
+    )
+    record.note_cost(cost)
+    # Blocks share a region. Their largest weights tell several blocks from one block that is called again.
+    weight = max(weights, key=lambda index: probe.rough_bytes(inputs[index]), default=None)
+    positions, note = list(symbols.values()), record.activity.note
+
+    def on_forward(arguments: Sequence[Value], in_backward: bool) -> None:
+        sizes = tuple(map(arguments.__getitem__, positions)) if positions else ()
+        note(Kind.FORWARD, next(_forward_numbers), sizes, 0 if weight is None else id(arguments[weight]), in_backward)
+
+    return on_forward
+
+
+def _needs_gradients(module: GraphModule, examples: list[Value]) -> bool:
     tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
     return any(tensor.requires_grad for tensor in tensors)
 
 
-def _with_plain_inputs(run: Callable[..., Any]) -> Callable[..., Any]:
+def _with_plain_inputs(run: Run) -> Run:
     return lambda *inputs: run(*map(lazy_tensor.plain, inputs))
 
 
-def _with_traced_strides(run: Callable[..., Any], relaxed: list[tuple[int, tuple[int, ...]]]) -> Callable[..., Any]:
+def _with_traced_strides(run: Run, relaxed: list[tuple[int, tuple[int, ...]]]) -> Run:
     """Dynamo no longer guards these inputs' size-1 strides, but a convolution picks its output's format by them."""
 
-    def restride_and_run(*inputs: Any) -> Any:
+    def restride_and_run(*inputs: Value) -> Value:
         for index, stride in relaxed:
             if inputs[index].stride() != stride:
                 inputs = (*inputs[:index], restrided(inputs[index], stride), *inputs[index + 1 :])

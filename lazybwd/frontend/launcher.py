@@ -22,7 +22,7 @@ _STARTUP_DIRECTORY = Path(__file__).resolve().parent / "_startup"
 
 def main(arguments: list[str]) -> NoReturn:
     settings, program = parse(arguments)
-    # A new process, as Windows has to start, has an id that cannot be known here.
+    # `execve` keeps the process id. Windows has to start a new process, whose id cannot be known here.
     settings["pid"] = os.getpid() if os.name == "posix" else None
     environment = {
         **os.environ,
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> NoReturn:
     os.execve(sys.executable, command, environment)
 
 
-def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+def parse(arguments: list[str]) -> tuple[dict[str, object], list[str]]:
     """The settings that our flags give, and the interpreter's arguments that start the program."""
     parser, flags = _parser()
     # argparse must not see the program's arguments: it would read some as ours, and drop a "--".

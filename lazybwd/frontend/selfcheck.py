@@ -4,9 +4,8 @@ Every process imports those APIs and questions the autograd engine, which takes 
 also trained and compared with eager on a version that lazybwd is not tested on, or once a compile has gone wrong.
 """
 
-import functools
+import math
 import warnings
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from lazybwd._torch.dynamo import stock
 from lazybwd.core.failures import Failure
 from lazybwd.core.options import Options
 from lazybwd.core.records import FallbackWarning, RegionRecord, unregister
+from lazybwd.core.values import AutogradNode, Gradient
 
 
 class SelfCheck:
@@ -21,6 +21,7 @@ class SelfCheck:
         self.failure: str | None = None
         """Once it is set, stock compiles every region."""
         self._done: set[bool] = set()
+        """The values of `thorough` that the check has run with."""
 
     def passes(self, *, thorough: bool = False) -> bool:
         thorough = thorough or not stock.is_tested()
@@ -38,7 +39,7 @@ class SelfCheck:
 
 
 def _run(thorough: bool) -> None:
-    import lazybwd.frontend.compile_graph  # noqa: F401  It imports them all.
+    import lazybwd.frontend.compile_graph  # noqa: F401  It imports every private API.
     from lazybwd._torch.eager import thread_state
 
     with thread_state.put_aside():
@@ -53,7 +54,7 @@ def _expect(what: str, holds: bool) -> None:
 
 
 def _leaf(*size: int) -> torch.Tensor:
-    values = torch.arange(1, 1 + functools.reduce(int.__mul__, size), dtype=torch.float64, device="cpu")
+    values = torch.arange(1, 1 + math.prod(size), dtype=torch.float64, device="cpu")
     return values.sin().view(size).requires_grad_()
 
 
@@ -64,12 +65,12 @@ def _question_the_engine() -> None:
 
     class Probe(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, first: torch.Tensor, _: int, second: torch.Tensor) -> torch.Tensor:
+        def forward(ctx: AutogradNode, first: torch.Tensor, _: int, second: torch.Tensor) -> torch.Tensor:
             ctx.save_for_backward(second)
             return first + second
 
         @staticmethod
-        def backward(ctx: Any, tangent: torch.Tensor) -> Any:
+        def backward(ctx: AutogradNode, tangent: torch.Tensor) -> tuple[Gradient, ...]:
             _expect("saved tensors", torch.equal(engine.unpack_unchecked(ctx)[0], ctx.saved_tensors[0]))
             wanted = engine.needed_grads(ctx.next_functions, [(0, 0), (1, 2)])
             answers.append((wanted, engine.all_grads_are_needed(), engine.graph_is_retained()))
@@ -88,7 +89,7 @@ class _AllowsNoFallback(RegionRecord):
 
 
 def _train_a_region() -> None:
-    """It has a dynamic size, several saved tensors of one shape, an unused output and a transposed tangent."""
+    """The region has a dynamic size, several saved tensors of one shape, an unused output and a transposed tangent."""
     from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
     from lazybwd._torch.dynamo.settings import Settings
     from lazybwd._torch.fx.symbols import new_symbol
@@ -97,24 +98,21 @@ def _train_a_region() -> None:
     from lazybwd.planning.compile_budget import Role
     from lazybwd.region.region import compile_region
 
-    def heads(rows: int, x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def two_outputs(rows: int, x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return z.sqrt(), (x.exp() * y).view(rows * 3).view(rows, 3).sin()
 
     inputs, tangent = [_leaf(2, 3), _leaf(3, 3)[1:].detach().clone().requires_grad_(), _leaf(2, 3)], _leaf(3, 2).t()
     settings, shapes, record = Settings(False, None, {}), FreshShapes([2]), _AllowsNoFallback("self-check", "")
     rows = new_symbol("rows")
     spec = TensorSpec((rows, 3), (3, 1), 0, torch.float64, torch.device("cpu"))
-    examples = [shapes.example(spec, {rows: shapes.symints[0]}).requires_grad_() for _ in inputs]
+    examples = [*shapes.symints, *(shapes.example(spec, {rows: shapes.symints[0]}).requires_grad_() for _ in inputs)]
     try:
         with settings.compiling(shapes, "self_check"):
-            module = module_calling(heads, 4, 2)
-            names = ["rows", "x", "y", "z"]
-            region, _ = compile_region(
-                module, [*shapes.symints, *examples], names, settings, Options(), record, Role.REGION
-            )
+            module, names = module_calling(two_outputs, 4, 2), ["rows", "x", "y", "z"]
+            region, _ = compile_region(module, examples, names, settings, Options(), record, Role.REGION)
         got, want = (
             torch.autograd.grad(run(2, *inputs)[1], inputs, tangent.detach(), allow_unused=True)
-            for run in (region, heads)
+            for run in (region, two_outputs)
         )
     finally:
         unregister(record)

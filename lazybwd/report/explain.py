@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any
 from lazybwd.core.failures import Failure
 from lazybwd.core.records import INTERNAL, Feature, RegionRecord, all_records
 from lazybwd.report.steady_step import steady_step
-from lazybwd.report.text import report_text
-from lazybwd.report.wording import count, size
+from lazybwd.report.text import Data, cause, count, gains_of, report_text
 
 if TYPE_CHECKING:
     from lazybwd._torch.dynamo.attempts import Attempt, Attempts
+    from lazybwd._torch.dynamo.origins import Origin
 
 _HOW_TO_COMPILE = "Compile with backend='lazybwd' or after lazybwd.enable(), and call the result."
 _WHAT_IS_MISSING = "TORCH_LOGS=graph_breaks,recompiles shows what is missing."
 _followed: list["Attempts | Failure"] = []
-"""It is empty until the first `torch.compile` that names lazybwd."""
+"""What `tell_of_attempts` was given. Empty until the first `torch.compile` that names lazybwd."""
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """Print it, or read its attributes, which `json.dumps` accepts."""
 
-    regions: list[dict[str, Any]]
-    step: dict[str, Any] | None
+    regions: list[Data]
+    step: Data | None
     """Estimates for one steady step, or None if nothing has run."""
-    not_compiled: list[dict[str, Any]]
+    not_compiled: list[Data]
     """Skipped frames, graph breaks and recompiles: one entry for each cause."""
 
     @property
@@ -41,9 +41,9 @@ class Report:
     __repr__ = __str__
 
 
-def explain(compiled: Any = None) -> Report:
+def explain(compiled: object = None) -> Report:
     """A report on one result of `torch.compile`, or on everything compiled since `torch.compiler.reset()`."""
-    records = [each for each in all_records() if _belongs(each.origin, compiled)]
+    records = [record for record in all_records() if _belongs(record.origin, compiled)]
     step, shares = _estimates(records)
     regions = [_region_data(record, share) for record, share in zip(records, shares)]
     return Report(regions, step, _not_compiled(compiled, bool(records)))
@@ -54,36 +54,36 @@ def tell_of_attempts(attempts: "Attempts | Failure") -> None:
     _followed[:] = [attempts]
 
 
-def _belongs(origin: Any, compiled: Any) -> bool:
+def _belongs(origin: "Origin | None", compiled: object) -> bool:
     return compiled is None or origin is None or origin.belongs_to(compiled)
 
 
-def _estimates(records: list[RegionRecord]) -> tuple[dict[str, Any] | None, list[dict[str, Any] | None]]:
+def _estimates(records: list[RegionRecord]) -> tuple[Data | None, list[Data | None]]:
     """For the step, and for each region's part in it."""
     by_activity = {record.activity: record for record in records}
     passes = steady_step(list(by_activity))
     if not passes:
         return None, [None] * len(records)
-    from lazybwd.report.estimate import estimate
+    from lazybwd.report.estimate import estimate  # It imports torch, which `import lazybwd` must not.
 
-    return estimate(passes, by_activity), [estimate(passes, {each.activity: each}) for each in records]
+    return estimate(passes, by_activity), [estimate(passes, {record.activity: record}) for record in records]
 
 
-def _not_compiled(compiled: Any, has_regions: bool) -> list[dict[str, Any]]:
+def _not_compiled(compiled: object, has_regions: bool) -> list[Data]:
     if not _followed:
-        return [_note("nothing", "No torch.compile in this process has used lazybwd", _HOW_TO_COMPILE)]
-    if isinstance(every := _followed[0], Failure):
-        return [_note("unknown", str(every), _WHAT_IS_MISSING)]
+        return [cause("nothing", "No torch.compile in this process has used lazybwd", _HOW_TO_COMPILE)]
+    if isinstance(followed := _followed[0], Failure):
+        return [cause("unknown", str(followed), _WHAT_IS_MISSING)]
     from lazybwd.report.not_compiled import not_compiled
 
-    attempts = [attempt for attempt in every.all() if _belongs(attempt.origin, compiled)]
+    attempts = [attempt for attempt in followed.all() if _belongs(attempt.origin, compiled)]
     found = not_compiled(attempts)
-    if every.failure:
-        found.append(_note("unknown", every.failure, _WHAT_IS_MISSING))
-    return found if found or has_regions else [_note("nothing", *_why_nothing(compiled, every, attempts))]
+    if followed.failure:
+        found.append(cause("unknown", followed.failure, _WHAT_IS_MISSING))
+    return found if found or has_regions else [cause("nothing", *_why_nothing(compiled, followed, attempts))]
 
 
-def _why_nothing(compiled: Any, every: "Attempts", attempts: list["Attempt"]) -> tuple[str, str]:
+def _why_nothing(compiled: object, followed: "Attempts", attempts: list["Attempt"]) -> tuple[str, str]:
     """The reason and the advice, where Dynamo has neither made a graph nor failed to."""
     from lazybwd._torch.dynamo import origins
     from lazybwd._torch.dynamo.attempts import why_dynamo_is_off
@@ -96,10 +96,10 @@ def _why_nothing(compiled: Any, every: "Attempts", attempts: list["Attempt"]) ->
             "Compile the function or module that does the work. If that has only PyTorch's own modules and is "
             "wrapped, as by DDP, compile it before wrapping it.",
         )
-    if compiled is not None and not any(map(every.is_our_backend, origins.backends_behind(compiled))):
+    if compiled is not None and not any(map(followed.is_our_backend, origins.backends_behind(compiled))):
         others = f"explain() without an argument covers {count(len(all_records()), 'region')}, such as a trainer's."
         return "This object was not compiled with lazybwd", others if all_records() else _HOW_TO_COMPILE
-    if compiled is None and not every.was_named():
+    if compiled is None and not followed.was_named():
         return "No torch.compile since the last reset has used lazybwd", _HOW_TO_COMPILE
     return (
         "Dynamo has not traced it",
@@ -108,11 +108,7 @@ def _why_nothing(compiled: Any, every: "Attempts", attempts: list["Attempt"]) ->
     )
 
 
-def _note(kind: str, reason: str, advice: str) -> dict[str, Any]:
-    return {"kind": kind, "source": "", "reason": reason, "functions": [], "count": 1, "advice": advice}
-
-
-def _region_data(record: RegionRecord, step: dict[str, Any] | None) -> dict[str, Any]:
+def _region_data(record: RegionRecord, step: Data | None) -> Data:
     def named(texts: list[str]) -> list[str]:
         return list(map(record.in_users_words, texts))
 
@@ -126,33 +122,14 @@ def _region_data(record: RegionRecord, step: dict[str, Any] | None) -> dict[str,
     region |= {feature.value: copy.deepcopy(record.reasons.get(feature, {})) for feature in Feature}
     region["not_staged"] = list(region["not_staged"])
     region["not_deferred"] = {reason: named(outputs) for reason, outputs in region["not_deferred"].items()}
-    region["compile_seconds"] += sum(each["compile_seconds"] for each in [*plans, *variants])
+    region["compile_seconds"] += sum(part["compile_seconds"] for part in [*plans, *variants])
     region["bytes_not_saved"] = sum(plan["forwards"] * plan["bytes_not_saved"] for plan in plans)
-    return {**region, "gains": _gains(region), "step": step}
+    return {**region, "gains": gains_of(region), "step": step}
 
 
 def _plain(value: Any) -> Any:
+    """A record as dicts and lists that share nothing with it, without its internal fields."""
     if dataclasses.is_dataclass(value):
-        fields = [each.name for each in dataclasses.fields(value) if each.metadata != INTERNAL]
-        return {name: _plain(getattr(value, name)) for name in fields}
+        names = [field.name for field in dataclasses.fields(value) if field.metadata != INTERNAL]
+        return {name: _plain(getattr(value, name)) for name in names}
     return list(map(_plain, value)) if isinstance(value, list) else copy.deepcopy(value)
-
-
-def _gains(region: dict[str, Any]) -> list[str]:
-    """Over the whole run, however small."""
-    variants = [variant for plan in region["plans"] for variant in plan["variants"]]
-    removed = max((variant["operators_removed"] for variant in variants), default=0)
-    skipped, outputs = region["deferred_forwards"] - region["deferred_computed"], region["deferred_outputs"]
-    heads, chunked = ", ".join(region["chunked_heads"]), region["chunked_forwards"]
-    gains = {
-        f"computed the loss of {heads} by chunks in {count(chunked, 'forward')}": chunked,
-        f"did not compute {', '.join(outputs)} in {count(skipped, 'forward')}": skipped,
-        f"did not copy {size(region['bytes_not_copied'])} of tangents": region["bytes_not_copied"],
-        f"did not allocate {size(region['zero_bytes_not_allocated'])} of zeros": region["zero_bytes_not_allocated"],
-        f"dropped up to {count(removed, 'operator')} from the backward": removed,
-        f"did not save {size(region['bytes_not_saved'])} of activations": region["bytes_not_saved"],
-        f"added {size(region['bytes_added_in_place'])} of gradients in place": region["bytes_added_in_place"],
-        f"ran {count(region['staged_backwards'], 'backward')} in stages": region["staged_backwards"],
-        f"ran {count(region['beyond_stock'], 'backward')} that stock refuses or gets wrong": region["beyond_stock"],
-    }
-    return [words for words, amount in gains.items() if amount]

@@ -26,7 +26,7 @@ _TORCH = str(Path(inspect.getfile(torch)).parent) + os.sep
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 
-_STANDARD = contextlib.__file__
+_CONTEXTLIB = contextlib.__file__
 
 _WRAPPING_LIBRARIES = (
     "accelerate",
@@ -48,7 +48,7 @@ def wrapping_library_of(file: str) -> str | None:
 
 
 def _is_in_a_wrapping_library(file: str) -> bool:
-    return file.startswith((_TORCH, _OURS, _STANDARD)) or bool(wrapping_library_of(file))
+    return file.startswith((_TORCH, _OURS, _CONTEXTLIB)) or bool(wrapping_library_of(file))
 
 
 def is_wrapper(file: str, function: str) -> bool:
@@ -58,7 +58,7 @@ def is_wrapper(file: str, function: str) -> bool:
 
 def is_plumbing(file: str) -> bool:
     """Whether Dynamo breaks there by design, as in DDP's own forward, so that the user can do nothing about it."""
-    return file.startswith((_STANDARD, os.path.join(_TORCH, "nn", "parallel"), os.path.join(_TORCH, "distributed")))
+    return file.startswith((_CONTEXTLIB, os.path.join(_TORCH, "nn", "parallel"), os.path.join(_TORCH, "distributed")))
 
 
 def _caller() -> tuple[str, str]:
@@ -70,13 +70,10 @@ def _caller() -> tuple[str, str]:
 
 def _location(module: GraphModule) -> tuple[str, str, str]:
     """The file, line and name of the outermost function that is no wrapper. The first nodes may be a wrapper's own."""
-    stacks = filter(
-        None, map(_FRAME.findall, dict.fromkeys(n.meta.get("stack_trace") or "" for n in module.graph.nodes))
-    )
     outermost, wrappers = None, set()
-    for stack in stacks:
-        outermost = outermost or stack[0][2]
-        for file, line, name in stack:
+    for trace in dict.fromkeys(node.meta.get("stack_trace") or "" for node in module.graph.nodes):
+        for file, line, name in _FRAME.findall(trace):
+            outermost = outermost or name
             if (file, name) not in wrappers and not is_wrapper(file, name):
                 return file, line, name
             wrappers.add((file, name))
@@ -96,19 +93,18 @@ def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord
             name = f"{owner.__name__}.{name}"
         elif code and code is not traced.codes[0]:
             name = origins.function_name(code)
-        origin, found = traced.origin, attempt(lambda: _output_names(module, code))  # A name is not worth a compile.
+        origin, found = traced.origin, attempt(lambda: _output_names(module, code))  # A name must not fail a compile.
     names = {} if isinstance(found, Failure) else found
     outputs = [names.get(index, f"output {index}") for index in range(len(frame.outputs_of(module)))]
-    record = RegionRecord(
-        given_name or name, f"{file}:{line}", frame.graph_break_of(module), outputs=outputs, origin=origin
-    )
+    source = f"{file}:{line}"
+    record = RegionRecord(given_name or name, source, frame.graph_break_of(module), outputs=outputs, origin=origin)
     if isinstance(found, Failure):
         record.fall_back(f"its outputs have no names in the report, because of {found}")
     return record
 
 
 def _output_names(module: GraphModule, function: CodeType | None) -> dict[int, str]:
-    """By their indices. `function` is the outermost of the user's, which a wrapper may have called."""
+    """By the outputs' indices. `function` is the user's outermost function, which a wrapper may have called."""
     found = output_paths.at_the_end()
     returned = found.returned
     if function and any(not path or isinstance(path[0], int) for path in returned.values()):
@@ -123,11 +119,12 @@ def _output_names(module: GraphModule, function: CodeType | None) -> dict[int, s
 
 def _spelled(path: OutputPath) -> str:
     first, *rest = path or (0,)
-    steps = (f".{each}" if isinstance(each, str) and each.isidentifier() else f"[{each!r}]" for each in rest)
+    steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in rest)
     return (f"output {first}" if isinstance(first, int) else first) + "".join(steps)
 
 
 def _from_variable(path: OutputPath, variables: dict[int | None, str]) -> OutputPath:
+    """The path into the returned value, starting instead at the variable that was returned."""
     if path and isinstance(path[0], str):
         return path
     if None in variables:
@@ -136,9 +133,10 @@ def _from_variable(path: OutputPath, variables: dict[int | None, str]) -> Output
 
 
 def _returned_variables(function: CodeType, line: int | None, count: int) -> dict[int | None, str]:
-    """By position, or under None for the whole value. Dynamo has dropped the locals by now, so this reads the source.
+    """The variables that `function` returns, by position among `count` values, or under None for the whole value.
 
-    Without the `line` that returned, it gives the names on which all the statements that might have agree.
+    Dynamo has dropped the locals by now, so this reads the source. If the `line` that returned is unknown, the result
+    has only the names on which all the possible `return` statements agree.
     """
     found: list[dict[int | None, str]] = []
     with contextlib.suppress(OSError, SyntaxError, TypeError):  # There may be no source, or only a lambda's line.
@@ -151,8 +149,9 @@ def _returned_variables(function: CodeType, line: int | None, count: int) -> dic
             if not isinstance(value, (ast.Tuple, ast.List)) or any(isinstance(e, ast.Starred) for e in value.elts):
                 found.append({None: value.id} if isinstance(value, ast.Name) else {})
             elif len(value.elts) == count:
-                found.append({index: each.id for index, each in enumerate(value.elts) if isinstance(each, ast.Name)})
-    return {key: name for each in found[:1] for key, name in each.items() if all(o.get(key) == name for o in found)}
+                found.append({index: part.id for index, part in enumerate(value.elts) if isinstance(part, ast.Name)})
+    candidates = found[0] if found else {}
+    return {key: name for key, name in candidates.items() if all(other.get(key) == name for other in found)}
 
 
 def _returns(node: ast.AST) -> Iterator[ast.Return]:

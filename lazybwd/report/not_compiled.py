@@ -3,14 +3,14 @@
 import inspect
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from lazybwd._torch.dynamo.attempts import Attempt, Function, Stop
 from lazybwd.report import naming
+from lazybwd.report.text import Data, cause
 
 _KINDS = ("recompile limit", "skipped", "graph break", "recompile")
 """The gravest comes first."""
-_LONGEST = 200
+_LONGEST_REASON = 200
 
 _SIDE_EFFECT = (
     "If the side effect need not happen again in the backward, set "
@@ -45,12 +45,13 @@ _FOR_RECOMPILES = {
 }
 
 
-def not_compiled(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
+def not_compiled(attempts: Sequence[Attempt]) -> list[Data]:
     by_function: dict[Function, list[Attempt]] = {}
     by_cause: dict[tuple[str, str], list[tuple[Attempt, Stop]]] = {}
     for attempt in attempts:
         by_function.setdefault(attempt.function, []).append(attempt)
     stops = [(attempt, attempt.stop) for attempt in attempts if attempt.stop and not _is_trivial(attempt)]
+    # A stop that only says where Dynamo last resumed joins the stop with the same title that says the exact place.
     exact = {_title(stop.message): _place(attempt, stop) for attempt, stop in stops if not stop.is_earlier}
     for attempt, stop in stops:
         title, place = _title(stop.message), _place(attempt, stop)
@@ -60,44 +61,38 @@ def not_compiled(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
     return sorted(found, key=lambda entry: _KINDS.index(entry["kind"]))
 
 
-def _entry(kind: str, source: str, reason: str, functions: list[str], count: int, advice: str) -> dict[str, Any]:
-    unique = list(dict.fromkeys(functions))
-    return {"kind": kind, "source": source, "reason": reason, "functions": unique, "count": count, "advice": advice}
-
-
-def _stopped(place: str, stops: list[tuple[Attempt, Stop]]) -> dict[str, Any]:
-    """Dynamo meets one cause again in each function on the way to it."""
+def _stopped(place: str, stops: list[tuple[Attempt, Stop]]) -> Data:
+    """One entry for all these stops, since Dynamo meets the same cause again in each function on the way to it."""
     reason = max((_reason(stop.message) for _, stop in stops), key=len)
     skipped = [attempt.function for attempt, stop in stops if stop.ends_frame]
     if call := next(filter(None, (_checkpoint_around(stop) for _, stop in stops)), None):
         advice = _SIDE_EFFECT if re.search("side effect|Mutating", reason, re.IGNORECASE) else _CHECKPOINT
-        others = _names([each for each in skipped if not _is_wrapper(each)])
-        return _entry("skipped", place, reason, [f"all that the checkpoint at {call} runs", *others], 1, advice)
+        others = _names([function for function in skipped if not _is_wrapper(function)])
+        return cause("skipped", reason, advice, place, [f"all that the checkpoint at {call} runs", *others])
     library = naming.wrapping_library_of(place)
     advice = _LIBRARY.format(library) if library else _advice(_FOR_BREAKS, reason)
     if skipped:
         advice += f" {_SKIPPED}" if "skip_frame" not in reason else ""
         partly = _names([attempt.function for attempt, stop in stops if stop.is_earlier])
         functions = [f"the rest of {name}" if name in partly else name for name in _names(skipped)]
-        return _entry("skipped", place, reason, functions, 1, advice)
-    functions = _names([attempt.function for attempt, _ in stops])
-    return _entry("graph break", place, reason, functions, 1, advice)
+        return cause("skipped", reason, advice, place, functions)
+    return cause("graph break", reason, advice, place, _names([attempt.function for attempt, _ in stops]))
 
 
 def _checkpoint_around(stop: Stop) -> str | None:
-    """A checkpoint that Dynamo cannot trace switches it off, so the functions inside are never even tried.
+    """A checkpoint that Dynamo cannot trace switches Dynamo off, so the functions inside are never even tried.
 
     Dynamo leaves the checkpoint's own frame out of the stack, so this looks for the line that calls it.
     """
     outer = stop.stack if "utils.checkpoint" in stop.message else stop.stack[:-1]
-    calls = [each for each in outer if re.search(r"checkpoint(_fn|ing_func|_sequential)?\(", each.line or "")]
+    calls = [frame for frame in outer if re.search(r"checkpoint(_fn|ing_func|_sequential)?\(", frame.line or "")]
     return f"{calls[-1].filename}:{calls[-1].lineno}" if calls else None
 
 
-def _recompiled(attempts: list[Attempt]) -> dict[str, Any] | None:
-    """For one function. A compile that made no graph took no time to speak of."""
-    function, again = attempts[0].function, [each for each in attempts if each.operators][1:]
-    limited = [each for each in attempts if each.reached_limit]
+def _recompiled(attempts: list[Attempt]) -> Data | None:
+    """The entry for the attempts at one function, if any. A compile that made no graph took no time to speak of."""
+    function, again = attempts[0].function, [attempt for attempt in attempts if attempt.operators][1:]
+    limited = [attempt for attempt in attempts if attempt.reached_limit]
     if not (again or limited):
         return None
     forward = getattr(attempts[0].origin.entry(), "forward", None)
@@ -105,12 +100,12 @@ def _recompiled(attempts: list[Attempt]) -> dict[str, Any] | None:
     if _is_wrapper(function) and code and not _is_wrapper(Function.of(code)):
         function = Function.of(code)
     source = f"{function.file}:{function.line}"
-    guards = [_guard(each.recompile_reason) for each in limited[-1:] or again]
+    guards = [_guard(attempt.recompile_reason) for attempt in limited[-1:] or again]
     reason = "; ".join(list(dict.fromkeys(guards))[-2:])
     if limited:
-        return _entry("recompile limit", source, reason, _names([function]), len(again), _LIMIT)
+        return cause("recompile limit", reason, _LIMIT, source, [function.name], len(again))
     advice = _advice(_FOR_RECOMPILES, guards[-1]) if len(again) <= 2 else _LIMIT
-    return _entry("recompile", source, reason, _names([function]), len(again), advice)
+    return cause("recompile", reason, advice, source, [function.name], len(again))
 
 
 def _is_wrapper(function: Function) -> bool:
@@ -126,7 +121,8 @@ def _is_trivial(attempt: Attempt) -> bool:
 
 def _names(functions: list[Function]) -> list[str]:
     """Wrappers are named only if there is nothing else."""
-    return [each.name for each in functions if not _is_wrapper(each)] or [each.name for each in functions]
+    users = [function for function in functions if not _is_wrapper(function)]
+    return [function.name for function in users or functions]
 
 
 def _place(attempt: Attempt, stop: Stop) -> str:
@@ -149,13 +145,13 @@ def _reason(message: str) -> str:
 
 
 def _guard(reason: str | None) -> str:
-    """Without the number of the compile before it, and the source line after it."""
+    """The guard that failed, without the compile's number before it and the source line after it."""
     line = (reason or "an unknown guard").strip().partition("\n")[0]
     return _shortened(re.sub(r"^[\d/!]+: |\s+#.*", "", line).strip())
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+    return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
 
 
 def _advice(table: dict[str, str], reason: str) -> str:

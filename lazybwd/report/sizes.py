@@ -4,7 +4,7 @@ PyTorch's own counter gives the FLOPs. Each operation runs under it once for eac
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,8 +19,10 @@ from lazybwd.core.failures import attempt
 
 
 class Sizes:
-    def __init__(self, bindings: Mapping[Expr, Any]) -> None:
-        self._bindings = {symbol: value for symbol, value in bindings.items() if isinstance(value, int)}
+    """Call it with an `Amount`, to get that amount at these values of the symbols."""
+
+    def __init__(self, bindings: Iterable[tuple[Expr, object]] = ()) -> None:
+        self._bindings = {symbol: value for symbol, value in bindings if isinstance(value, int)}
 
     def __call__(self, amount: Amount) -> int:
         return amount.at(self._value_of)
@@ -38,18 +40,18 @@ class Sizes:
         return _flops(operation.function, *map_aggregate((operation.args, operation.kwargs), concrete))  # type: ignore[arg-type,misc]
 
     def _value_of(self, size: Expr) -> int:
-        """A size that depends on data counts as 1. So do a ragged one, and those of DDP's trial run of each part."""
+        """A size that depends on data counts as 1. So does a ragged size, or one in DDP's trial run of a part."""
         return evaluate(size, self._bindings) if symbols_in([size]) <= self._bindings.keys() else 1
 
 
 @functools.lru_cache(256)
 def _flops_and_bytes(work: Work, bindings: tuple[tuple[Expr, int], ...]) -> tuple[int, int]:
-    sizes = Sizes(dict(bindings))
+    sizes = Sizes(bindings)
     counted = [(flops, sizes(operation.results)) for operation in work.operations if (flops := sizes.flops(operation))]
     return sum(flops for flops, _ in counted), sizes(work.ends) + 2 * sum(size for _, size in counted)
 
 
-def _flops(function: Callable[..., Any], args: Any, kwargs: Any) -> int:
+def _flops(function: Callable[..., object], args: Any, kwargs: Any) -> int:
     name = name_in_pytorch(function)
     if name.startswith(("flex_attention", "_scaled_dot_product_flash_attention_for_cpu")):
         return _fused_attention(name, [shape.size for shape in args if isinstance(shape, Shape)])
@@ -66,7 +68,8 @@ def _flops(function: Callable[..., Any], args: Any, kwargs: Any) -> int:
 def _fused_attention(name: str, sizes: list[tuple[int, ...]]) -> int:
     """The counter does not know these kernels, so they count as a GPU's do."""
     is_backward = name.endswith("backward")
-    query, *others = sizes[is_backward and "flex" not in name :][:3]
+    first = 1 if is_backward and "flex" not in name else 0  # The CPU kernel's backward takes the tangent first.
+    query, *others = sizes[first : first + 3]
     key, value = ((*query[:-2], *size[-2:]) for size in others)  # Grouped queries share their keys.
     if is_backward:
         return flop_counter.sdpa_backward_flop_count((*query[:-1], value[-1]), query, key, value)

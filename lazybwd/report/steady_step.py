@@ -1,4 +1,8 @@
-"""Finds the steady step in what the regions did lately: the passes that repeat, or else the latest one."""
+"""Finds the steady step in what the regions did lately: the passes that repeat, or else the latest pass.
+
+A pass is one tick of the `CLOCK`, so a step with several micro-batches may have several. A block that is called several
+times counts once for each call, and a region that a recompile has replaced does not count.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -6,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from lazybwd.core.activity import PASSES_KEPT, Activity, Event, Kind
 
 Pass = dict[Activity, list[Event]]
+"""The events of each region that ran in one pass."""
 
 
 def steady_step(activities: Sequence[Activity]) -> list[Pass]:
@@ -14,7 +19,7 @@ def steady_step(activities: Sequence[Activity]) -> list[Pass]:
         for number, events in activity.passes().items():
             numbered.setdefault(number, {})[activity] = events
     passes = [numbered[number] for number in sorted(numbered)]
-    trained = [index for index, each in enumerate(passes) if any(map(_has_backward, each.values()))]
+    trained = [index for index, pass_ in enumerate(passes) if any(map(_has_backward, pass_.values()))]
     if not trained:
         return _round_of_forwards(passes)
     # Forwards after the last backward are an evaluation, or a step that is not over.
@@ -22,46 +27,54 @@ def steady_step(activities: Sequence[Activity]) -> list[Pass]:
     return passes[-_period(list(map(_pattern, passes))) :]
 
 
-def calls_in(events: list[Event]) -> list[list[Event]]:
-    """Each forward's event, with those that follow it."""
-    calls: list[list[Event]] = []
+def split_at(kind: Kind, events: list[Event]) -> list[list[Event]]:
+    """The events before the first of that kind, and then each event of that kind with those up to the next."""
+    groups: list[list[Event]] = [[]]
     for event in events:
-        if event[0] is Kind.FORWARD:
-            calls.append([])
-        if calls:
-            calls[-1].append(event)
-    return calls
+        if event[0] is kind:
+            groups.append([])
+        groups[-1].append(event)
+    return groups
+
+
+def _calls(events: list[Event]) -> list[list[Event]]:
+    return split_at(Kind.FORWARD, events)[1:]
 
 
 def _has_backward(events: list[Event]) -> bool:
-    return any(event[0] is Kind.BACKWARD for event in events)
+    return any(kind is Kind.BACKWARD for kind, *_ in events)
 
 
 def _without_evaluation(passes: list[Pass]) -> list[Pass]:
-    """A region without a backward keeps as many calls as it had in one of the two passes before, as a teacher does."""
+    """A region without a backward keeps only as many calls as it had in one of the two passes before.
+
+    So a teacher's forwards belong to the step, and those of an occasional evaluation do not.
+    """
     found = passes[:1]
-    for index, each in enumerate(passes[1:], 1):
+    for index, pass_ in enumerate(passes[1:], 1):
         found.append({})
-        for activity, events in each.items():
+        for activity, events in pass_.items():
             if not _has_backward(events):
-                usual = max(len(calls_in(earlier.get(activity, []))) for earlier in passes[max(0, index - 2) : index])
-                events = [event for call in calls_in(events)[::-1][:usual][::-1] for event in call]
+                usual = max(len(_calls(earlier.get(activity, []))) for earlier in passes[max(0, index - 2) : index])
+                events = [event for call in _calls(events)[-usual:] for event in call] if usual else []
             if events:
                 found[-1][activity] = events
     return found
 
 
-def _pattern(each: Pass) -> Hashable:
-    """What ran, whatever the sizes were."""
-    with_costs = Kind.PLAN, Kind.COMPUTED, Kind.BACKWARD
-    events = ((activity, event) for activity, events in each.items() for event in events)
-    return frozenset(Counter((key, *event[: 1 + (event[0] in with_costs)]) for key, event in events).items())
+def _pattern(pass_: Pass) -> Hashable:
+    """What ran, whatever the sizes were. An event's cost tells which plan, head or variant it was."""
+    with_cost = Kind.PLAN, Kind.COMPUTED, Kind.BACKWARD
+    ran = Counter[Hashable]()
+    for activity, events in pass_.items():
+        ran.update((activity, kind, cost if kind in with_cost else None) for kind, cost, *_ in events)
+    return frozenset(ran.items())
 
 
 def _period(patterns: Sequence[Hashable]) -> int:
-    """The shortest of those that repeat for longest, counting back from the end. It is 1 if none has come twice."""
+    """The shortest of the periods that hold for longest, counting back from the end. 1 if nothing repeats."""
     numbers: dict[Hashable, int] = {}
-    latest_first = [numbers.setdefault(each, len(numbers)) for each in reversed(patterns)]
+    latest_first = [numbers.setdefault(pattern, len(numbers)) for pattern in reversed(patterns)]
     best, longest = 1, 0
     for period in range(1, len(patterns) // 2 + 1):
         pairs = enumerate(zip(latest_first, latest_first[period:]))
@@ -72,14 +85,18 @@ def _period(patterns: Sequence[Hashable]) -> int:
 
 
 def _round_of_forwards(passes: list[Pass]) -> list[Pass]:
-    """With no backward to mark the steps, one ends where a region meets the same weights again."""
-    calls = [(activity, call) for each in passes for activity, events in each.items() for call in calls_in(events)]
+    """With no backward to mark the steps, a step ends where a region meets the same weights again."""
+    calls = {}
+    for activity, events in (item for pass_ in passes for item in pass_.items()):
+        for call in _calls(events):
+            _, number, _, weights, _ = call[0]
+            calls[number] = activity, weights or activity, call
     found: Pass = {}
     seen = set()
-    for activity, call in sorted(calls, key=lambda pair: -pair[1][0][1]):
-        weights = call[0][3]
-        if (weights or activity) in seen:
+    for number in sorted(calls, reverse=True):
+        activity, block, call = calls[number]
+        if block in seen:
             break
-        seen.add(weights or activity)
+        seen.add(block)
         found[activity] = call + found.get(activity, [])
     return [found] if found else []

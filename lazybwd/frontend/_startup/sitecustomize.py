@@ -19,7 +19,7 @@ from typing import Any
 
 
 class EnableAfterImport:
-    """An import hook that waits for torch, or for lazybwd: that may import torch, and is of no use half imported."""
+    """An import hook that waits for torch, or for lazybwd, which may import torch and cannot be used half imported."""
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self.keywords = keywords
@@ -77,7 +77,7 @@ def explain(pid: int, is_launched_process: bool) -> None:
         return
     lazybwd = sys.modules.get("lazybwd")
     found = lazybwd.explain() if lazybwd is not None else None
-    if found and (is_launched_process or found.regions or any(each["functions"] for each in found.not_compiled)):
+    if found and (is_launched_process or found.regions or any(entry["functions"] for entry in found.not_compiled)):
         report = str(found)
     elif is_launched_process:
         report = "Nothing was compiled: this process never imported torch."
