@@ -6,8 +6,8 @@ stored on disk: a variant is made again from the plan's graph, and Inductor's ow
 The last free place is reserved for the general variant, which serves any scope. While there is room, another is kept
 for the scope's own dense variant, so that many layouts do not bring the work of unused outputs back.
 
-The variants that add into `.grad` have a bound of their own, as high again. None is ever needed, since the plain
-variant of the same signature can take its place.
+Accumulating variants, which add into `.grad`, are counted apart against the same limit. They are optional, since the
+plain variant of the same signature can take their place.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ from lazybwd._torch.dynamo.settings import COMPILE_LOCK
 from lazybwd._torch.eager import cudagraphs
 from lazybwd.compiler import general, variant
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.variant import Call, Variant
+from lazybwd.compiler.variant import Call, Ints, Variant
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.records import Feature, PlanRecord, RegionRecord
 from lazybwd.core.signature import InputMask, Signature, TangentMask, bits
@@ -49,7 +49,7 @@ class VariantCache:
         return self._is_full and (defined_tangents, gradients) not in self._scopes
 
     def serve(self, signature: Signature, call: Call) -> tuple[Variant | None, str | None]:
-        """A variant for the signature, or for it once its tangents are copied; and why, if that is a fallback."""
+        """A variant for the signature, which may need the tangents copied, and the reason if that is a fallback."""
         if not call.pruned.gradients and not call.pruned.graph.computes:
             return self._without_compiling(_dense(signature), call), None
         if found := self._find(signature, call):
@@ -64,7 +64,7 @@ class VariantCache:
             return None, failure
 
     def serve_staged(self, signature: Signature, call: Call) -> tuple[Variant | None, str | None]:
-        """As `serve`. One in a single piece can always take its place, so it compiles only where that is allowed."""
+        """As `serve`. A backward can always run in one piece, so compiling its stages is optional."""
         if self._variants and not logs.optional_compiles_allowed():
             existing = (self._find(candidate, call) for candidate in _candidates(signature))
             found, failure, reason = next(filter(None, existing), None), None, _NOT_ALLOWED
@@ -76,10 +76,10 @@ class VariantCache:
         return found, failure if found or not failure else f"a backward runs in one piece, because {reason}"
 
     def serve_adding(self, plain: Variant, addable: InputMask, call: Call) -> tuple[Variant, bool]:
-        """What adds the most of those gradients and no others, and whether the next such call should get the same.
+        """The variant that adds the most of `addable` and no more, and whether the next such call should get it too.
 
-        The first that goes with `plain` is compiled at once, since the step may not fit in memory without it. Another
-        is compiled when it is asked for a second time.
+        The first accumulating variant for `plain` is compiled at once, since the step may not fit in memory without it.
+        A later one is compiled when it is asked for a second time.
         """
         wanted, symbols = replace(plain.signature, added=addable), call.symbols_for(plain.signature)
         with COMPILE_LOCK:
@@ -121,7 +121,7 @@ class VariantCache:
             return self._without_compiling(_dense(signature), call), f"a backward runs uncompiled, because {reason}"
 
     def has_room_for(self, signature: Signature) -> bool:
-        """For a plain variant."""
+        """Whether a plain variant may be compiled for the signature."""
         failures = [failed for failed in self._failures if not failed.added]
         if not self._may_compile or signature in failures or len(failures) >= self._limit:
             return False
@@ -131,7 +131,7 @@ class VariantCache:
 
     @property
     def _plain(self) -> list[Variant]:
-        """Those that add into no `.grad`."""
+        """The variants that add into no `.grad`."""
         return [built for built in self._variants if not built.signature.added]
 
     def _must_wait(self) -> bool:
@@ -196,15 +196,15 @@ class VariantCache:
         return "\n".join(lines)
 
 
-def _shape(shape: tuple[tuple[int, ...], tuple[int, ...]] | None) -> str:
-    return "none" if shape is None else f"size {shape[0]} and stride {shape[1]}"
+def _shape(shape: tuple[Ints, Ints] | None) -> str:
+    return "none" if shape is None else "size {} and stride {}".format(*shape)
 
 
 def _candidates(signature: Signature) -> list[Signature]:
-    """What can serve it, the best first."""
+    """The signatures whose variants can serve this one, the best first."""
     return list(dict.fromkeys([signature, replace(signature, layouts=()), _dense(signature)]))
 
 
 def _dense(signature: Signature) -> Signature:
-    """It does not donate. With the tangents copied, it serves any call of its scope."""
+    """The signature that serves any call of its scope, since it takes copied tangents and does not donate."""
     return replace(signature, layouts=(), donates=False)

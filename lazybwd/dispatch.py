@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -39,11 +39,15 @@ from lazybwd.core.signature import (
     bits,
     mask_of,
 )
+from lazybwd.core.values import Gradient, Value
 
+K = TypeVar("K")
+V = TypeVar("V")
 _REMEMBERED = 256
-_NONE = None, None
 _Key = tuple[TangentMask, InputMask, SavedMask, Hashable]
 """The defined tangents, the needed gradients, the saved values to keep, and all else that decides a call."""
+_Grads = Sequence[torch.Tensor]
+"""The `.grad`s that a variant adds into."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,19 +56,19 @@ class PreparedCall:
 
     variant: Variant
     run: Boxed
-    """The variant's own, unless it is the general one."""
+    """`variant.run`, which is wrapped if the variant is the general one."""
     symbols: list[int]
     pick_reads: Pick
     saved_reads: list[SavedIndex]
     restrides: list[Restride]
     traffic: Traffic
-    fallback: str | None
+    fallback: str | None = None
+    is_final: bool = True
+    """False if the next such call may get a better variant."""
     is_hit: bool = False
     """Whether it was found among the recent calls. The variant cache counts its own hits."""
     borrowed: bool = False
     """Whether the variant computes more than the scope needs, and so may read more."""
-    is_final: bool = True
-    """False if the next such call may get a better variant."""
 
 
 class Dispatcher:
@@ -84,15 +88,15 @@ class Dispatcher:
         self._seen_masks: dict[tuple[TangentMask, InputMask], None] = {}
 
     def measure(
-        self, saved: Sequence[Any], inputs: Sequence[Any], metadata: SavedMetadata, stock_saves: int | None
+        self, saved: Sequence[Value], inputs: Sequence[Value], metadata: SavedMetadata, stock_saves: int | None
     ) -> None:
-        """Call this the first time that the plan's forward runs. A replay has no `stock_saves`, and is provisional."""
+        """Call this when the plan's forward first runs. A replay gives no `stock_saves`, so its size is provisional."""
         self.first_symbols, self.is_measured = self.first_symbols or metadata.symbols, stock_saves is not None
         self.saved_bytes = self.plan.bytes_held(saved[: self.plan.args.num_checked], inputs)
         self.record.note_saved_bytes(self.saved_bytes, stock_saves or 0)
 
     def with_hooked(self, hooked: HookedOutputs) -> "Dispatcher":
-        """The one for the backwards that begin or end at those outputs. It shares this one's record."""
+        """The dispatcher for the backwards that begin or end at the hooked outputs. It shares this one's record."""
         if found := self._hooked.get(hooked):
             return found
         plan = self.plan.with_hooked(hooked)
@@ -110,7 +114,7 @@ class Dispatcher:
         self,
         scope: Scope,
         metadata: SavedMetadata,
-        tangents: Sequence[Any],
+        tangents: Sequence[Gradient],
         kept: SavedMask,
         may_borrow: bool = True,
         staging: Staging | None = None,
@@ -118,7 +122,7 @@ class Dispatcher:
     ) -> PreparedCall:
         """The variant overwrites none of the saved values in `kept`.
 
-        It may run by `staging`, and may add the gradients in `addable` into their `.grad`. Its signature tells.
+        Its signature tells whether it runs by `staging`, and which of the gradients in `addable` it adds into `.grad`.
         """
         if thread_state.is_deterministic():
             self.plan.check_determinism()
@@ -145,19 +149,17 @@ class Dispatcher:
         return call
 
     def run(
-        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Any], tangents: list[Any], grads: Any = ()
-    ) -> Sequence[Any]:
+        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: _Grads = ()
+    ) -> Sequence[Gradient]:
         """Each input's gradient. Both lists are emptied, so that each tensor is freed after its last use."""
-        flat, subclass_grads = (
-            call.run(self.begin(call, metadata, saved, tangents, grads)),
-            self.plan.subclass_gradients,
-        )
+        flat = call.run(self.begin(call, metadata, saved, tangents, grads))
+        subclass_grads = self.plan.subclass_gradients
         return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat
 
     def begin(
-        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Any], tangents: list[Any], grads: Sequence[Any]
-    ) -> list[Any]:
-        """Counts the call, and returns the variant's arguments. `grads` are those that it adds into."""
+        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: _Grads
+    ) -> list[Value]:
+        """Counts the call, and returns the variant's arguments."""
         args = self.plan.args
         values = [*metadata.scalars, *saved, *(tangents if args.plain else args.flatten(tangents, metadata))]
         saved.clear()
@@ -185,7 +187,7 @@ class Dispatcher:
         return GeneralBackward(self.plan, self._cache.general)
 
     def _general(
-        self, scope: Scope, gradients: int, metadata: SavedMetadata, parts: Sequence[Any]
+        self, scope: Scope, gradients: InputMask, metadata: SavedMetadata, parts: Sequence[Value]
     ) -> PreparedCall | None:
         """None if the general variant does not compile, or has assumed other sizes and there is no room for another."""
         backward = self._general_backward
@@ -195,24 +197,16 @@ class Dispatcher:
         variant, _ = self._cache.serve(self._cache.general, call)
         if variant is None:
             return None
-        restrides = backward.restrides(call, metadata, parts)
-        return PreparedCall(
-            variant=variant,
-            run=backward.for_subset(variant.run, call, scope.defined_tangents, gradients),
-            symbols=list(metadata.symbols),
-            pick_reads=picker(backward.reads),
-            saved_reads=backward.saved_reads,
-            restrides=restrides,
-            traffic=Traffic(copies=len(restrides)),
-            fallback=None,
-            borrowed=True,
-        )
+        run = functools.partial(backward.run, variant.run, call, scope.defined_tangents, gradients)
+        symbols, pick, restrides = list(call.symbols), picker(backward.reads), backward.restrides(call, metadata, parts)
+        traffic = Traffic(copies=len(restrides))
+        return PreparedCall(variant, run, symbols, pick, backward.saved_reads, restrides, traffic, borrowed=True)
 
     def _find(
         self,
         scope: Scope,
         metadata: SavedMetadata,
-        parts: Sequence[Any],
+        parts: Sequence[Value],
         kept: SavedMask,
         may_borrow: bool,
         staging: Staging | None,
@@ -221,17 +215,21 @@ class Dispatcher:
         plan, args = self.plan, self.plan.args
         pruned = plan.pruned(scope.defined_tangents, scope.needed_grads)
         real = input_layouts.of_call(args, pruned.reads, metadata, parts)
-        call = Call(pruned, metadata.symbols, {each.arg: (each.size, each.stride) for each in real})
+        call = Call(pruned, metadata.symbols, {tensor.arg: (tensor.size, tensor.stride) for tensor in real})
         saved_reads = args.saved_among(pruned.reads)
         can_donate = plan.settings.cudagraphs or not plan.traced.donated.isdisjoint(pruned.reads)
         donates = can_donate and kept != ALL and not kept & mask_of(saved_reads)
         dense = Signature(scope.defined_tangents, pruned.gradients, (), donates)
-        facts = (dense, *(each.facts for each in real))
+        facts = (dense, *(tensor.facts for tensor in real))
         decided = self._copy_decisions.get(facts)
         forced, signature = decided or _remember(self._copy_decisions, facts, self._decide_copies(dense, real, call))
-        variant, unstaged = self._cache.serve_staged(replace(signature, staging=staging), call) if staging else _NONE
-        is_final = not staging or bool(variant) or logs.optional_compiles_allowed()
-        variant, fallback = (variant, None) if variant else self._cache.serve(signature, call)
+
+        variant, fallback, unstaged, is_final = None, None, None, True
+        if staging:
+            variant, unstaged = self._cache.serve_staged(replace(signature, staging=staging), call)
+            is_final = variant is not None or logs.optional_compiles_allowed()
+        if variant is None:
+            variant, fallback = self._cache.serve(signature, call)
         if variant is None:
             if may_borrow and not fallback and (general := self._general(scope, pruned.gradients, metadata, parts)):
                 return replace(general, fallback=unstaged)
@@ -240,46 +238,48 @@ class Dispatcher:
             variant, is_best = self._cache.serve_adding(variant, addable & pruned.gradients, call)
             is_final = is_final and is_best
 
-        in_place, tangent_bytes = dict(variant.signature.layouts), args.tangent_bytes(metadata.symbols)
-        copies = {each: bool(each.layout) or each.arg in forced for each in real if each.arg not in in_place}
-        read_in_place = [each for each in real if each.arg in in_place and each.arg in args.tangents]
-        return PreparedCall(
-            variant=variant,
-            run=variant.run,
-            symbols=call.symbols_for(variant.signature),
-            pick_reads=picker(pruned.reads),
-            saved_reads=saved_reads,
-            restrides=[(e.arg, e.traced_stride, c) for e, c in copies.items() if c or e.stride != e.traced_stride],
-            traffic=Traffic(
-                copies=sum(copies.values()),
-                bytes_not_copied=sum(
-                    math.prod(each.size) * args.specs[each.arg].dtype.itemsize for each in read_in_place
-                ),
-                zero_bytes=sum(tangent_bytes[slot] for slot in bits(~scope.defined_tangents, len(args.parts))),
-            ),
-            fallback=fallback or unstaged,
-            is_final=is_final,
-        )
+        restrides, traffic = self._copies(variant.signature, real, forced, scope, call)
+        symbols, pick, fallback = call.symbols_for(variant.signature), picker(pruned.reads), fallback or unstaged
+        return PreparedCall(variant, variant.run, symbols, pick, saved_reads, restrides, traffic, fallback, is_final)
+
+    def _copies(
+        self, signature: Signature, real: list[InputLayout], forced: set[ArgIndex], scope: Scope, call: Call
+    ) -> tuple[list[Restride], Traffic]:
+        """How the arguments that the variant does not read in place get their traced strides, and what that costs."""
+        args, in_place = self.plan.args, dict(signature.layouts)
+        restrides, copies, bytes_not_copied = [], 0, 0
+        for tensor in real:
+            if tensor.arg not in in_place:
+                copy = bool(tensor.layout) or tensor.arg in forced
+                copies += copy
+                if copy or tensor.stride != tensor.traced_stride:
+                    restrides.append((tensor.arg, tensor.traced_stride, copy))
+            elif tensor.arg in args.tangents:
+                bytes_not_copied += math.prod(tensor.size) * args.specs[tensor.arg].dtype.itemsize
+        tangent_bytes = args.tangent_bytes(call.symbols)
+        zero_bytes = sum(tangent_bytes[slot] for slot in bits(~scope.defined_tangents, len(args.parts)))
+        return restrides, Traffic(copies, bytes_not_copied, zero_bytes)
 
     def _decide_copies(self, dense: Signature, real: list[InputLayout], call: Call) -> tuple[set[ArgIndex], Signature]:
-        """The arguments that must be copied, and the signature of reading in place those that gain by it."""
+        """The arguments that must be copied, and the signature that reads in place all the others that gain by it."""
 
         def reading(chosen: list[InputLayout]) -> Signature:
-            return replace(dense, layouts=tuple((each.arg, each.layout) for each in chosen if each.layout))
+            return replace(dense, layouts=tuple((tensor.arg, tensor.layout) for tensor in chosen if tensor.layout))
 
         plan = self.plan
-        forced = {each.arg for each in real if input_layouts.must_be_copied(each, call)}
-        free = [each for each in real if each.layout and each.arg not in forced]
+        forced = {tensor.arg for tensor in real if input_layouts.must_be_copied(tensor, call)}
+        free = [tensor for tensor in real if tensor.layout and tensor.arg not in forced]
         worth_timing = free and self._cache.has_room_for(reading(free)) and logs.optional_compiles_allowed()
         if worth_timing and autotune.can_time(plan, call):
             try:
                 return forced, dense if autotune.copying_wins(plan, reading(free), call) else reading(free)
             except Exception as error:
                 self._region_record.fall_back(f"copying was chosen by rule, because timing it failed: {error}")
-        return forced, reading([each for each in free if not input_layouts.is_better_copied(plan.args, each, call)])
+        in_place = [tensor for tensor in free if not input_layouts.is_better_copied(plan.args, tensor, call)]
+        return forced, reading(in_place)
 
 
-def _remember(memo: dict[Any, Any], key: Any, value: Any) -> Any:
+def _remember(memo: dict[K, V], key: K, value: V) -> V:
     if len(memo) >= _REMEMBERED:
         memo.clear()
     memo[key] = value

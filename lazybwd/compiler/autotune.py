@@ -1,4 +1,8 @@
-"""Times reading tangents in place against copying them, for `mode="max-autotune"`."""
+"""Times reading tangents in place against copying them, for `mode="max-autotune"`.
+
+Meanwhile it holds one set of gradients, the backward's temporaries, the tangents in question, and for each dtype a
+buffer as large as the largest saved tensor.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -25,7 +29,7 @@ def can_time(plan: Plan, call: Call) -> bool:
 def copying_wins(plan: Plan, signature: Signature, call: Call) -> bool:
     in_place = replace(signature, donates=False)
     settings = plan.settings.without_cudagraphs()
-    contenders = [variant.build(plan, each, call, settings) for each in (in_place, replace(in_place, layouts=()))]
+    contenders = [variant.build(plan, way, call, settings) for way in (in_place, replace(in_place, layouts=()))]
     sizes = plan.args.symbols.bind(call.symbols)
     specs = {arg: plan.args.specs[arg] for arg in call.pruned.reads}
     traced = {
@@ -35,17 +39,17 @@ def copying_wins(plan: Plan, signature: Signature, call: Call) -> bool:
     # This is the step's peak, with every activation alive. So only the tangents in question get their own memory.
     inputs = _made_up(traced)
     for arg, layout in signature.layouts:
-        real = replace(traced[arg], stride=call.shapes[arg][1], offset=int(not layout.aligned))
+        real = replace(traced[arg], stride=call.stride(arg), offset=int(not layout.aligned))
         inputs |= _made_up({arg: real})
 
     def run(contender: Variant) -> None:
         to_copy = dict(signature.layouts).keys() - dict(contender.signature.layouts).keys()
-        tensors = [copied(tensor, traced[p].stride) if p in to_copy else tensor for p, tensor in inputs.items()]
+        tensors = [copied(tensor, traced[arg].stride) if arg in to_copy else tensor for arg, tensor in inputs.items()]
         contender.run([*call.symbols_for(contender.signature), *tensors])
 
-    device = plan.args.specs[signature.layouts[0][0]].device
+    device = specs[next(arg for arg, _ in signature.layouts)].device
     with torch.no_grad():
-        reading, copying = (inductor.milliseconds(functools.partial(run, each), device) for each in contenders)
+        reading, copying = (inductor.milliseconds(functools.partial(run, built), device) for built in contenders)
     return copying < reading
 
 
@@ -59,7 +63,7 @@ def _made_up(specs: Mapping[ArgIndex, TensorSpec]) -> dict[ArgIndex, torch.Tenso
         if (spec.dtype, spec.device) not in buffers:
             fill = 0.5 if spec.differentiable else 0
             buffers[spec.dtype, spec.device] = torch.full((_extent(spec),), fill, dtype=spec.dtype, device=spec.device)
-    return {p: buffers[s.dtype, s.device].as_strided(s.size, s.stride, s.offset) for p, s in specs.items()}
+    return {arg: buffers[s.dtype, s.device].as_strided(s.size, s.stride, s.offset) for arg, s in specs.items()}
 
 
 def _extent(spec: TensorSpec) -> int:

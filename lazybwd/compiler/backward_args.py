@@ -1,9 +1,9 @@
-"""The arguments of a plan's backward graph: which is which, and how their list is built."""
+"""The arguments of a plan's backward graph: their order, how their list is built, and which alias a user's tensor."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -11,6 +11,7 @@ from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.symbols import Expr
 from lazybwd.core.signature import ArgIndex, SavedIndex, Scope
+from lazybwd.core.values import Gradient, Value
 from lazybwd.graph.spec_graph import spec
 from lazybwd.graph.specs import SymbolTable, TensorSpec
 
@@ -18,27 +19,27 @@ from lazybwd.graph.specs import SymbolTable, TensorSpec
 class Late(NamedTuple):
     """Stands for an argument until it is read. Each stage that reads it calls `get`."""
 
-    get: Callable[[], Any]
+    get: Callable[[], Value]
 
 
-def now(value: Any) -> Any:
+def now(value: Value) -> Value:
     return value.get() if type(value) is Late else value
 
 
 class SavedMetadata(NamedTuple):
     """What the backward needs of one forward besides its saved values. It is empty for static, plain tensors."""
 
-    scalars: Sequence[Any] = ()
+    scalars: Sequence[Value] = ()
     symbols: tuple[int, ...] = ()
     """The values of the plan's symbols. They are read in the forward, because a tangent that has one may never come."""
     strides: tuple[tuple[int, ...], ...] = ()
-    """Those of `BackwardArgs.dynamic_saved`."""
-    output_parts: tuple[tuple[ArgIndex, Any], ...] = ()
+    """The strides of the tensors in `BackwardArgs.dynamic_saved`."""
+    output_parts: tuple[tuple[ArgIndex, Value], ...] = ()
     """The parts of subclass outputs that stand in when a tangent lacks them, such as jagged offsets."""
 
 
 class BackwardArgs:
-    """They are the `scalars`, the `saved` values and the `tangents`, with each subclass flattened into its `parts`.
+    """In order: the `scalars`, the `saved` values and the `tangents`, with each subclass flattened into its `parts`.
 
     Autograd holds the first `num_checked` saved values, and checks their versions. The rest are opaque objects, and
     tensors that a custom Function put on its `ctx`.
@@ -53,7 +54,7 @@ class BackwardArgs:
             raise RuntimeError(f"AOTAutograd's backward takes {nodes} for {len(traced.slots)} tangents")
         self.parts, self.num_checked = _ranges(starts), len(self.saved) - traced.num_unchecked
         self.forward_outputs = dict(zip([*self.saved, *self.scalars], range(-starts[0], 0)))
-        """Which of the forward graph's outputs each one is, counted from the end."""
+        """For each scalar and saved value, its position among the forward graph's outputs, counted from the end."""
         self.tangent_types = [subclasses.traced_type(tangent) for tangent in traced.tangents]
         self.plain = all(type_ == subclasses.PLAIN for type_ in self.tangent_types)
 
@@ -76,13 +77,13 @@ class BackwardArgs:
     def saved_among(self, args: Iterable[ArgIndex]) -> list[SavedIndex]:
         return [SavedIndex(self.saved.index(arg)) for arg in args if arg in self.saved]
 
-    def read_metadata(self, scalars: Sequence[Any], saved: Sequence[Any], outputs: Sequence[Any]) -> SavedMetadata:
+    def read_metadata(self, scalars: Sequence[Value], saved: list[Value], outputs: Sequence[Value]) -> SavedMetadata:
         values = [*scalars, *saved, *self._shaped_like_tangents(outputs)]
         strides = tuple([values[arg].stride() for arg in self.dynamic_saved])
         parts = () if self.plain else tuple((a, values[a]) for a in self.tangents if subclasses.is_structure(values[a]))
         return SavedMetadata(scalars, self.symbols.read(values), strides, parts)
 
-    def _shaped_like_tangents(self, outputs: Sequence[Any]) -> list[Any]:
+    def _shaped_like_tangents(self, outputs: Sequence[Value]) -> list[Value]:
         types, parts = dict(self._scope.tangent_types), []
         for index, (slot, traced) in enumerate(zip(self._traced.slots, self._traced.tangents)):
             output, type_ = outputs[slot.position], types.get(index)
@@ -94,7 +95,7 @@ class BackwardArgs:
                 parts += [None] * len(self.parts[index])  # Traced with static sizes, so it has no symbol to read.
         return parts
 
-    def flatten(self, tangents: Sequence[Any], metadata: SavedMetadata) -> list[Any]:
+    def flatten(self, tangents: Sequence[Gradient], metadata: SavedMetadata) -> list[Value]:
         parts = [part for pair in zip(tangents, self._traced.tangents) for part in subclasses.flatten(*pair)]
         stand_ins = dict(metadata.output_parts)
         return [stand_ins.get(arg) if part is None else part for arg, part in zip(self.tangents, parts)]
@@ -125,11 +126,12 @@ class SavedAliases:
                 self.inputs.append((saved, traced.input_owners[base]))
             else:
                 self._outputs += [(saved, index) for index in sorted(returned.get(base, ()))]
-        self.static = traced.uncompiled.static_inputs
         self.exposed = sorted({saved for saved, _ in (*self.inputs, *self._outputs)})
 
-    def version_sentinels(self, saved: Sequence[Any], inputs: Any, outputs: Any) -> list[tuple[SavedIndex, Any]]:
-        """The user's tensors to save too, each with the saved tensor that aliases it. A saved one needs none."""
+    def version_sentinels(
+        self, saved: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> list[tuple[SavedIndex, torch.Tensor]]:
+        """The user's tensors that are not saved themselves, each with the saved tensor that aliases it."""
         found = []
         for values, pairs in (inputs, self.inputs), (outputs, self._outputs):
             for alias, index in pairs:

@@ -23,7 +23,7 @@ def of_plan(plan: Plan) -> PlanCost:
 
 
 def of_variant(plan: Plan, signature: Signature, pruned: Pruned) -> BackwardCost:
-    # One that leaves nothing out must cost exactly what the whole does.
+    # A variant that leaves nothing out must cost exactly what the whole backward does.
     graph = pruned.graph if pruned.operators_removed or plan.hooked else plan.traced.backward
     return _of_backward(plan, graph, signature.defined_tangents, signature.added)
 

@@ -4,27 +4,26 @@ It does all the work of the whole backward, as stock's does. It takes dense tang
 A call is fitted to it with bit masks alone, because there may be another subset at every step.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from lazybwd._torch.aot.inductor import Boxed
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.variant import Call
-from lazybwd.core.signature import ALL, ArgIndex, Signature, TangentMask
+from lazybwd.compiler.variant import Call, Ints
+from lazybwd.core.signature import ALL, ArgIndex, InputMask, Signature, TangentMask
+from lazybwd.core.values import Value
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes import masking
 from lazybwd.passes.prune import prune
 
-Restride = tuple[ArgIndex, tuple[int, ...], bool]
+Restride = tuple[ArgIndex, Ints, bool]
 """An argument, the strides that it needs, and whether it is copied even if a view would have them."""
 
 
 def signature_of(plan: Plan) -> Signature:
-    """If all its backwards have the same tangents, this is also the dense variant for every gradient."""
+    """If all the plan's backwards have the same tangents, this is also the dense variant for every gradient."""
     tangents = plan.serves.defined_tangents & (1 << len(plan.args.parts)) - 1
     # With effects, a backward runs even if it has no tangent at all.
     varies = tangents.bit_count() > 1 or plan.traced.forward.effects or plan.backward.has_effects
@@ -33,16 +32,14 @@ def signature_of(plan: Plan) -> Signature:
 
 
 class GeneralBackward:
-    """The graph of that variant, and how a call is brought to it."""
+    """The graph of the general variant, and how a call is brought to it."""
 
     def __init__(self, plan: Plan, signature: Signature) -> None:
         self._plan, args, graph, flags = plan, plan.args, plan.backward, list[masking.Flag]()
+        symbols, slots, gradients = args.symbols.symbols, plan.tangent_slots, plan.gradient_outputs
         if signature.masked:
-            graph, flags = masking.masked(
-                graph, args.symbols.symbols, plan.tangent_slots, plan.gradient_outputs.values()
-            )
-        defined = {arg: bool(signature.defined_tangents >> slot & 1) for arg, slot in plan.tangent_slots.items()}
-        self._pruned = prune(graph, args.symbols.symbols, defined, plan.gradient_outputs)
+            graph, flags = masking.masked(graph, symbols, slots, gradients)
+        self._pruned = prune(graph, symbols, slots, signature.defined_tangents, gradients)
         self.reads = [arg for arg in self._pruned.reads if arg < len(args.specs)]
         self.saved_reads = args.saved_among(self.reads)
         flags = [flags[arg - len(args.specs)] for arg in self._pruned.reads[len(self.reads) :]]
@@ -60,38 +57,35 @@ class GeneralBackward:
         self.can_run = all(map(args.symbols.knows, specs))
         """False if the size of an undefined tangent could not be told."""
         self._shapes = args.symbols.evaluator([(spec.size, spec.stride) for spec in specs if self.can_run])
-        owners = {position: index for index, positions in plan.gradient_outputs.items() for position in positions}
-        self._owners = [1 << owners[p] if p in owners else 0 for p in range(len(graph.outputs))]
+        owners = {position: 1 << index for index, positions in gradients.items() for position in positions}
+        self._owners = [owners.get(position, 0) for position in range(len(graph.outputs))]
         """For each output, the bit of the gradient that it is a part of."""
 
     def call(self, symbols: Sequence[int]) -> Call:
         return Call(self._pruned, symbols, dict(zip(self._tangents, self._shapes(symbols))))
 
-    def restrides(self, call: Call, metadata: SavedMetadata, parts: Sequence[Any]) -> list[Restride]:
-        args = self._plan.args
-        found = [
-            (arg, call.shapes[arg][1], True)
-            for arg, part in zip(args.tangents, parts)
-            if part is not None
-            and arg in call.shapes
-            and (part.stride() != call.shapes[arg][1] or part.storage_offset())
-        ]
+    def restrides(self, call: Call, metadata: SavedMetadata, parts: Sequence[Value]) -> list[Restride]:
+        args, found = self._plan.args, []
+        for arg, part in zip(args.tangents, parts):
+            if part is not None and arg in call.shapes:
+                _, stride = call.shapes[arg]
+                if part.stride() != stride or part.storage_offset():
+                    found.append((arg, stride, True))
         if metadata.strides:
             strides = zip(args.dynamic_saved, metadata.strides, args.dynamic_saved_strides(metadata.symbols))
             found += [(arg, traced, False) for arg, real, traced in strides if real != traced and arg in self.reads]
         return found
 
-    def for_subset(self, run: Boxed, call: Call, defined_tangents: TangentMask, gradients: int) -> Boxed:
-        """Wraps the compiled `run`. The result takes None for an undefined tangent, and returns only `gradients`."""
-        return functools.partial(self._run, run, call, defined_tangents, gradients)
-
-    def _run(self, run: Boxed, call: Call, defined: TangentMask, gradients: int, values: list[Any]) -> Sequence[Any]:
+    def run(
+        self, compiled: Boxed, call: Call, defined: TangentMask, gradients: InputMask, values: list[Value]
+    ) -> list[Value]:
+        """Calls `compiled` with zeros for the tangents that are None among `values`, and returns only `gradients`."""
         for arg, position in self._tangents.items():
             if values[position] is None:
                 spec = self._plan.args.specs[arg]
                 values[position] = torch.empty_strided(*call.shapes[arg], dtype=spec.dtype, device=spec.device).zero_()
         values += [true if tangents & defined else false for tangents, (false, true) in self._flags]
-        return [output if owner & gradients else None for output, owner in zip(run(values), self._owners)]
+        return [output if owner & gradients else None for output, owner in zip(compiled(values), self._owners)]
 
 
 def _false_and_true(device: torch.device) -> list[torch.Tensor]:

@@ -1,19 +1,26 @@
-"""The real strides of a backward's arguments beside the traced ones, and the rule for copying them."""
+"""The real strides of a backward's arguments beside the traced ones, and the rules for when to copy an argument.
 
+A copy is made before the call, as in stock. The GPU's rules rest on counted bytes and on cuBLAS's rule for alignment,
+not on timings.
+"""
+
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch.fx import Node
 
+from lazybwd._torch.fx.symbols import Bindings
 from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
-from lazybwd.compiler.variant import Call
-from lazybwd.core.layout import ALIGNMENT, Layout
+from lazybwd.compiler.variant import Call, Ints
+from lazybwd.core.layout import ALIGNMENT, PACKED, Layout
 from lazybwd.core.signature import ArgIndex
+from lazybwd.core.values import Value
+from lazybwd.graph import operators
+from lazybwd.graph.spec_graph import spec
 from lazybwd.graph.specs import TensorSpec
-from lazybwd.passes import copying
-
-Ints = tuple[int, ...]
+from lazybwd.passes.readers import fused_with, input_at, reads_of, takes_strides
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class InputLayout:
     offset: int
     """In bytes."""
     layout: Layout | None
-    """None if a kernel for the traced strides reads it correctly."""
+    """None if a kernel for the traced strides reads the argument correctly."""
     rows_aligned: tuple[bool, ...]
     """On a GPU, whether its own strides keep every row aligned, and whether the traced ones do."""
 
@@ -39,8 +46,10 @@ class InputLayout:
         return self.arg, self.layout, bool(self.offset), self.aligned, self.rows_aligned
 
 
-def of_call(args: BackwardArgs, reads: Sequence[ArgIndex], metadata: SavedMetadata, parts: Any) -> list[InputLayout]:
-    """One for each tangent in `reads`, and for each saved tensor there that has other strides than were traced."""
+def of_call(
+    args: BackwardArgs, reads: list[ArgIndex], metadata: SavedMetadata, parts: Sequence[Value]
+) -> list[InputLayout]:
+    """The layout of each tangent in `reads`, and of each saved tensor there whose strides are not the traced ones."""
     read, found = set(reads), []
     traced_strides = args.dynamic_saved_strides(metadata.symbols)
     if metadata.strides != traced_strides:
@@ -62,11 +71,11 @@ def _layout(arg: ArgIndex, spec: TensorSpec, size: Ints, stride: Ints, traced: I
     differs = not aligned or any(n > 1 and have != want for n, have, want in zip(size, stride, traced))
     layout = Layout.of(size, stride, aligned=aligned, dynamic=spec.dynamic) if differs and all(size) else None
     strides = (stride, traced) if layout and spec.device.type != "cpu" else ()
-    rows = tuple(all(step == 1 or step * spec.dtype.itemsize % ALIGNMENT == 0 for step in each) for each in strides)
+    rows = tuple(all(step == 1 or step * spec.dtype.itemsize % ALIGNMENT == 0 for step in steps) for steps in strides)
     return InputLayout(arg, size, stride, traced, offset, layout, rows)
 
 
-def _dense_strides(size: Sequence[int], order: Sequence[int] | None) -> tuple[int, ...]:
+def _dense_strides(size: Sequence[int], order: Sequence[int] | None) -> Ints:
     stride, end = [0] * len(size), 1
     for dim in reversed(order or range(len(size))):
         stride[dim], end = end, end * max(size[dim], 1)
@@ -74,18 +83,64 @@ def _dense_strides(size: Sequence[int], order: Sequence[int] | None) -> tuple[in
 
 
 def must_be_copied(real: InputLayout, call: Call) -> bool:
-    return bool(real.offset) and copying.needs_own_storage(call.pruned.graph, real.arg, real.aligned)
+    """Whether a reader would mind that the tensor starts within its storage: `as_strided` counts from the start."""
+    if not real.offset:
+        return False
+    node = input_at(call.pruned.graph, real.arg)
+    for reader, _, _ in reads_of(node, None, {}):
+        takes_any_address = reader.op == "output" or operators.fuses(reader) or operators.is_matmul(reader)
+        if operators.reads_storage(reader) or not (real.aligned or takes_any_address):
+            return True
+    return not real.aligned and spec(node).dtype.is_complex
 
 
 def is_better_copied(args: BackwardArgs, real: InputLayout, call: Call) -> bool:
     """The default rule. A copy shares the dense variant, so it wins unless reading in place saves work."""
     if real.arg not in args.tangents:
         return False
-    graph, sizes = call.pruned.graph, args.symbols.bind(call.symbols)
-    if copying.is_copied_anyway(graph, real.arg, real.stride, sizes):
-        return True
+    node, sizes = input_at(call.pruned.graph, real.arg), args.symbols.bind(call.symbols)
+    if spec(node).dtype.is_complex or not all(
+        operators.fuses(reader) or takes_strides(reader, seen) for reader, _, seen in reads_of(node, real.stride, sizes)
+    ):
+        return True  # Some reader needs it in memory as traced. One copy before the call then serves them all.
     if args.specs[real.arg].device.type == "cpu" or real.layout is None:
         return False
-    return copying.moves_more_bytes(graph, real.arg, real.layout) or copying.loses_an_aligned_matmul(
-        graph, real.arg, real.stride, real.traced_stride, real.offset, sizes
+    return _moves_more_bytes(node, real.layout) or _loses_an_aligned_matmul(node, real, sizes)
+
+
+def _loses_an_aligned_matmul(node: Node, real: InputLayout, sizes: Bindings) -> bool:
+    """cuBLAS has its fast kernels only for matrices whose rows all start at a multiple of 16 bytes."""
+
+    def alignment(view: torch.Tensor, start: int) -> int:
+        steps = [step for n, step in zip(view.shape, view.stride()) if n > 1 and step != 1]
+        return math.gcd(ALIGNMENT, start, *(n * spec(node).dtype.itemsize for n in (view.storage_offset(), *steps)))
+
+    return any(
+        alignment(in_place.seen, real.offset) < alignment(copy.seen, 0)
+        for in_place, copy in zip(reads_of(node, real.stride, sizes), reads_of(node, real.traced_stride, sizes))
+        if operators.is_matmul(in_place.reader) and in_place.seen is not None and copy.seen is not None
     )
+
+
+def _moves_more_bytes(node: Node, layout: Layout) -> bool:
+    """Whether Triton kernels that read the tangent in place would move more than a copy and the dense variant do."""
+    if not layout.order:
+        return False
+    has_gaps = layout.steps[0] != PACKED
+    if has_gaps and len(list(reads_of(node, None, {}))) > 1:
+        return True  # Each kernel that reads it fetches the gaps between its elements too.
+    traced = spec(node)
+    order = [dim for dim in traced.dense_order() or range(len(traced.size)) if dim in layout.order]
+    # Inductor fuses a reduction with the users of its result only if they all walk memory in one order.
+    return (has_gaps or order[-1] != layout.order[0]) and _meets_its_own_reduction(node)
+
+
+def _meets_its_own_reduction(tangent: Node) -> bool:
+    """As in the backward of a norm or a softmax. The sum for a bias's gradient never meets the tangent again."""
+    whole, reduced = {tangent}, set[Node]()
+    for node in sorted(fused_with(tangent)):
+        from_whole, from_reduced = (not group.isdisjoint(node.all_input_nodes) for group in (whole, reduced))
+        if from_whole and from_reduced:
+            return True
+        (reduced if from_reduced or operators.reduces(node) else whole).add(node)
+    return False

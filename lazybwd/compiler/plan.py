@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lazybwd._torch.aot.capture import CompiledForward
 from lazybwd._torch.aot.inductor import Boxed
@@ -22,14 +22,15 @@ from lazybwd.core.signature import (
     bits,
     mask_of,
 )
+from lazybwd.core.values import AutogradNode, Value
 from lazybwd.cut.exposure import Source
 from lazybwd.graph.spec_graph import RECOMPUTED_FROM, SpecGraph
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes.draft import CompileGraph, Draft, GraphPass
-from lazybwd.passes.prune import Pruned, is_known_scalar, prune
-from lazybwd.passes.reach import Reach
+from lazybwd.passes.prune import Pruned, prune
+from lazybwd.passes.reach import Reach, Slots
 
-Results = tuple[Sequence[Any], list[Any], SavedMetadata]
+Results = tuple[Sequence[Value], list[Value], SavedMetadata]
 """A forward's outputs, its saved values, and the rest of what its backward needs."""
 
 _PRUNED_GRAPHS = 8
@@ -62,7 +63,7 @@ class Plan:
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
         self._graph, self.pipeline, self.hooked = graph, pipeline, hooked
         self.serves = serves
-        """What its backward can do. For more than `scope`, it recomputes a part of the forward."""
+        """The scope that the backward can serve. For more than `scope`, it recomputes a part of the forward."""
         self.is_bet = scope != serves
         self.traced = traced = forward.traced
         self.has_backward = bool(serves.defined_tangents)
@@ -74,19 +75,18 @@ class Plan:
         self.args = BackwardArgs(traced, scope)
         self.aliases = SavedAliases(traced, self.args)
         self.saved_inputs = frozenset(index for _, index in self.aliases.inputs)
-        """The inputs that it saves where they lie."""
+        """The inputs that are saved in place, and not as copies."""
         self.donated: SavedMask = mask_of(self.args.saved_among(traced.donated))
         """The saved values that a donating variant may overwrite."""
-        self.tangent_slots: dict[int, int] = {
+        self.tangent_slots: Slots = {
             arg: slot
             for slot, parts in enumerate(self.args.parts)
             for arg in parts
             if isinstance(self.args.specs[arg], TensorSpec) and self.args.specs[arg].differentiable
         }
-        """The backward's arguments that hold a tangent's values, each with its slot."""
-        self.backward = (
-            pipeline.cut_at_outputs(traced.backward, hooked, self.args.tangents) if hooked else traced.backward
-        )
+        self.backward = traced.backward
+        if hooked:
+            self.backward = pipeline.cut_at_outputs(traced.backward, hooked, self.args.tangents)
         self.gives_inputs_gradients = not (hooked and hooked.asked)
         self.subclass_gradients = self.gives_inputs_gradients and traced.gradients
         count = hooked.asked.bit_length() if hooked and hooked.asked else traced.num_inputs
@@ -120,33 +120,31 @@ class Plan:
         return {arg: index for arg in self.args.saved if (index := self.input_aliased_by(arg)) is not None}
 
     def _pruned(self, defined_tangents: TangentMask, needed_grads: InputMask) -> Pruned:
-        tangents = {arg: bool(defined_tangents >> slot & 1) for arg, slot in self.tangent_slots.items()}
         wanted = {index: outputs for index, outputs in self.gradient_outputs.items() if needed_grads >> index & 1}
-        return prune(self.backward, self.args.symbols.symbols, tangents, wanted)
+        return prune(self.backward, self.args.symbols.symbols, self.tangent_slots, defined_tangents, wanted)
 
     @functools.cached_property
     def reach(self) -> Reach:
-        is_size = functools.partial(is_known_scalar, symbols=set(self.args.symbols.symbols))
-        return Reach(self.backward, self.tangent_slots, self.gradient_outputs, is_size)
+        return Reach(self.backward, self.args.symbols.symbols, self.tangent_slots, self.gradient_outputs)
 
     def in_joint_graph(self, scope: Scope) -> tuple[int, int]:
-        """The scope's tangents and gradients, each as a mask of the joint graph's own, which has a subclass's parts."""
+        """The scope's tangents and gradients, as masks over the joint graph's, in which a subclass is several."""
         defined = [arg for arg, slot in self.tangent_slots.items() if scope.defined_tangents >> slot & 1]
         needed = [outputs for index, outputs in self.gradient_outputs.items() if scope.needed_grads >> index & 1]
-        return mask_of(map(self.args.tangents.index, defined)), mask_of(each for part in needed for each in part)
+        return mask_of(map(self.args.tangents.index, defined)), mask_of(part for parts in needed for part in parts)
 
     def _sources_beyond_eager(self, scope: Scope) -> list[SavedIndex]:
-        """The `sources` from which the backward for `scope` recomputes where a change would not reach eager's so."""
+        """The `sources` that the backward for `scope` must check, since a write to them may not affect eager's."""
         (tangents, gradients), read = self.in_joint_graph(scope), self.saved_read_for(scope)
         is_lost, stops_early = not self.scope.covers(scope), bool(scope.hooked and scope.hooked.asked)
 
         def is_beyond(source: Source) -> bool:
             by_eager = (source.read_by_eager[tangent] for tangent in bits(tangents, len(source.read_by_eager)))
-            return stops_early or (is_lost and source.for_a_lost_bet) or not any(each & gradients for each in by_eager)
+            return stops_early or (is_lost and source.for_a_lost_bet) or not any(mask & gradients for mask in by_eager)
 
         return [index for index, source in self.sources.items() if read >> index & 1 and is_beyond(source)]
 
-    def run_forward(self, ctx: Any, inputs: Sequence[Any]) -> Results:
+    def run_forward(self, ctx: AutogradNode, inputs: Sequence[Value]) -> Results:
         outputs, scalars, saved = self.traced.run_forward(ctx, inputs)
         metadata = self.args.read_metadata(scalars, saved, outputs) if self.args.need_metadata else _NO_METADATA
         return outputs, saved, metadata
@@ -158,7 +156,7 @@ class Plan:
                 "Turn it on before the forward."
             )
 
-    def bytes_held(self, saved: Sequence[Any], inputs: Sequence[Any]) -> int:
+    def bytes_held(self, saved: Sequence[Value], inputs: Sequence[Value]) -> int:
         """How much memory `saved` holds, beyond the inputs that live on anyway."""
         sizes: dict[int, int] = {}
         for part in subclasses.plain_parts(saved):
@@ -170,14 +168,13 @@ class Plan:
         return sum(sizes.values())
 
     def saved_read_for(self, scope: Scope) -> SavedMask:
-        """A bit for each saved value that the backward for `scope` reads."""
         return self.reach.reads_for(scope.defined_tangents, scope.needed_grads) >> len(self.args.scalars)
 
     def input_aliased_by(self, arg: ArgIndex) -> int | None:
         return self.traced.input_owners.get(self.traced.forward.bases[self.args.forward_outputs[arg]])
 
     def inputs_behind(self, args: Iterable[ArgIndex]) -> InputMask:
-        """A bit for each input that the scalars and saved values among `args` may have been computed from."""
+        """The inputs that the scalars and saved values among `args` may have been computed from."""
         if not self.traced.flat or not self.has_backward:
             return ALL
         mask = 0

@@ -1,7 +1,6 @@
 """A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -11,9 +10,10 @@ from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.symbols import Bindings, known_facts
 from lazybwd.core.restride import copied
+from lazybwd.core.values import Value
 from lazybwd.graph.specs import SymbolTable, spec_of
 
-Check = Callable[[Sequence[Any]], bool]
+Check = Callable[[Sequence[Value]], bool]
 
 
 class CannotTrace(Exception):
@@ -21,7 +21,7 @@ class CannotTrace(Exception):
 
 
 class RegionGraph:
-    def __init__(self, module: GraphModule, examples: Sequence[Any], input_names: Sequence[str]) -> None:
+    def __init__(self, module: GraphModule, examples: Sequence[Value], input_names: Sequence[str]) -> None:
         self.module, self.input_names = frame.copy_for_later(module), input_names
         examples = frame.traced_inputs(module, examples)
         self.tensors = [index for index, value in enumerate(examples) if isinstance(value, torch.Tensor)]
@@ -38,14 +38,14 @@ class RegionGraph:
     def __len__(self) -> int:
         return len(self._specs)
 
-    def run_as_eager(self, *inputs: Any) -> Any:
+    def run_as_eager(self, *inputs: Value) -> Sequence[Value]:
         """Unlike the module itself, this can be differentiated to any order, and outside a compile."""
         return as_eager.run(self.module, *inputs)
 
     def copy_to_compile(self) -> GraphModule:
         return frame.copy_for_later(self.module)
 
-    def examples(self, inputs: Sequence[Any]) -> tuple[FreshShapes, Bindings, list[Any]]:
+    def examples(self, inputs: Sequence[Value]) -> tuple[FreshShapes, Bindings, list[Value]]:
         """Fake inputs as dynamic as the first ones were, in a new ShapeEnv with the sizes of `inputs`."""
         if not self.traceable:
             raise CannotTrace("one of its inputs is a tensor subclass of dynamic size")
@@ -64,14 +64,14 @@ class RegionGraph:
         return shapes, bindings, examples
 
     def check(self, shapes: FreshShapes) -> Check:
-        """Whether inputs meet all that was assumed of the examples. Call this once they have been compiled for."""
+        """Tells whether inputs meet all that compiling assumed of the examples. Call this after the compile."""
         if not self.symbols.symbols:
             return lambda _: True
         guard, read = shapes.guard(), self.symbols.read
         return lambda inputs: guard(read(inputs))
 
 
-def with_mutated_copied(inputs: Sequence[Any], mutated: Sequence[int]) -> list[Any]:
+def with_mutated_copied(inputs: Sequence[Value], mutated: Sequence[int]) -> list[Value]:
     """When a region runs again, its mutations must go to copies."""
     mutated_set = set(mutated)
     return [duplicate(value) if index in mutated_set else value for index, value in enumerate(inputs)]

@@ -20,8 +20,9 @@ from lazybwd.passes import eager_strides
 from lazybwd.passes.draft import Draft
 from lazybwd.passes.prune import Pruned
 
-Shapes = Mapping[ArgIndex, tuple[tuple[int, ...], tuple[int, ...]]]
-"""Sizes and strides."""
+Ints = tuple[int, ...]
+Shapes = Mapping[ArgIndex, tuple[Ints, Ints]]
+"""The sizes and strides of a call's tangents, and of its saved tensors whose strides are not the traced ones."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Call:
     pruned: Pruned
     symbols: Sequence[int]
     shapes: Shapes
-    """Those of the tangents, and of the saved tensors whose strides are not the traced ones."""
+
+    def stride(self, arg: ArgIndex) -> Ints:
+        _, stride = self.shapes[arg]
+        return stride
 
     def symbols_for(self, signature: Signature) -> list[int]:
-        free = [n for arg, layout in signature.layouts for n in layout.free_strides(self.shapes[arg][1])]
+        free = [n for arg, layout in signature.layouts for n in layout.free_strides(self.stride(arg))]
         return [*self.symbols, *free]
 
 
@@ -45,7 +49,7 @@ class Variant:
     accepts: Guard
     signature: Signature
     shapes: Shapes
-    """Those of the call that it was built for."""
+    """Of the call that it was built for, to explain a later miss."""
     record: VariantRecord
 
 
@@ -61,10 +65,8 @@ def build(plan: Plan, signature: Signature, call: Call, settings: Settings) -> V
         def compile_graph(graph: SpecGraph) -> inductor.Boxed:
             if not (settings.inductor and graph.computes):
                 return inductor.uncompiled(graph.module())
-            fixed = plan.aliases.static
-            return inductor.compile_backward(
-                graph, shapes, bindings, plan.traced, fixed=fixed, donates=signature.donates
-            )
+            fixed, donates = plan.traced.uncompiled.static_inputs, signature.donates
+            return inductor.compile_backward(graph, shapes, bindings, plan.traced, fixed=fixed, donates=donates)
 
         run = plan.pipeline.lower(draft, compile_graph, settings)
         accepts = shapes.guard() if settings.inductor and backward.computes else lambda _: True
@@ -80,9 +82,9 @@ def uncompiled(plan: Plan, signature: Signature, call: Call) -> Variant:
 
 
 def _rewritten(plan: Plan, signature: Signature, call: Call) -> Draft:
-    args, strides = plan.args, {arg: stride for arg, (_, stride) in call.shapes.items()}
-    facts = plan.leaves, len(args.specs), args.saved, plan.inputs_by_arg, args.symbols.bind(call.symbols), strides
-    draft = Draft(call.pruned.graph.copy(), signature, *facts)
+    args, graph = plan.args, call.pruned.graph.copy()
+    sizes, strides = args.symbols.bind(call.symbols), {arg: call.stride(arg) for arg in call.shapes}
+    draft = Draft(graph, signature, plan.leaves, len(args.specs), args.saved, plan.inputs_by_arg, sizes, strides)
     for rewrite in plan.pipeline.passes:
         rewrite(draft)
     return draft
@@ -112,6 +114,6 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
 
 
 def needs_inductor(backward: SpecGraph) -> bool:
-    """A checkpointed dropout draws its mask again in the backward, and only Inductor's kernels draw the same one."""
-    rng_ops = (each for node in backward.graph.nodes for each in operators.rng_ops(node, backward.attributes))
+    """A checkpointed dropout draws its mask again in the backward, and only Inductor's kernels draw the same mask."""
+    rng_ops = (rng_op for node in backward.graph.nodes for rng_op in operators.rng_ops(node, backward.attributes))
     return any(map(is_inductor_rng, rng_ops))

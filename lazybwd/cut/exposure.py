@@ -4,13 +4,13 @@ Inputs and outputs are exposed. A write through `.data`, NumPy or a fused optimi
 notice it. The backward of a tangent may therefore read exposed memory only where eager's would, and reads a copy
 elsewhere. The copy is made inside the forward, where Inductor fuses it.
 
-From a large tensor that eager reads, the backward may also recompute values that eager has saved. Those are marked, so
-that a backward for which eager would not have read them can check them.
+From a large tensor that eager reads, the backward may also recompute values that eager has saved. Such a tensor is
+marked as a source, so that a backward for which eager would not have read it can check it.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -25,7 +25,7 @@ from lazybwd.graph.spec_graph import RECOMPUTED_FROM
 aten = torch.ops.aten
 
 SMALL_BYTES = 32 * 1024
-"""A bias, a gain or a statistic. Copying one costs next to nothing, so nothing is recomputed from the user's own."""
+"""A bias, a gain or a statistic. Copying one costs next to nothing, so the backward recomputes from a copy."""
 
 
 class Source(NamedTuple):
@@ -37,24 +37,15 @@ class Source(NamedTuple):
     """Whether more is recomputed from it than stock would."""
 
 
-def _exposed(joint: JointGraph, outputs: Sequence[Any]) -> dict[Hashable, Node]:
-    """Each base, under a key that Inductor's passes do not change. It may compute an input's new value in place."""
-    found: dict[Hashable, Any] = {("input", index): node for index, node in enumerate(joint.inputs)}
+def _exposed(joint: JointGraph, outputs: Sequence[object]) -> dict[Hashable, Node]:
+    """The exposed bases, under keys that Inductor's passes do not change."""
+    found: dict[Hashable, object] = {("input", index): node for index, node in enumerate(joint.inputs)}
     found |= {("output", index): node for index, node in enumerate(outputs) if isinstance(node, Node)}
+    # Inductor may compute a mutated input's new value in the input's own memory.
     for write in joint.graph.find_nodes(op="call_function", target=aten.copy_.default):
         if write.args[0] in joint.inputs and write not in joint.backward_only:
             found["new value", joint.inputs.index(write.args[0])] = write.args[1]
     return {key: operators.base_of(node) for key, node in found.items()}
-
-
-def _reads(readers: dict[Node, Uses]) -> dict[Node, Uses]:
-    """For each base, the uses for which the backward reads its values."""
-    masks: dict[Node, Uses] = defaultdict(int)
-    for node, mask in readers.items():
-        if _reads_values(node):
-            for source in node.all_input_nodes:
-                masks[operators.base_of(source)] |= mask
-    return masks
 
 
 def _reads_values(node: Node) -> bool:
@@ -65,7 +56,11 @@ def eager_reads(traced: Graph) -> dict[Hashable, Uses]:
     """What eager's backward reads, by `_exposed`'s keys. Call this before any pass has merged or dropped a node."""
     joint = JointGraph(traced, 0)  # Which results are gradients is not known yet. No tangent reaches the others.
     late = [node for node in traced.nodes if cutting.is_from_backward(node) or _stays_in_its_checkpoint(node)]
-    reads = _reads(joint.readers({*late, *filter(operators.shares_memory, traced.nodes)}))
+    reads: dict[Node, Uses] = defaultdict(int)
+    for reader, uses in joint.readers({*late, *filter(operators.shares_memory, traced.nodes)}).items():
+        if _reads_values(reader):
+            for source in reader.all_input_nodes:
+                reads[operators.base_of(source)] |= uses
     return {key: reads[base] for key, base in _exposed(joint, joint.gradients).items()}
 
 
@@ -106,7 +101,7 @@ class Exposure:
         return sum(map(cutting.nbytes, set(map(operators.base_of, saved)) - self._parameters))
 
     def needs_a_copy(self, value: Node, uses: Uses, recomputes: bool) -> bool:
-        """For the backward to read it for `uses`. `recomputes` says that the reader is a part of the forward."""
+        """Whether the backward may read only a copy for `uses`. With `recomputes`, the reader is forward work."""
         base = operators.base_of(value)
         if base not in self._copyable:
             return False
@@ -123,7 +118,7 @@ class Exposure:
                     yield value, reader, uses
 
     def _recomputes(self, reader: Node, value: Node, uses: Uses) -> bool:
-        """Whether it runs a part of the forward again that eager does not. Eager's checkpoints recompute too."""
+        """Whether `reader` repeats forward work that eager does not. Eager's checkpoints recompute too."""
         if reader in self._joint.backward_only or cutting.is_from_backward(reader):
             return False
         return not cutting.is_checkpointed(reader) or bool(uses & ~self._eager[operators.base_of(value)])
@@ -137,7 +132,7 @@ class Exposure:
         return reads
 
     def large_and_unsafe(self, saved: set[Node]) -> set[Node]:
-        """Those of `saved` that would take a large copy."""
+        """The values among `saved` that would take a large copy."""
         unsafe = self._unsafe_reads(saved).items()
         bases = {base for base, pairs in unsafe if not all(map(_is_small, _to_copy(base, pairs)))}
         return {node for node in saved if operators.base_of(node) in bases}
@@ -157,12 +152,11 @@ class Exposure:
         return sum(cutting.nbytes(node) for read in self._unsafe_reads(saved).items() for node in _to_copy(*read))
 
     def with_copies(self, saved: set[Node]) -> set[Node]:
-        """Rewrites the graph so that the backward reads copies where it must. Returns `saved` and those."""
+        """Rewrites the graph so that the backward reads copies where it must. Returns `saved` and the copies."""
         copies: set[Node] = set()
         for base, pairs in self._unsafe_reads(saved).items():
-            copy_of = {
-                node: cutting.insert_call(node, aten.clone.default, (node,), {}) for node in _to_copy(base, pairs)
-            }
+            originals = _to_copy(base, pairs)
+            copy_of = {node: cutting.insert_call(node, aten.clone.default, (node,), {}) for node in originals}
             copies.update(copy_of.values())
             for value, reader in pairs:
                 reader.replace_input_with(value, _same_view(value, copy_of))
@@ -170,7 +164,7 @@ class Exposure:
 
 
 def _is_small(value: Node) -> bool:
-    """A batch of dynamic size may be small only today."""
+    """A batch of dynamic size never counts as small, because a later call's may be large."""
     example = cutting.example(value)
     if example is None or (example.dim() > 1 and not all(isinstance(size, int) for size in example.shape)):
         return False

@@ -20,7 +20,7 @@ class JointGraph:
         self.graph, placeholders = graph, graph.find_nodes(op="placeholder")
         self.inputs = [node for node in placeholders if not cutting.is_tangent(node)]
         tangents = {node: 1 << index for index, node in enumerate(filter(cutting.is_tangent, placeholders))}
-        self.tangents = tangent_masks(graph, tangents, cutting.is_size)
+        self.tangents = tangent_masks(graph, tangents, set(filter(cutting.is_size, graph.nodes)))
         """For each node, a bit for each tangent that reaches it."""
         returned: Any = graph.output_node().args[0]
         self.outputs, self.gradients = returned[:num_outputs], returned[num_outputs:]
@@ -29,8 +29,8 @@ class JointGraph:
         pinned = (node for node in graph.nodes if node.op == "call_function" and cutting.stays_in_backward(node))
         self.backward_only = descendants([*tangents, *pinned])
 
-    def needed_by(self, backward: Iterable[Node], gradients: Iterable[Any]) -> set[Node]:
-        """The values that either half can compute, and that those nodes read or that are among `gradients`."""
+    def needed_by(self, backward: Iterable[Node], gradients: Iterable[Node | None]) -> set[Node]:
+        """The values that either half can compute, and that `backward` reads or that are among `gradients`."""
         read = {source for node in backward for source in node.all_input_nodes}
         return {node for node in (*read, *gradients) if isinstance(node, Node)} - self.backward_only
 
@@ -42,7 +42,7 @@ class JointGraph:
         return ancestors(self.needed(), saved)
 
     def readers(self, recomputed: Collection[Node]) -> dict[Node, Uses]:
-        """For each node that a backward runs, the uses that make it run. `recomputed` are among them."""
+        """For each node that a backward runs, the uses that make it run. The `recomputed` nodes run too."""
         uses, feeds = dict[Node, Uses](), dict.fromkeys(self.graph.nodes, 0)
         for position, result in list(enumerate(self._results))[len(self.outputs) :]:
             if isinstance(result, Node):
@@ -69,6 +69,6 @@ class JointGraph:
         return tuple(run >> len(self.outputs) for run in runs)
 
     def with_every_gradient(self, uses: Uses) -> Uses:
-        """All the uses that have the same tangents."""
+        """The tangents of `uses`, each paired with every result."""
         tangents = mask_of(tangent for tangent, gradients in enumerate(self.gradients_by_tangent(uses)) if gradients)
         return self._pairs(tangents, self._every_result)

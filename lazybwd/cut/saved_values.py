@@ -3,11 +3,10 @@
 The whole backward always stays. What only a lost bet needs is recomputed, and the forward saves its frontier.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import networkx
 from torch.fx import Graph, Node
@@ -35,32 +34,34 @@ class Chooser:
     bet: Bet | None
     private: Private
 
-    def __call__(self, traced: Graph, metadata: Any) -> cutting.Choose:
-        return functools.partial(self._choose, Inputs.of(metadata), exposure.eager_reads(traced))
+    def __call__(self, traced: Graph, metadata: object) -> cutting.Choose:
+        inputs, eager = Inputs.of(metadata), exposure.eager_reads(traced)
 
-    def _choose(self, inputs: Inputs, eager: Any, graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:
-        joint = JointGraph(graph, num_outputs)
-        saved = _running_nothing_twice(joint, set(stock))
-        exposed = Exposure(joint, inputs, eager, saved, self.private)
-        saved = _past_unsafe_values(joint, exposed, saved)
-        if self.bet:
-            moved = _running_nothing_twice(joint, _Move(joint, exposed, saved, self.bet).saved())
-            # Without a gain the cut stays. Raising would leave nothing in the disk cache for the next process.
-            saved = min(saved, moved, key=lambda each: exposed.bytes_held(each) + exposed.bytes_copied(each))
-        saved = exposed.with_copies(saved)
-        # Two saved tensors that share memory could each be overwritten as if it were the only one.
-        saved = {node for node in saved if saved.isdisjoint(_viewed_by(node))}
-        exposed.mark_sources(saved)
-        return sorted(saved)
+        def choose(graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:
+            joint = JointGraph(graph, num_outputs)
+            saved = _running_nothing_twice(joint, set(stock))
+            exposed = Exposure(joint, inputs, eager, saved, self.private)
+            saved = _past_unsafe_values(joint, exposed, saved)
+            if self.bet:
+                moved = _running_nothing_twice(joint, _MovedCut(joint, exposed, saved, self.bet).saved())
+                # Without a gain the cut stays. Raising would leave nothing in the disk cache for the next process.
+                saved = min(saved, moved, key=lambda choice: exposed.bytes_held(choice) + exposed.bytes_copied(choice))
+            saved = exposed.with_copies(saved)
+            # Two saved tensors that share memory could each be overwritten as if it were the only one.
+            saved = {node for node in saved if saved.isdisjoint(_viewed_by(node))}
+            exposed.mark_sources(saved)
+            return sorted(saved)
+
+        return choose
 
 
 def _past_unsafe_values(joint: JointGraph, exposed: Exposure, stock: set[Node]) -> set[Node]:
-    """In place of a large copy it saves values that are computed from the original, if those are no larger."""
+    """Saves values that are computed from a large tensor in place of its copy, if they are no larger."""
     if not (unsafe := exposed.large_and_unsafe(stock)):
         return stock
 
     def cost(node: Node) -> int | None:
-        is_copied = node in unsafe or (operators.shares_memory(node) and not unsafe.isdisjoint(_viewed_by(node)))
+        is_copied = not unsafe.isdisjoint([node, *_viewed_by(node)])
         is_computed = operators.fuses(node) and not (operators.shares_memory(node) or cutting.is_checkpointed(node))
         return cutting.nbytes(node) if is_copied or (is_computed and cutting.nbytes(node)) else None
 
@@ -69,6 +70,7 @@ def _past_unsafe_values(joint: JointGraph, exposed: Exposure, stock: set[Node]) 
 
 
 def _viewed_by(node: Node) -> list[Node]:
+    """Every tensor on the way from a view to its base, and the base."""
     if not operators.shares_memory(node):
         return []
     source = node.all_input_nodes[0]
@@ -82,7 +84,10 @@ def _runs_once(node: Node) -> bool:
 
 
 def _running_nothing_twice(joint: JointGraph, saved: set[Node]) -> set[Node]:
-    """A memory budget recomputes anything at all. A checkpoint asks for that, but its generator may be shared."""
+    """Also saves the results of what must run only once, which stock recomputes under a memory budget.
+
+    A checkpoint still recomputes, as its user asked, unless it draws from a generator that other threads may share.
+    """
     in_forward = ancestors([*saved, *(node for node in joint.outputs if isinstance(node, Node))])
     for node in filter(_runs_once, joint.recomputed(saved)):
         if is_inductor_rng(node) or decides_a_size(node):
@@ -91,24 +96,24 @@ def _running_nothing_twice(joint: JointGraph, saved: set[Node]) -> set[Node]:
             continue
         if node in in_forward:
             cutting.stop_checkpointing(node)
-            saved = saved | {each for each in cutting.results(node) if cutting.example(each) is not None}
+            saved = saved | {result for result in cutting.results(node) if cutting.example(result) is not None}
     return saved
 
 
 def _draws_on_the_cpu(node: Node) -> bool:
     """A data loader's thread may draw from that generator too, at any moment."""
     examples = map(cutting.example, cutting.results(node))
-    return operators.uses_generator(node) and any(each is not None and each.is_cpu for each in examples)
+    return operators.uses_generator(node) and any(example is not None and example.is_cpu for example in examples)
 
 
-class _Move:
-    """Small min-cuts, each of which takes what the earlier ones chose as free."""
+class _MovedCut:
+    """Moves stock's cut for a bet by small min-cuts, each of which takes what the earlier ones chose as free."""
 
     def __init__(self, joint: JointGraph, exposed: Exposure, stock: set[Node], bet: Bet) -> None:
         self._joint, self._exposed, self._stock = joint, exposed, stock
         unused = {node for node in joint.backward_only if (mask := joint.tangents[node]) and not mask & bet.tangents}
         used = joint.backward_only - unused
-        wanted = [each for i, each in enumerate(joint.gradients) if bet.gradients >> i & 1 and isinstance(each, Node)]
+        wanted = [node for i, node in enumerate(joint.gradients) if bet.gradients >> i & 1 and isinstance(node, Node)]
         self._expected = joint.needed_by(ancestors(wanted, set(joint.graph.nodes) - used), wanted)
         self._for_unused_outputs = joint.needed_by(unused, ())
         never_recomputed = set(joint.graph.nodes) - joint.recomputed(stock)
@@ -168,9 +173,9 @@ def _is_costly(node: Node) -> bool:
 def cheapest_sources(
     needed: Iterable[Node], free: Container[Node], must_be_saved: Container[Node], cost: Callable[[Node], int | None]
 ) -> set[Node]:
-    """With `free`, they give `needed` without computing any of `must_be_saved`. Of equal choices, the latest wins.
+    """The cheapest values to save that, with `free`, give `needed` without computing any of `must_be_saved`.
 
-    A node whose `cost` is None cannot be saved.
+    Of equal choices, the latest wins. A node whose `cost` is None cannot be saved.
     """
     flow, stack = networkx.DiGraph(), sorted(node for node in needed if node not in free)
     flow.add_nodes_from(["source", "sink"])

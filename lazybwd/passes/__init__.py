@@ -1,1 +1,1 @@
-"""Rewrites of a backward graph, one a file. They know nothing of caches, threads or autograd contexts."""
+"""Rewrites and analyses of a backward graph. They know nothing of caches, threads or autograd contexts."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node, Proxy
@@ -36,7 +35,7 @@ def in_memory_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
     return node
 
 
-def scalars(graph: Graph, exprs: Sequence[Expr]) -> list[Any]:
+def scalars(graph: Graph, exprs: Sequence[Expr]) -> list[Node | int]:
     """Numbers, or nodes that compute them from the graph's symbols."""
     tracer = GraphAppendingTracer(graph)
     inputs = takewhile(lambda node: node.op == "placeholder" and node.meta["arg"] is None, graph.nodes)
@@ -50,9 +49,8 @@ def scalars(graph: Graph, exprs: Sequence[Expr]) -> list[Any]:
 
 def zeros(graph: Graph, spec: TensorSpec) -> Node:
     size, order = scalars(graph, spec.size), _order(spec)
-    dense = graph.call_function(
-        aten.full.default, ([size[dim] for dim in order], 0), {"dtype": spec.dtype, "device": spec.device}
-    )
+    shape = [size[dim] for dim in order]
+    dense = graph.call_function(aten.full.default, (shape, 0), {"dtype": spec.dtype, "device": spec.device})
     return _permuted_back(graph, dense, order, spec)
 
 

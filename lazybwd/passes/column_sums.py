@@ -40,8 +40,8 @@ def sum_in_blocks(draft: Draft) -> None:
             _hoist(blocks)
 
 
-def _is_large(traced: Any) -> bool:
-    """In half precision, each block's sum would be rounded."""
+def _is_large(traced: object) -> bool:
+    """Half precision is left alone, because each block's sum would be rounded."""
     if not isinstance(traced, TensorSpec) or traced.dynamic or traced.device.type != "cpu":
         return False
     return traced.dtype in (torch.float32, torch.float64) and traced.nbytes({}) >= _LARGE_BYTES
@@ -50,15 +50,15 @@ def _is_large(traced: Any) -> bool:
 def _block_sums(graph: Graph, value: Node, dim: int, rows: int) -> Node:
     traced = spec(value)
     before, after = (*traced.size[:dim], traced.size[dim] // rows), traced.size[dim + 1 :]
-    split = graph.call_function(aten.reshape.default, (value, [*before, rows, *after]))
-    split.meta["spec"] = replace(traced, size=(*before, rows, *after)).contiguous()
-    sums = graph.call_function(aten.sum.dim_IntList, (split, [dim + 1]))
+    blocks = graph.call_function(aten.reshape.default, (value, [*before, rows, *after]))
+    blocks.meta["spec"] = replace(traced, size=(*before, rows, *after)).contiguous()
+    sums = graph.call_function(aten.sum.dim_IntList, (blocks, [dim + 1]))
     sums.meta["spec"] = replace(traced, size=(*before, *after)).contiguous()
     return sums
 
 
 def _hoist(sums: Node) -> None:
-    """Once it has been summed, the input's gradient may take a temporary's memory."""
+    """Moves the sums as early as they can run. The input's gradient may then take the memory of what they read."""
     behind = ancestors(sums.all_input_nodes, through=operators.is_inlined)
     fused = {sums, *filter(operators.is_inlined, behind)}
     last = max([*behind - fused, *sums.graph.find_nodes(op="placeholder")])

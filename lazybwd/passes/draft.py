@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.fx.symbols import Bindings
 from lazybwd.core.signature import ArgIndex, Signature
 from lazybwd.graph.spec_graph import SpecGraph
@@ -25,9 +25,8 @@ class Draft:
     """The arguments that share memory with an input of the region, each with that input."""
     sizes: Bindings
     strides: Mapping[ArgIndex, Sequence[int]]
-    """These two are of the call that needs the variant. They only choose between rewrites that are all correct."""
+    """`sizes` and `strides` are those of the first call, so they may only choose among rewrites that are all right."""
 
 
 GraphPass = Callable[[Draft], None]
-CompileGraph = Callable[[SpecGraph], Callable[[list[Any]], Sequence[Any]]]
-"""From a graph to a function that takes its arguments as one list."""
+CompileGraph = Callable[[SpecGraph], Boxed]

@@ -6,7 +6,6 @@ an ordered effect, or for a backward that runs uncompiled.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import Node
 
@@ -33,7 +32,7 @@ def restore(draft: Draft) -> None:
 
 
 def for_running_uncompiled(backward: SpecGraph) -> None:
-    """What is left to do after `restore`."""
+    """Does after `restore` what compiling would have done for custom operators and kernels."""
     graph, symbols = backward.graph, set(backward.symbols)
     _restore_saved(backward, [node for node in graph.nodes if operators.is_opaque(node)])
     for node in list(graph.nodes):
@@ -57,7 +56,8 @@ def _restore_saved(backward: SpecGraph, readers: Sequence[Node]) -> None:
                 user.replace_input_with(node, copy)
 
 
-def _pairs(arguments: Any, specs: Any) -> list[tuple[Node, TensorSpec]]:
+def _pairs(arguments: object, specs: object) -> list[tuple[Node, TensorSpec]]:
+    """Each tensor among the nested `arguments`, with the spec at the same place in `specs`."""
     if isinstance(arguments, Node) and isinstance(specs, TensorSpec):
         return [(arguments, specs)]
     if isinstance(arguments, dict) and isinstance(specs, dict):

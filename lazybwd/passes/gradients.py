@@ -23,13 +23,12 @@ def scatter_into_addends(draft: Draft) -> None:
     """
     graph = draft.backward.graph
     for add in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        if add.kwargs or not all(isinstance(each, Node) and spec(each) == spec(add) for each in add.args):
+        operands: Any = add.args
+        if add.kwargs or not all(isinstance(operand, Node) and spec(operand) == spec(add) for operand in operands):
             continue
         if spec(add) is None or spec(add).dtype not in (torch.float32, torch.float64):
             continue  # In half precision, small terms would vanish one by one.
-        operands: Any = add.args
-        left, right = operands
-        for addend, scatter in ((left, right), (right, left)):
+        for addend, scatter in operands, operands[::-1]:
             if operators.scatters_into_zeros(scatter) and len(scatter.users) == 1 and _is_own_temporary(addend):
                 zeros = scatter.args[0]
                 add.prepend(scatter)
@@ -41,8 +40,8 @@ def scatter_into_addends(draft: Draft) -> None:
                 break
 
 
-def _is_own_temporary(node: Any) -> bool:
-    """A head that goes by chunks ends in a `where`, or in a matmul of its own."""
+def _is_own_temporary(node: Node) -> bool:
+    """Whether it is a fresh tensor that nothing else reads. A loss head's gradient is a `where`, or its own matmul."""
     is_fresh = operators.is_matmul(node) or node.target in (aten.where.self, *operators.OWN_MATMULS)
     return is_fresh and len(node.users) == 1
 
@@ -62,7 +61,7 @@ def match_leaves(draft: Draft) -> None:
             misplaced = order and traced_order and order != traced_order and operators.fuses(base)
             # Two `.grad`s must not share memory, and the engine cannot tell that Inductor's views do.
             shared = _is_all_of(base, gradient) and owners.setdefault(base, gradient) is not gradient
-            # Nor may one keep a view of a tangent, which is all that is left once Inductor has dropped a `* 1`.
+            # Nor may a `.grad` keep a view of a tangent, which is all that is left once Inductor has dropped a `* 1`.
             borrowed = order and base.op == "placeholder" and base is not gradient
             if misplaced or shared or borrowed:
                 outputs[position] = build.laid_out_as(backward.graph, gradient, leaf or spec(gradient))

@@ -5,20 +5,20 @@ custom Function into anything. So where that work meets work that may be needed,
 unless a flag says that a tangent reaches it. The result is what `prune.py` gives for that subset.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.aot.joint import GATE
 from lazybwd._torch.fx.nodes import ASSERT_TENSOR
 from lazybwd._torch.fx.symbols import Expr
+from lazybwd.core.signature import TangentMask
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import SpecGraph, spec
 from lazybwd.graph.specs import TensorSpec
-from lazybwd.passes.prune import is_known_scalar, keeps_zero
-from lazybwd.passes.reach import tangent_masks
+from lazybwd.passes.prune import Flow
+from lazybwd.passes.reach import GradientOutputs, Slots, value_sources
 
 aten = torch.ops.aten
 
@@ -26,52 +26,33 @@ aten = torch.ops.aten
 class Flag(NamedTuple):
     """An input of the masked graph: a boolean without dimensions, true if any of these tangents is defined."""
 
-    tangents: int
+    tangents: TangentMask
     device: torch.device
 
 
 def masked(
-    backward: SpecGraph, symbols: Iterable[Expr], slots: Mapping[int, int], gradients: Iterable[range]
+    backward: SpecGraph, symbols: Sequence[Expr], slots: Slots, gradients: GradientOutputs
 ) -> tuple[SpecGraph, list[Flag]]:
-    """A copy of `backward`, and the flags that it takes after its other inputs. It still has its gates.
-
-    `slots` gives each tangent's slot by its position, and `gradients` the outputs that make up each gradient.
-    """
-    masker = _Masker(backward.copy(), set(symbols), slots)
+    """A copy of `backward`, and the flags that it takes after its other inputs. It still has its gates."""
+    masker = _Masker(Flow(backward.copy(), symbols, slots, defined=0))
     outputs = masker.backward.outputs
     # A gradient that no tangent reaches is dropped as a whole, but one part of a subclass cannot be.
-    masker.run({outputs[position] for positions in gradients if len(positions) > 1 for position in positions})
+    masker.run({outputs[position] for parts in gradients.values() if len(parts) > 1 for position in parts})
     return masker.backward, list(masker.flags)
 
 
 class _Masker:
-    def __init__(self, backward: SpecGraph, symbols: set[Expr], slots: Mapping[int, int]) -> None:
-        self.backward, self._symbols, inputs = backward, symbols, backward.inputs
-        self.flags: dict[Flag, Node] = {}
-        self._tangents = {inputs[position]: 1 << slot for position, slot in slots.items()}
-        self._masks = tangent_masks(backward.graph, self._tangents, self._is_size)
-        self._vanishing = self._find_vanishing()
-
-    def _is_size(self, node: Node) -> bool:
-        return is_known_scalar(node, self._symbols)
-
-    def _find_vanishing(self) -> set[Node]:
+    def __init__(self, flow: Flow) -> None:
+        self.backward, self._sizes, self._masks = flow.backward, flow.sizes, flow.masks
+        self._vanishing = flow.zero
         """The nodes that pruning takes for zero whenever no defined tangent reaches them."""
-        vanishing, after_effects = set(self._tangents), set[Node]()
-        for node in self.backward.graph.nodes:
-            if node.op == "call_function" and not self._is_size(node):
-                sources: Any = node.args[1] if node.target is GATE else node.all_input_nodes
-                if not after_effects.isdisjoint(sources) or operators.has_effect(node, self.backward.attributes):
-                    after_effects.add(node)
-                elif not vanishing.isdisjoint(sources) and keeps_zero(node):
-                    vanishing.add(node)
-        return vanishing
+        self.flags: dict[Flag, Node] = {}
 
-    def run(self, exposed: set[Any]) -> None:
+    def run(self, exposed: set[Node]) -> None:
         """`exposed` gains each node whose value may be used although no defined tangent reaches it."""
         nodes, to_mask = list(self.backward.graph.nodes), []
         for node in reversed(nodes):
-            if node.op != "call_function" or self._is_size(node):
+            if node.op != "call_function" or node in self._sizes:
                 continue
             is_discarded = node in self._vanishing and not operators.must_run(node, self.backward.attributes)
             if node in self._vanishing and node in exposed:
@@ -79,7 +60,7 @@ class _Masker:
                     is_discarded = False
                 else:
                     to_mask.append(node)
-            for source in node.all_input_nodes[:1] if node.target is GATE else node.all_input_nodes:
+            for source in value_sources(node):
                 if not is_discarded or self._masks[node] & ~self._masks[source]:
                     exposed.add(source)
         for node in nodes:
@@ -95,7 +76,7 @@ class _Masker:
         """Whether masking its inputs is enough. That way a view keeps its strides, and a long sum needs no flags."""
         if not isinstance(spec(node), TensorSpec) or operators.shares_memory(node):
             return True
-        return node.target is aten.add.Tensor and all(each in self._vanishing for each in node.args)
+        return node.target is aten.add.Tensor and all(addend in self._vanishing for addend in node.args)
 
     def _skip_effect_unless_reached(self, node: Node) -> None:
         arguments: Any = node.args
@@ -106,9 +87,8 @@ class _Masker:
                 node.update_arg(0, self._where_reached(arguments[0], self._constant(1, spec(arguments[0]))))
 
     def _constant(self, value: int, like: TensorSpec) -> Node:
-        node = self.backward.graph.call_function(
-            aten.full.default, ([], value), {"dtype": like.dtype, "device": like.device}
-        )
+        graph = self.backward.graph
+        node = graph.call_function(aten.full.default, ([], value), {"dtype": like.dtype, "device": like.device})
         node.meta["spec"] = TensorSpec((), (), 0, like.dtype, like.device)
         return node
 

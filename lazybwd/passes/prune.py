@@ -8,9 +8,8 @@ The result takes every symbol, then the old inputs that it reads, each with its 
 """
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -18,11 +17,13 @@ from torch.fx import Graph, Node, map_arg
 from lazybwd._torch.aot.joint import GATE, WHOLE
 from lazybwd._torch.fx.nodes import ASSERT_TENSOR, is_assertion
 from lazybwd._torch.fx.symbols import Expr, symbols_in
-from lazybwd.core.signature import ArgIndex
+from lazybwd.core.signature import ArgIndex, InputMask, TangentMask
+from lazybwd.core.values import Value
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import SpecGraph, spec
 from lazybwd.graph.specs import ScalarSpec, TensorSpec
 from lazybwd.passes import build
+from lazybwd.passes.reach import GradientOutputs, Slots, known_sizes, tangent_masks, tangent_sources
 
 aten = torch.ops.aten
 
@@ -32,18 +33,16 @@ class Pruned:
     graph: SpecGraph
     reads: list[ArgIndex]
     """The positions of the old inputs that are left."""
-    gradients: int
-    """A bit for each gradient that is not None."""
+    gradients: InputMask
+    """The gradients that are not None."""
     operators_removed: int
 
 
 def prune(
-    backward: SpecGraph, symbols: Sequence[Expr], tangents: Mapping[int, bool], wanted: Mapping[int, range]
+    backward: SpecGraph, symbols: Sequence[Expr], slots: Slots, defined: TangentMask, wanted: GradientOutputs
 ) -> Pruned:
-    """`tangents` says by position whether each is defined. `wanted` gives the outputs that make up each gradient."""
-    flow = _Flow(backward, set(symbols), tangents)
-    old_outputs = backward.outputs
-    outputs: list[Any] = [None] * len(old_outputs)
+    flow, old_outputs = Flow(backward, symbols, slots, defined), backward.outputs
+    outputs: list[Node | None] = [None] * len(old_outputs)
     gradients = 0
     for index, positions in wanted.items():
         parts = [old_outputs[position] for position in positions]
@@ -61,42 +60,27 @@ def prune(
     return Pruned(SpecGraph(graph, backward.attributes), reads, gradients, removed)
 
 
-def is_known_scalar(node: Node, symbols: set[Expr]) -> bool:
-    scalar = spec(node)
-    return isinstance(scalar, ScalarSpec) and scalar.type is int and symbols_in([scalar.expr]) <= symbols
+class Flow:
+    """Which tangents lead to each node, and which nodes are zero if only the `defined` tangents arrive."""
 
-
-class _Flow:
-    """Which nodes follow a tangent, which of them are reached, and which are zero."""
-
-    def __init__(self, backward: SpecGraph, symbols: set[Expr], tangents: Mapping[int, bool]) -> None:
-        self.backward, self._symbols = backward, symbols
-        inputs = backward.inputs
-        self._tangents = {inputs[position] for position in tangents}
-        self._follows = set(self._tangents)
-        self._reached = {inputs[position] for position, defined in tangents.items() if defined}
-        self._live = set(self._reached)
-        self.zero = self._follows - self._reached
+    def __init__(self, backward: SpecGraph, symbols: Sequence[Expr], slots: Slots, defined: TangentMask) -> None:
+        self.backward, self._symbols, self._defined, inputs = backward, set(symbols), defined, backward.inputs
+        self.sizes = known_sizes(backward.graph, symbols)
+        self._tangents = {inputs[arg]: 1 << slot for arg, slot in slots.items()}
+        self.masks = tangent_masks(backward.graph, self._tangents, self.sizes)
+        live = {node for node, bit in self._tangents.items() if bit & defined}
+        self.zero = self._tangents.keys() - live
         for node in backward.graph.nodes:
-            if node.op == "call_function" and not self.is_known_scalar(node):
-                self._visit(node)
-
-    def is_known_scalar(self, node: Node) -> bool:
-        return is_known_scalar(node, self._symbols)
-
-    def _visit(self, node: Node) -> None:
-        sources: Any = node.args[1] if node.target is GATE else node.all_input_nodes
-        if not self._follows.isdisjoint(sources):
-            self._follows.add(node)
-        if not self._reached.isdisjoint(sources):
-            self._reached.add(node)
-        if not self._live.isdisjoint(sources) or operators.has_effect(node, self.backward.attributes):
-            self._live.add(node)
-        elif not self.zero.isdisjoint(sources) and keeps_zero(node):
-            self.zero.add(node)
+            if node.op == "call_function" and node not in self.sizes:
+                if not live.isdisjoint(tangent_sources(node)) or operators.has_effect(node, backward.attributes):
+                    live.add(node)
+                elif not self.zero.isdisjoint(tangent_sources(node)) and _keeps_zero(node):
+                    self.zero.add(node)
 
     def is_computed(self, parts: list[Node]) -> bool:
-        return bool(parts) and (not self._reached.isdisjoint(parts) or self._follows.isdisjoint(parts))
+        """Whether eager would compute a value with these parts: it is reached, or it depends on no tangent at all."""
+        masks = [self.masks.get(part, 0) for part in parts]
+        return bool(parts) and (any(mask & self._defined for mask in masks) or not any(masks))
 
     def passed_on(self, node: Node) -> Node | None:
         """The one input that `node` equals, now that the others are zero."""
@@ -114,7 +98,7 @@ class _Flow:
     def needs_no_inputs(self, node: Node) -> bool:
         if node in self.zero and isinstance(spec(node), TensorSpec):
             return symbols_in(spec(node).size) <= self._symbols
-        return self.is_known_scalar(node)
+        return node in self.sizes
 
     def needed_for(self, outputs: list[Node]) -> set[Node]:
         needed = set(outputs)
@@ -131,7 +115,7 @@ class _Flow:
             target, value = node.args[:2]
             return target not in self._tangents and self.is_computed([value])  # type: ignore[list-item]
         if node.target is ASSERT_TENSOR:
-            return node in self._reached
+            return bool(self.masks[node] & self._defined)
         return operators.must_run(node, self.backward.attributes)
 
     def _checks_on(self, needed: set[Node]) -> set[Node]:
@@ -142,19 +126,19 @@ class _Flow:
             if isinstance(spec(node), ScalarSpec) or (
                 is_assertion(node) and all(isinstance(spec(source), ScalarSpec) for source in sources)
             ):
-                has_sources = node.op == "call_function" and all(s in needed or s in checks for s in sources)
-                if has_sources or self.is_known_scalar(node):
+                has_sources = all(source in needed or source in checks for source in sources)
+                if (node.op == "call_function" and has_sources) or node in self.sizes:
                     checks.add(node)
         asserted: set[Node] = set()
         for node in reversed(self.backward.graph.nodes):
             if node in checks and (node in asserted or is_assertion(node)):
                 asserted.add(node)
-                if not self.is_known_scalar(node):
+                if node not in self.sizes:
                     asserted.update(node.all_input_nodes)
         return asserted
 
 
-def keeps_zero(node: Node) -> bool:
+def _keeps_zero(node: Node) -> bool:
     traced = spec(node)
     if isinstance(traced, TensorSpec):
         return traced.differentiable and not operators.fills_with_nonzero(node)
@@ -162,25 +146,26 @@ def keeps_zero(node: Node) -> bool:
 
 
 class _Rewrite:
-    def __init__(self, flow: _Flow, symbols: Sequence[Expr]) -> None:
+    def __init__(self, flow: Flow, symbols: Sequence[Expr]) -> None:
         self._flow, self._graph = flow, Graph()
         for index, symbol in enumerate(symbols):
             build.symbol_input(self._graph, f"symbol_{index}", symbol)
-        self._copies: dict[Node, Any] = {}
+        self._copies: dict[Node, Value] = {}
+        """Each old node's new node, or its number if it is a constant size."""
 
-    def run(self, needed: Collection[Node], outputs: list[Any]) -> Graph:
+    def run(self, needed: Collection[Node], outputs: list[Node | None]) -> Graph:
         flow = self._flow
         for position, node in enumerate(flow.backward.inputs):
             if node in needed and not flow.needs_no_inputs(node):
-                self._copies[node] = self._graph.node_copy(node)
-                self._copies[node].meta["arg"] = position
+                copy = self._copies[node] = self._graph.node_copy(node)
+                copy.meta["arg"] = position
         for node in flow.backward.graph.nodes:
             if node in needed and node.op not in ("placeholder", "output") and not flow.needs_no_inputs(node):
                 self._copies[node] = self._copy(node, needed)
         self._graph.output(tuple(map_arg(outputs, self._value)))
         return self._graph
 
-    def _value(self, node: Node) -> Any:
+    def _value(self, node: Node) -> Value:
         """Zeros and sizes are made where they are first read, so that they are held no longer than that."""
         if node not in self._copies:
             traced = spec(node)
@@ -190,7 +175,7 @@ class _Rewrite:
                 self._copies[node] = build.zeros(self._graph, traced)
         return self._copies[node]
 
-    def _copy(self, node: Node, needed: Collection[Node]) -> Any:
+    def _copy(self, node: Node, needed: Collection[Node]) -> Node:
         if source := self._flow.passed_on(node):
             value = self._value(source)
             same_strides = spec(source).stride == spec(node).stride

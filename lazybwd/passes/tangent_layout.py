@@ -6,7 +6,6 @@ readers that take strides at run time skip the copy.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,10 +15,10 @@ from lazybwd._torch.fx.symbols import Bindings, evaluate, new_symbol
 from lazybwd.core.layout import FREE, Layout
 from lazybwd.core.signature import ArgIndex
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.graph.spec_graph import spec
 from lazybwd.passes import build
 from lazybwd.passes.draft import Draft
-from lazybwd.passes.readers import fused_with, input_at, readers, takes_strides
+from lazybwd.passes.readers import fused_with, input_at, reads_of, takes_strides
 
 aten = torch.ops.aten
 
@@ -37,37 +36,37 @@ def read_in_place(draft: Draft) -> None:
 
 def _read_in_place(draft: Draft, arg: ArgIndex, layout: Layout) -> None:
     """The graph takes a new symbol for each free stride, after its other symbols."""
-    backward, graph, node = draft.backward, draft.backward.graph, input_at(draft.backward, arg)
-    traced = spec(node)
+    backward, node = draft.backward, input_at(draft.backward, arg)
+    graph, traced = backward.graph, spec(node)
     free = [new_symbol(f"stride_{arg}_{index}") for index in range(layout.steps.count(FREE))]
     with graph.inserting_before(next(n for n in backward.inputs if n.meta["arg"] is not None)):
         for symbol in free:
             build.symbol_input(graph, str(symbol), symbol)
     # A saved tensor has the strides that Inductor's forward chose, and as in stock it is not copied.
     if arg not in draft.saved or backward.stride_sensitive:
-        _show_as_traced(backward, node, layout, draft.strides[arg], draft.sizes)
+        _show_as_traced(draft, node, layout)
     offset = traced.offset if layout.aligned else 1
     node.meta["spec"] = replace(traced, stride=layout.strides(traced.size, iter(free)), offset=offset)
 
 
-def _show_as_traced(backward: SpecGraph, node: Node, layout: Layout, stride: Sequence[int], sizes: Bindings) -> None:
-    graph, users = backward.graph, list(node.users)
-    direct = [(views, user) for views, user, view in readers(node, stride, sizes) if takes_strides(user, view)]
+def _show_as_traced(draft: Draft, node: Node, layout: Layout) -> None:
+    graph, users, stride, sizes = draft.backward.graph, list(node.users), draft.strides[node.meta["arg"]], draft.sizes
+    direct = [read for read in reads_of(node, stride, sizes) if takes_strides(read.reader, read.seen)]
     copy = build.in_memory_as if _is_better_gathered(node, layout, sizes) else build.laid_out_as
     with graph.inserting_before(min(users)):
         as_traced = copy(graph, node, spec(node))
     for user in users:
         user.replace_input_with(node, as_traced)
-    for views, user in direct:
+    for user, views, _ in direct:
         old, new = as_traced, node
         with graph.inserting_before(user):
             for view in views:
-                old, new = view, graph.node_copy(view, lambda each: new if each is old else each)  # noqa: B023
+                old, new = view, graph.node_copy(view, lambda source: new if source is old else source)  # noqa: B023
         user.replace_input_with(old, new)
 
 
 def _is_better_gathered(node: Node, layout: Layout, sizes: Bindings) -> bool:
-    """Inductor's CPU kernels transpose in tiles, unless they also reduce. Then they walk it in the traced order.
+    """Inductor's CPU kernels transpose in tiles, unless they also reduce. Then they follow the traced order.
 
     That order uses one element of each cache line, and comes back for the next after all the dimensions inside it. If
     the line is gone by then, a tiled copy wins, and the gradient can still take the copy's memory.
