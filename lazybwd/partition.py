@@ -1,7 +1,6 @@
 """Region graph + scope -> plan: the whole joint graph, cut so that the backward for that scope is the cheap one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch.fx import GraphModule
 
@@ -12,16 +11,17 @@ from lazybwd._torch.eager import subclasses
 from lazybwd.compiler.plan import Pipeline, Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.signature import ALL, NO_BACKWARD, Scope
+from lazybwd.core.values import Value
 from lazybwd.cut.saved_values import Bet, Chooser
 
 
 class NoGain(Exception):
-    """With its frontier, the plan for a bet would hold as much as the first does."""
+    """With its frontier, the plan for a bet would hold as much as the first plan does."""
 
 
 def first_plan(
-    graph: RegionGraph, module: GraphModule, examples: Sequence[Any], settings: Settings, pipeline: Pipeline
-) -> Plan | Callable[..., Any]:
+    graph: RegionGraph, module: GraphModule, examples: Sequence[Value], settings: Settings, pipeline: Pipeline
+) -> Plan | Callable[..., Value]:
     """A region that needs no backward has no plan, only a compiled function."""
     scope, chooser = Scope(), Chooser(None, settings.private)
     try:
@@ -30,15 +30,18 @@ def first_plan(
         # Some output has no derivative. The first backward will show which outputs are needed.
         scope = NO_BACKWARD
         forward = compile_forward(graph.copy_to_compile(), examples, settings, scope, {}, chooser)
-    return (
-        Plan(graph, scope, scope, settings, forward, None, pipeline)
-        if isinstance(forward, CompiledForward)
-        else forward
-    )
+    if not isinstance(forward, CompiledForward):
+        return forward
+    return Plan(graph, scope, scope, settings, forward, None, pipeline)
 
 
 def later_plan(
-    graph: RegionGraph, first: Plan, scope: Scope, inputs: Sequence[Any], tangents: Any, settings: Settings
+    graph: RegionGraph,
+    first: Plan,
+    scope: Scope,
+    inputs: Sequence[Value],
+    tangents: Sequence[Value],
+    settings: Settings,
 ) -> Plan:
     """`tangents` are only read where `scope.tangent_types` names a subclass. May raise NoGain."""
     is_whole = first.has_backward and not scope.tangent_types

@@ -7,6 +7,8 @@ The target is the scope that a plan should serve: every tangent and gradient tha
 a scope as a whole, because a loop may have another one at every step.
 """
 
+import operator
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -21,10 +23,12 @@ SEPARATE_HORIZON = 20
 _SWITCH_STEPS = 4
 """After this many steps without the target's autocast state and tangent types, others take over: no plan has both."""
 _REVIEW_STEPS = 2
+_kind_of = operator.itemgetter(slice(2, None))
+"""A scope's kind is all but its two masks, such as its autocast state. Only scopes of one kind have a union."""
 
 
 def _horizon_after(gap: int, horizon: int) -> int:
-    """What comes back after N steps is expected for 4N. So a periodic thing is never dropped twice."""
+    """What comes back after N steps is expected for 4N. So what is periodic is never dropped twice."""
     return max(horizon, 4 * gap)
 
 
@@ -41,16 +45,15 @@ class _Sightings:
 
     def see(self, mask: int, first: int, last: int) -> None:
         """The bits were set in every step from `first` to `last`."""
-        masks, new = dict[tuple[int, int], int](), mask
+        masks, new = defaultdict[tuple[int, int], int](int), mask
         for (seen, horizon), group in self._masks.items():
             new &= ~group
             if absent := group & ~mask:
-                masks[seen, horizon] = masks.get((seen, horizon), 0) | absent
+                masks[seen, horizon] |= absent
             if present := group & mask:
-                key = last, _horizon_after(first - seen, horizon)
-                masks[key] = masks.get(key, 0) | present
+                masks[last, _horizon_after(first - seen, horizon)] |= present
         if new:
-            masks[last, HORIZON] = masks.get((last, HORIZON), 0) | new
+            masks[last, HORIZON] |= new
         self._masks = masks
 
     def within_horizon(self, step: int) -> int:
@@ -62,10 +65,10 @@ class _Sightings:
 
 
 class _Scopes:
-    """The scopes of one kind: those with one autocast state and the same tangent types."""
+    """What has been seen of the scopes of one kind."""
 
     def __init__(self, like: Scope) -> None:
-        self._like, self.last_seen = like, 0
+        self._kind, self.last_seen = _kind_of(like), 0
         self._itself, self._tangents, self._gradients = _Sightings(), _Sightings(), _Sightings()
 
     def see(self, scope: Scope, first: int, last: int) -> None:
@@ -77,7 +80,7 @@ class _Scopes:
     def union(self, step: int) -> Scope | None:
         if not self._itself.within_horizon(step):
             return None
-        return Scope(self._tangents.within_horizon(step), self._gradients.within_horizon(step), *self._like[2:])
+        return Scope(self._tangents.within_horizon(step), self._gradients.within_horizon(step), *self._kind)
 
 
 class History:
@@ -91,8 +94,7 @@ class History:
         self.has_replayed = self._has_checked_sources = False
         self._last_separate: int | None = None
         self._separate_horizon = SEPARATE_HORIZON
-        self._next_review = 0
-        self._grew_at = 0
+        self._next_review = self._grew_at = 0
         self._target: Scope | None = None
         self._by_kind: dict[Hashable, _Scopes] = {}
         self._latest: Scope | None = None
@@ -148,8 +150,8 @@ class History:
     def _record_latest(self) -> None:
         if (scope := self._latest) is None or self._latest_from > self._latest_until:
             return
-        by_kind = dict(self._by_kind)
-        scopes = by_kind[scope[2:]] = by_kind.get(scope[2:]) or _Scopes(scope)
+        by_kind, kind = dict(self._by_kind), _kind_of(scope)
+        scopes = by_kind[kind] = by_kind.get(kind) or _Scopes(scope)
         scopes.see(scope, self._latest_from, self._latest_until)
         if len(by_kind) > REMEMBERED_SCOPES:
             del by_kind[min(by_kind, key=lambda kind: by_kind[kind].last_seen)]
@@ -161,10 +163,10 @@ class History:
         live = {kind: union for kind, scopes in by_kind.items() if (union := scopes.union(self.step))}
         if not live:
             return None
-        if before is not None and before[2:] in live and self.step - by_kind[before[2:]].last_seen <= _SWITCH_STEPS:
-            self._target = target = live[before[2:]]
-        else:
-            self._target = target = live[max(live, key=lambda kind: by_kind[kind].last_seen)]
+        kind: Hashable = None if before is None else _kind_of(before)
+        if kind not in live or self.step - by_kind[kind].last_seen > _SWITCH_STEPS:
+            kind = max(live, key=lambda other: by_kind[other].last_seen)
+        self._target = target = live[kind]
         if before is None or not before.covers(target):
             self._grew_at = self.step - 1
         settled = self.step - self._grew_at >= HORIZON

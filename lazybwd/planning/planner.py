@@ -1,7 +1,6 @@
 """A region's plans, each in its dispatcher: which runs the next forward or a replay, and when another is compiled."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from lazybwd import partition
 from lazybwd._torch.dynamo import logs
@@ -12,6 +11,7 @@ from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import ALL, Scope
+from lazybwd.core.values import Gradient, Value
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import CompileBudget, Role
@@ -36,7 +36,7 @@ class Planner:
         """The bytes that the first plan saves."""
         return self.first.saved_bytes
 
-    def for_forward(self, inputs: Sequence[Any], is_review_due: bool) -> Dispatcher:
+    def for_forward(self, inputs: Sequence[Value], is_review_due: bool) -> Dispatcher:
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if is_review_due and not cudagraphs.is_capturing():
             self._reconsider(inputs)
@@ -47,7 +47,7 @@ class Planner:
             return self._narrowest(self._accepting(inputs), active.plan.scope) or self.first
         return active
 
-    def _reconsider(self, inputs: Sequence[Any]) -> None:
+    def _reconsider(self, inputs: Sequence[Value]) -> None:
         target = self._history.review()
         if target is None:
             return
@@ -63,7 +63,7 @@ class Planner:
         elif not self._active.plan.scope.covers(scope):
             self._active = self._narrowest(self._all, scope) or self._active
 
-    def _choose(self, scope: Scope, inputs: Sequence[Any]) -> Dispatcher:
+    def _choose(self, scope: Scope, inputs: Sequence[Value]) -> Dispatcher:
         serving = self._narrowest(self._all, scope)
         if scope.tangent_types or len(self._all) + self._without_gain >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
@@ -71,7 +71,7 @@ class Planner:
             return serving
 
         def find() -> Dispatcher | None:
-            return next((each for each in self._all if each.plan.scope == scope), None)
+            return next((dispatcher for dispatcher in self._all if dispatcher.plan.scope == scope), None)
 
         def build() -> Dispatcher:
             try:
@@ -87,14 +87,14 @@ class Planner:
             return serving or self._active
 
     def stop_betting(self) -> None:
-        """The loop changes what a lost bet has to recompute from."""
-        self._all = [each for each in self._all if not each.plan.is_bet]
+        """Call this if the loop changes the tensors from which a lost bet would recompute."""
+        self._all = [dispatcher for dispatcher in self._all if not dispatcher.plan.is_bet]
         self._active, self._chosen, self._without_gain = self.first, {}, _MAX_OPTIONAL_PLANS
 
-    def for_replay(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any]) -> Dispatcher:
+    def for_replay(self, scope: Scope, inputs: Sequence[Value], tangents: Sequence[Gradient]) -> Dispatcher:
         def find() -> Dispatcher | None:
             # A CUDA graph's forward cannot run inside a backward.
-            return self._narrowest([e for e in self._accepting(inputs) if not e.plan.settings.cudagraphs], scope)
+            return self._narrowest([fit for fit in self._accepting(inputs) if not fit.plan.settings.cudagraphs], scope)
 
         def build() -> Dispatcher:
             return self._build(wider, inputs, tangents, self.first.plan.settings.without_cudagraphs())
@@ -103,8 +103,8 @@ class Planner:
         wider = scope if scope.tangent_types or not self.first.plan.has_backward else Scope(ALL, ALL, scope.autocast)
         return find() or self.budget.attempt(Role.PLAN, wider, find, build)
 
-    def _accepting(self, inputs: Sequence[Any]) -> list[Dispatcher]:
-        return [each for each in self._all if not each.plan.accepts or each.plan.accepts(inputs)]
+    def _accepting(self, inputs: Sequence[Value]) -> list[Dispatcher]:
+        return [known for known in self._all if not known.plan.accepts or known.plan.accepts(inputs)]
 
     def _narrowest(self, candidates: Sequence[Dispatcher], scope: Scope) -> Dispatcher | None:
         def width(candidate: Dispatcher) -> int:
@@ -112,9 +112,11 @@ class Planner:
             masks = its.defined_tangents & full.defined_tangents, its.needed_grads & full.needed_grads
             return sum(mask.bit_count() for mask in masks)
 
-        return min((each for each in candidates if each.plan.scope.covers(scope)), key=width, default=None)
+        return min((known for known in candidates if known.plan.scope.covers(scope)), key=width, default=None)
 
-    def _build(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any], settings: Settings) -> Dispatcher:
+    def _build(
+        self, scope: Scope, inputs: Sequence[Value], tangents: Sequence[Gradient], settings: Settings
+    ) -> Dispatcher:
         first = self.first.plan
         plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings)
         if not first.traced.forward.same_rng_ops(plan.traced.forward):

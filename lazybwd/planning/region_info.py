@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Collection
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from lazybwd._torch.aot.joint import WHOLE
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.picking import picker
-from lazybwd.core.signature import ALL, Autocast, Scope, TangentMask, bits, mask_of
+from lazybwd.core.signature import ALL, Autocast, InputMask, Scope, TangentMask, bits, mask_of
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import spec
 from lazybwd.graph.specs import TensorSpec
@@ -38,7 +37,7 @@ class RegionInfo:
         self.has_idle_edges = bool(unreached)
         """Whether some input has an edge and never gets a gradient, as a leaf under `no_grad` or a split head does."""
         self.unused_in_stock = unreached & ~mask_of(idle)
-        """A bit for each of those that stock gives no zeros either."""
+        """The inputs with such an edge to which stock gives no zeros either."""
         self.has_effects = traced.forward.effects or traced.backward.has_effects
         self.can_replay = first.has_own_inputs and not traced.forward.effects
         self.cudagraphs = first.settings.cudagraphs
@@ -51,18 +50,18 @@ class RegionInfo:
         self.follows_autocast = functools.cache(self._follows_autocast)
 
     def leaves_work(self, scope: Scope, earlier: tuple[Scope, ...]) -> bool:
-        """Whether, after these backwards, another might still come without repeating one."""
+        """Whether, after these backwards, another might still come for a tangent or a gradient that is left."""
         done, full = functools.reduce(Scope.union, earlier, scope), self.full_scope
         return done.defined_tangents != full.defined_tangents or done.needed_grads != full.needed_grads
 
-    def inputs_read_for(self, scope: Scope) -> int:
+    def inputs_read_for(self, scope: Scope) -> InputMask:
         saved, traced = self.first.args.saved, self.first.traced
         if traced.flat and not self.first.has_backward:
             used = (traced.slots[slot].position for slot in bits(scope.defined_tangents, len(traced.slots)))
             return functools.reduce(operator.or_, map(traced.forward.depends_on.__getitem__, used), 0)
         return self.first.inputs_behind(saved[index] for index in bits(self.first.saved_read_for(scope), len(saved)))
 
-    def independent_of(self, defined_tangents: TangentMask) -> int:
+    def independent_of(self, defined_tangents: TangentMask) -> TangentMask:
         """The tangents that eager could still take after a backward of these, which has freed none of their work."""
         reading = freed = 0
         for tangents in self._shared_work:
@@ -74,7 +73,7 @@ class RegionInfo:
     def _follows_autocast(self, state: Autocast) -> bool:
         """Whether eager's backward would compute anything in another precision under this state."""
 
-        def is_cast(traced: Any) -> bool:
+        def is_cast(traced: object) -> bool:
             if not isinstance(traced, TensorSpec):
                 return True
             left_alone = (torch.float64, dict(state).get(traced.device.type, traced.dtype))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import networkx
 from torch.fx import Node
 
 from lazybwd.compiler.plan import Plan
@@ -31,31 +32,21 @@ def _bytes_needed(plan: Plan, symbols: Sequence[int], scope: Scope) -> int:
     follows_a_tangent = descendants(node for node in backward.inputs if node.meta["arg"] in plan.args.tangents)
     if not follows_a_tangent.isdisjoint(backward.graph.output_node().all_input_nodes):
         follows_a_tangent.add(backward.graph.output_node())
-    pieces: dict[Node, list[Node]] = {}
+    recomputation = networkx.Graph()
     for node in backward.graph.nodes:
         if node in follows_a_tangent:
             continue
         arg = node.meta.get("arg") if node.op == "placeholder" else None
         if arg is None:
-            if any(each in pieces for each in node.all_input_nodes):
-                _join(pieces, node)
+            recomputation.add_edges_from([(source, node) for source in node.all_input_nodes if source in recomputation])
         elif plan.input_aliased_by(arg) is None:
-            _join(pieces, node)
+            recomputation.add_node(node)
 
     def size(node: Node) -> int:
         return spec(node).nbytes(sizes) if isinstance(spec(node), TensorSpec) else 0
 
     total = 0
-    for piece in {id(piece): piece for piece in pieces.values()}.values():
+    for piece in networkx.connected_components(recomputation):
         results = {operators.base_of(node) for node in piece if not follows_a_tangent.isdisjoint(node.users)}
         total += min(sum(size(node) for node in piece if node.op == "placeholder"), sum(map(size, results)))
     return total
-
-
-def _join(pieces: dict[Node, list[Node]], node: Node) -> None:
-    joined = {id(pieces[each]): pieces[each] for each in node.all_input_nodes if each in pieces}
-    largest, *others = sorted([[node], *joined.values()], key=len, reverse=True)
-    for other in others:
-        largest += other
-        pieces.update(dict.fromkeys(other, largest))
-    pieces[node] = largest
