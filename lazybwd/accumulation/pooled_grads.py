@@ -5,14 +5,14 @@ A leaf without a `.grad` keeps the very tensor that the graphed backward returne
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from lazybwd._torch.eager import cudagraphs, engine, subclasses
+from lazybwd.forward.parts import NextFunctions
 
 _waiting: "weakref.WeakSet[PooledGrads]" = weakref.WeakSet()
-"""Those whose regions have run a backward in this step. Any region's forward may start the next."""
+"""For the regions that have run a backward in this step. Any region's forward may start the next step."""
 
 
 class PooledGrads:
@@ -25,12 +25,10 @@ class PooledGrads:
         self._accumulates: bool | None = None
         """Known after the first move. A loop that clears `.grad` only after its forward must not pay for copies."""
 
-    def on_backward(self, next_functions: Sequence[Any]) -> None:
+    def on_backward(self, next_functions: NextFunctions) -> None:
         if self._moved and self._accumulates is None:
-            leaves_and_grads = ((leaf(), grad()) for leaf, grad in self._moved)
-            self._accumulates = any(
-                leaf is not None and leaf.grad is grad is not None for leaf, grad in leaves_and_grads
-            )
+            moved = ((leaf(), grad()) for leaf, grad in self._moved)
+            self._accumulates = any(leaf is not None and leaf.grad is grad is not None for leaf, grad in moved)
         if self._accumulates is not False:
             nodes = (next_functions[edge][0] for edge, _ in self._edges)
             leaves = (node.variable for node in nodes if type(node) is engine.Accumulator)
@@ -48,6 +46,6 @@ class PooledGrads:
 
 def before_graphed_forward(device: int | None) -> None:
     if _waiting and (is_pooled := cudagraphs.about_to_be_overwritten(device)):
-        for each in list(_waiting):
-            each.move(is_pooled)
+        for grads in list(_waiting):
+            grads.move(is_pooled)
         _waiting.clear()

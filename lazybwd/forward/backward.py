@@ -1,32 +1,32 @@
 """The usual way to run a backward: from the tensors that its forward saved."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from lazybwd._torch.eager import engine, streams
 from lazybwd.core.signature import ALL, InputMask, Scope
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.dispatch import Dispatcher, PreparedCall
 from lazybwd.forward.parts import InputsPart
 from lazybwd.forward.state import ForwardState
 
 
 def from_saved(
-    ctx: Any, forward: ForwardState[InputsPart], scope: Scope, tangents: list[Any], retain: bool = False
-) -> Sequence[Any]:
+    ctx: AutogradNode, forward: ForwardState[InputsPart], scope: Scope, tangents: list[Gradient], retain: bool = False
+) -> Sequence[Gradient]:
     """Every gradient, at once. With `retain`, the saved tensors stay even if the graph is not retained."""
     dispatcher, call, saved = prepare(ctx, forward, scope, tangents, retain=retain)
     return dispatcher.run(call, forward.metadata, saved, tangents)
 
 
 def prepare(
-    ctx: Any,
+    ctx: AutogradNode,
     forward: ForwardState[InputsPart],
     scope: Scope,
-    tangents: list[Any],
+    tangents: list[Gradient],
     addable: InputMask = 0,
     in_stages: bool = False,
     retain: bool = False,
-) -> tuple[Dispatcher, PreparedCall, list[Any]]:
+) -> tuple[Dispatcher, PreparedCall, list[Value]]:
     """Finds the variant, and takes the saved values for it. The caller must then run it.
 
     The variant may add the gradients in `addable` into their `.grad`. `in_stages` says that the caller will run its
@@ -57,10 +57,10 @@ def prepare(
             return dispatcher, call, saved
 
 
-class Partial(list[Any]):
+class Partial(list[Gradient]):
     """Gradients among which None may also stand for one that has been added to `.grad`, or that a later stage gives."""
 
-    def __init__(self, gradients: Sequence[Any], further: dict[int, Any], delivered: InputMask) -> None:
+    def __init__(self, gradients: Sequence[Gradient], further: Mapping[int, Gradient], delivered: InputMask) -> None:
         super().__init__(map(further.get, range(len(gradients)), gradients))
         self.delivered = delivered
-        """A bit for each of those."""
+        """The inputs for which None does not mean that there is no gradient."""

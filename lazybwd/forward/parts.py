@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
 from lazybwd.core.signature import SavedMask, Staging
+from lazybwd.core.values import AutogradNode, Value
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.region_state import RegionState
+
+NextFunctions = Sequence[tuple[AutogradNode, int]]
 
 
 class InputsPart(Protocol):
@@ -17,14 +20,14 @@ class InputsPart(Protocol):
     holds_memory: bool
     """Whether there is anything to `release` after the first backward."""
 
-    def alive(self, index: int) -> Any:
+    def alive(self, index: int) -> Value:
         """That input, or None if it has died."""
 
-    def on_partial_backward(self, unpacked: Sequence[Any] | None) -> None:
-        """It holds the inputs only if it is given `Start.inputs_to_save`, as far as autograd has given them back."""
+    def on_partial_backward(self, unpacked: Sequence[Value] | None) -> None:
+        """`unpacked` is what autograd gave back of `Start.inputs_to_save`, or None if the inputs must not be held."""
 
-    def before_saved_are_freed(self, saved: Sequence[Any], among: SavedMask) -> None:
-        """A later backward may need those saved values again."""
+    def before_saved_are_freed(self, saved: Sequence[Value], among: SavedMask) -> None:
+        """A later backward may need the saved values in `among` again."""
 
     def release(self) -> None:
         """No further backward is expected."""
@@ -36,7 +39,7 @@ class ChainPart(Protocol):
     @property
     def staging(self) -> Staging: ...
 
-    def next_functions(self, ctx: Any) -> Sequence[Any]:
+    def next_functions(self, ctx: AutogradNode) -> NextFunctions:
         """As the region's node would have them without the chain."""
 
 
@@ -49,7 +52,7 @@ class Start(Generic[InputsT]):
 
     region: RegionState
     dispatcher: Dispatcher
-    arguments: Sequence[Any]
+    arguments: Sequence[Value]
     inputs: InputsT
     inputs_to_save: Sequence[torch.Tensor]
     """Autograd holds them, after the plan's own saved tensors."""

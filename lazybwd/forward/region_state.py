@@ -1,20 +1,25 @@
 """What the forwards of one region share, and the decision to hold saved tensors that stock would free.
 
 A forward has separate backwards if its outputs, or its gradients, are asked for in several calls without
-`retain_graph`. What outlives one of them is let go a few steps later, because a loss may keep its forward alive for
+`retain_graph`. What outlives such a backward is let go a few steps later, because a loss may keep its forward alive for
 the whole run.
 """
 
 import enum
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
+from lazybwd.core.values import Value
 from lazybwd.planning.history import HORIZON, History
 from lazybwd.planning.planner import Planner
 from lazybwd.planning.region_info import RegionInfo
+
+RunRegion = Callable[..., Sequence[Value]]
+"""Takes a region's inputs, and returns its outputs."""
 
 
 class Lingering(Protocol):
@@ -26,9 +31,9 @@ class Expect(enum.Enum):
 
     NOTHING = enum.auto()
     SOME_BACKWARD = enum.auto()
-    """It can still be replayed for as long as its inputs live."""
+    """The forward can still be replayed for as long as its inputs live."""
     ANY_BACKWARD = enum.auto()
-    """It also keeps its inputs alive."""
+    """The forward also keeps its inputs alive."""
 
 
 class Retention:
@@ -38,7 +43,7 @@ class Retention:
         self._patience = 0
         """For how many more partial steps a forward waits for its next backward."""
         self.lingering: list[tuple[int, weakref.ref[Lingering]]] = []
-        """Forwards that hold something for another backward, each with the last partial step in which they do."""
+        """Forwards that hold something for another backward, each with the last partial step for which it may."""
 
     def let_go_of_the_overdue(self) -> None:
         now, waiting = self._history.partial_steps, self.lingering

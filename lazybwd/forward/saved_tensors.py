@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,14 +12,15 @@ from lazybwd._torch.eager import engine
 from lazybwd.compiler.backward_args import Late
 from lazybwd.core.restride import restrided
 from lazybwd.core.signature import SavedMask
+from lazybwd.core.values import AutogradNode, Value
 
 
 class Held(NamedTuple):
     mask: SavedMask
     """A bit for each saved value that is here. The others are None."""
-    tensors: list[Any]
+    tensors: list[Value]
     """The checked saved values, and then their version sentinels."""
-    unchecked: list[Any]
+    unchecked: list[Value]
 
 
 class Leftovers:
@@ -36,30 +37,30 @@ class Leftovers:
         return self._held or next(self._by_output.values(), None)
 
 
-def unpacked_when_read(ctx: Any, strides: Any) -> list[Late]:
-    """For all that the node has saved under hooks. Each is unpacked once, and given its `strides` if it has any."""
+def unpacked_when_read(ctx: AutogradNode, strides: Sequence[Sequence[int] | None]) -> list[Late]:
+    """All that the node has saved under hooks. Each tensor is unpacked once, and given its `strides` unless None."""
 
-    def late(index: int, unpack: Callable[[Any], torch.Tensor], box: list[Any]) -> Late:
+    def late(stride: Sequence[int] | None, unpack: Callable[[object], torch.Tensor], box: list[object]) -> Late:
         @functools.cache
         def get() -> torch.Tensor:
             tensor = unpack(box.pop())
-            return tensor if strides[index] is None else restrided(tensor, strides[index])
+            return tensor if stride is None else restrided(tensor, stride)
 
         return Late(get)
 
-    return [late(index, unpack, [data]) for index, (unpack, data) in enumerate(engine.packed(ctx))]
+    return [late(strides[index], unpack, [data]) for index, (unpack, data) in enumerate(engine.packed(ctx))]
 
 
-def check_when_read(saved: list[Any], versioned: Iterable[tuple[int, Any]], exposed: Collection[int]) -> None:
+def check_when_read(saved: list[Value], versioned: Iterable[tuple[int, Value]], exposed: Collection[int]) -> None:
     """Makes each `exposed` value raise autograd's error if a hook changes it before a stage reads it.
 
-    `versioned` pairs a saved value's index with each tensor whose version speaks for it.
+    `versioned` pairs a saved value's index with the value itself, and with each version sentinel that aliases it.
     """
-    witnesses, indices = defaultdict[int, list[Any]](list), set(exposed)
+    versions_of, indices = defaultdict[int, list[tuple[torch.Tensor, int]]](list), set(exposed)
     for index, tensor in versioned:
         if index in indices and tensor is not None:
-            witnesses[index].append((tensor, engine.version(tensor)))
-    for index, versions in witnesses.items():
+            versions_of[index].append((tensor, engine.version(tensor)))
+    for index, versions in versions_of.items():
         saved[index] = Late(functools.partial(_checked, saved[index], versions))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic
+from typing import Generic
 
 import torch
 
@@ -12,37 +12,38 @@ from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
 from lazybwd.core.restride import restrided
 from lazybwd.core.signature import ALL, SavedIndex, SavedMask, Scope, TangentMask, bits, mask_of
+from lazybwd.core.values import AutogradNode, Value
 from lazybwd.forward import saved_tensors
-from lazybwd.forward.parts import InputsT, Start
+from lazybwd.forward.parts import InputsT, NextFunctions, Start
 from lazybwd.forward.region_state import Expect
 from lazybwd.forward.saved_tensors import Held, Leftovers
 from lazybwd.forward.sources import CHANGED, Sources
 
 
 class ForwardState(Generic[InputsT]):
-    """It lives on `ctx`. Autograd holds the plan's checked tensors, their version sentinels, and then the inputs."""
+    """The node's `forward_state`. Autograd holds the checked saved tensors, their version sentinels, then inputs."""
 
     _has_a_derivative = False
     finished_backwards: tuple[Scope, ...] = ()
-    """Those that ran without `retain_graph`."""
+    """The backwards that ran without `retain_graph`."""
     first_came_in = 0
-    """The partial step of the first of those."""
+    """The partial step in which the first finished backward ran."""
     sources: Sources | None = None
     _leftovers: Leftovers | None = None
     _unpacked: list[torch.Tensor] | None = None
 
-    def __init__(self, ctx: Any, start: Start[InputsT], results: Results, graphed: Graphed | None) -> None:
+    def __init__(self, ctx: AutogradNode, start: Start[InputsT], results: Results, graphed: Graphed | None) -> None:
         self.region, self.dispatcher = region, dispatcher = start.region, start.dispatcher
         self.inputs, self.chain = start.inputs, start.chain
         outputs, saved, self.metadata = results
         self._graphed, self._in_first_step = graphed, region.history.before_first_backward
         self.streams = streams.current() if streams.TABLE else []
         self.outputs = list(map(weakref.ref, region.info.pick_slots(outputs)))
-        """By their slots."""
+        """The outputs that have a tangent, by their slots."""
 
         plan, is_packed = dispatcher.plan, bool(engine.saved_tensor_hooks())
         self.is_packed = is_packed
-        """Whether saved-tensor hooks hold what it has saved."""
+        """Whether saved-tensor hooks hold what the forward has saved."""
         if plan.sources and not thread_state.is_on_fake_tensors():
             self.sources = Sources(plan, saved, region.history.expects_a_check)
         tensors, self._unchecked = saved[: plan.args.num_checked], saved[plan.args.num_checked :]
@@ -57,26 +58,26 @@ class ForwardState(Generic[InputsT]):
         self._strides = [None if tensor.is_nested else tensor.stride() for tensor in ctx.to_save] if is_packed else ()
 
         if not dispatcher.is_measured:
-            if thread_state.is_on_fake_tensors():  # DDP's splitter runs each part once on those, which hold nothing.
+            if thread_state.is_on_fake_tensors():  # DDP's splitter runs each part on fakes, which hold nothing.
                 return
             dispatcher.measure(saved, start.arguments, self.metadata, region.planner.stock_saves)
         region.record.count_forward(dispatcher.record, self.metadata.symbols)
 
-    def next_functions(self, ctx: Any) -> Sequence[Any]:
+    def next_functions(self, ctx: AutogradNode) -> NextFunctions:
         """The edges to the inputs' own nodes."""
         return self.chain.next_functions(ctx) if self.chain else ctx.next_functions
 
-    def on_outputs_replaced(self, outputs: Sequence[Any]) -> None:
-        """The user gets these in place of the node's own."""
+    def on_outputs_replaced(self, outputs: Sequence[Value]) -> None:
+        """The user gets these outputs in place of the node's own."""
         self.outputs = list(map(weakref.ref, self.region.info.pick_slots(outputs)))
 
     def on_derivative_linked(self) -> None:
-        """That derivative's backward will visit this node, perhaps with no tangent, and must leave the others' work."""
+        """A derivative's backward will visit this node, perhaps with no tangent, and must not free what others need."""
         self._has_a_derivative = True
 
     def repeats(self, scope: Scope) -> bool:
         tangents, grads = scope.defined_tangents, scope.needed_grads
-        return any(tangents & each.defined_tangents and grads & each.needed_grads for each in self.finished_backwards)
+        return any(tangents & done.defined_tangents and grads & done.needed_grads for done in self.finished_backwards)
 
     @property
     def available(self) -> SavedMask:
@@ -103,14 +104,12 @@ class ForwardState(Generic[InputsT]):
 
     def to_hold_after(self, scope: Scope) -> SavedMask:
         """A bit for each saved value that outlives this backward, although it has no `retain_graph`."""
-        region = self.region
+        region, plan = self.region, self.dispatcher.plan
         if region.history.expects_separate_backwards:
             return self.available if region.info.leaves_work(scope, self.finished_backwards) else 0
-        if not region.info.has_independent_outputs or region.info.cudagraphs:
+        if not region.info.has_independent_outputs or region.info.cudagraphs or not plan.serves.covers(Scope()):
             return 0
-        if not self.dispatcher.plan.serves.covers(Scope()):
-            return 0
-        return self.available & self.dispatcher.plan.saved_read_for(Scope(sum(1 << s for s in self._waiting(scope))))
+        return self.available & plan.saved_read_for(Scope(sum(1 << n for n in self._waiting(scope))))
 
     def _independent_of(self, scope: Scope) -> TangentMask:
         done = scope.defined_tangents
@@ -125,16 +124,16 @@ class ForwardState(Generic[InputsT]):
         return {slot: output for slot in bits(slots, len(references)) if (output := references[slot]()) is not None}
 
     def take_saved(
-        self, ctx: Any, scope: Scope, reads: Sequence[SavedIndex], retained: bool, hold: SavedMask, in_stages: bool
-    ) -> list[Any]:
-        """The plan's saved values, for a backward that `reads` some of them. Unless `retained`, it releases them.
+        self, ctx: AutogradNode, scope: Scope, reads: Sequence[SavedIndex], retained: bool, hold: SavedMask, late: bool
+    ) -> list[Value]:
+        """The plan's saved values, for a backward that `reads` some of them. Unless `retained`, all are released.
 
-        For a backward `in_stages`, some of them are `Late`.
+        `late` is for a backward in stages, and makes some of the values `Late`.
         """
-        count, is_packed = self.dispatcher.plan.args.num_checked, self.is_packed
-        to_check = self.sources and self.dispatcher.plan.sources_beyond_eager(scope)
-        stays_packed = in_stages and is_packed and not (hold or to_check or self.finished_backwards or self._unpacked)
-        tensors: list[Any]
+        plan, is_packed = self.dispatcher.plan, self.is_packed
+        count, to_check = plan.args.num_checked, self.sources and plan.sources_beyond_eager(scope)
+        stays_packed = late and is_packed and not (hold or to_check or self.finished_backwards or self._unpacked)
+        tensors: list[Value]
         if stays_packed:
             tensors, unchecked = saved_tensors.unpacked_when_read(ctx, self._strides), self._unchecked
         elif reads or hold or self._is_at_hand:
@@ -148,24 +147,24 @@ class ForwardState(Generic[InputsT]):
             self._check_sources(self.sources, saved, set(reads).intersection(to_check))
         if not retained:
             self._release(ctx, scope, hold, tensors, unchecked)
-        if in_stages and not is_packed and tensors:
-            saved_tensors.check_when_read(saved, zip(self._indices(), tensors), self.dispatcher.plan.aliases.exposed)
+        if late and not is_packed and tensors:
+            saved_tensors.check_when_read(saved, zip(self._indices(), tensors), plan.aliases.exposed)
         return saved
 
-    def _check_sources(self, sources: Sources, saved: Sequence[Any], among: Iterable[SavedIndex]) -> None:
+    def _check_sources(self, sources: Sources, saved: Sequence[Value], among: Iterable[SavedIndex]) -> None:
         self.region.history.on_sources_checked()
         if not (changed := sources.changed(saved, among)):
             return
-        record, way_out = self.region.record, "Make that change after the backward"
+        way_out = "Make that change after the backward"
         if self.dispatcher.plan.is_bet:
             self.region.planner.stop_betting()
             way_out += ", or pass options={'repartition': False}"
         raise RuntimeError(
-            f"lazybwd cannot give eager's gradients for {record.title}: {', '.join(changed)} "
+            f"lazybwd cannot give eager's gradients for {self.region.record.title}: {', '.join(changed)} "
             f"{CHANGED}, and this backward recomputes from it what eager would have saved. {way_out}."
         )
 
-    def release_unread(self, ctx: Any, scope: Scope) -> None:
+    def release_unread(self, ctx: AutogradNode, scope: Scope) -> None:
         """Ends a backward that has read no saved tensor."""
         if not (engine.graph_is_retained() or (scope.hooked and scope.hooked.asked)):
             is_at_hand = self._is_at_hand
@@ -173,7 +172,7 @@ class ForwardState(Generic[InputsT]):
             self._release(ctx, scope, self.to_hold_after(scope) if is_at_hand else 0, tensors, unchecked)
 
     @contextlib.contextmanager
-    def unpacking_once(self, ctx: Any) -> Iterator[None]:
+    def unpacking_once(self, ctx: AutogradNode) -> Iterator[None]:
         """For a backward that may look at the saved tensors several times, which a checkpoint does not allow."""
         before = self._unpacked
         if self.is_packed and not self.finished_backwards:
@@ -183,22 +182,22 @@ class ForwardState(Generic[InputsT]):
         finally:
             self._unpacked = before
 
-    def peek(self, ctx: Any) -> tuple[list[Any] | None, list[Any]]:
+    def peek(self, ctx: AutogradNode) -> tuple[list[Value] | None, list[Value]]:
         """The plan's saved values if they are all still there, and the inputs that autograd holds. It frees nothing."""
         available = self.available
         tensors, unchecked = self._unpack(ctx, ()) if available else ([], [])
         saved = [*tensors[: self.dispatcher.plan.args.num_checked], *unchecked] if available == ALL else None
         return saved, tensors[self._inputs_start :]
 
-    def before_reading(self, values: Iterable[Any]) -> None:
+    def before_reading(self, values: Iterable[Value]) -> None:
         """Tells CUDA graphs that a backward begins, and raises if they have overwritten any of `values`."""
         if self._graphed and not self.is_packed:  # What a hook has packed is no longer in their pool.
             self._graphed.check_memory(values)
         if self._graphed and not torch.is_grad_enabled():  # After `create_graph`, the step's real backward is to come.
             self._graphed.begin_backward()
 
-    def _unpack(self, ctx: Any, reads: Sequence[SavedIndex]) -> tuple[list[Any], list[Any]]:
-        """All that autograd holds, and the rest. As in eager, only a change to what is read is an error."""
+    def _unpack(self, ctx: AutogradNode, reads: Sequence[SavedIndex]) -> tuple[list[Value], list[Value]]:
+        """All that autograd holds, and the unchecked values. As in eager, only a change to what is read is an error."""
         unchecked = self._unchecked
         if self._unpacked is not None:
             return list(self._unpacked), unchecked
@@ -213,9 +212,8 @@ class ForwardState(Generic[InputsT]):
                 tensors = engine.unpack_unchecked(ctx)
             else:
                 if self.is_packed:
-                    tensors = [
-                        t if stride is None else restrided(t, stride) for t, stride in zip(tensors, self._strides)
-                    ]
+                    pairs = zip(tensors, self._strides)
+                    tensors = [tensor if stride is None else restrided(tensor, stride) for tensor, stride in pairs]
                 return tensors, unchecked
         read = set(reads)
         for tensor, version, index in zip(tensors, self._versions, self._indices()):
@@ -227,11 +225,13 @@ class ForwardState(Generic[InputsT]):
         """For each checked tensor and each sentinel, the saved value that it stands for."""
         return [*range(self.dispatcher.plan.args.num_checked), *self._aliased]
 
-    def _release(self, ctx: Any, scope: Scope, hold: SavedMask, tensors: list[Any], unchecked: list[Any]) -> None:
+    def _release(
+        self, ctx: AutogradNode, scope: Scope, hold: SavedMask, tensors: list[Value], unchecked: list[Value]
+    ) -> None:
         """Frees what a backward without `retain_graph` frees, except what may be needed if it was only a part."""
         info = self.region.info
         if scope is not info.full_scope and info.leaves_work(scope, self.finished_backwards):
-            self._leave(scope, Held(hold, tensors, unchecked))
+            self._end_partial_backward(scope, Held(hold, tensors, unchecked))
         elif self.finished_backwards or self.sources or self.inputs.holds_memory:
             self.let_go()
         if self._unchecked:
@@ -239,9 +239,8 @@ class ForwardState(Generic[InputsT]):
         self.finished_backwards += (scope,)
         engine.free_saved_tensors(ctx)
 
-    def _leave(self, scope: Scope, held: Held) -> None:
-        """Ends a partial backward."""
-        history, plan, (mask, tensors, unchecked) = self.region.history, self.dispatcher.plan, held
+    def _end_partial_backward(self, scope: Scope, held: Held) -> None:
+        history, plan, (hold, tensors, unchecked) = self.region.history, self.dispatcher.plan, held
         independent = self._independent_of(scope)
         expectation = self.region.retention.on_partial_backward(self, self._in_first_step, bool(independent))
         if not self.finished_backwards:
@@ -250,18 +249,18 @@ class ForwardState(Generic[InputsT]):
             return self.let_go()
         holds_inputs = expectation is Expect.ANY_BACKWARD
         self.inputs.on_partial_backward(tensors[self._inputs_start :] if holds_inputs else None)
-        if tensors and mask != ALL and not self.finished_backwards:
+        if tensors and hold != ALL and not self.finished_backwards:
             # Unless a replay is expected, only what eager could still read is worth a pass over it.
             wanted = ALL if holds_inputs else plan.saved_read_for(Scope(independent))
             wanted &= ~mask_of(index for index, _ in plan.aliases.inputs)
             self.inputs.before_saved_are_freed([*tensors[: plan.args.num_checked], *unchecked], wanted)
         self._leftovers = None
-        if mask:
+        if hold:
             # Detached, because a saved output would hold this forward in a cycle that Python cannot see.
-            tensors = [tensor.detach() if mask >> i & 1 else None for i, tensor in zip(self._indices(), tensors)]
-            unchecked = [value if mask >> i & 1 else None for i, value in enumerate(unchecked, plan.args.num_checked)]
+            tensors = [tensor.detach() if hold >> i & 1 else None for i, tensor in zip(self._indices(), tensors)]
+            unchecked = [value if hold >> i & 1 else None for i, value in enumerate(unchecked, plan.args.num_checked)]
             outputs = None if history.expects_separate_backwards else list(self._waiting(scope).values())
-            self._leftovers = Leftovers(Held(mask, tensors, unchecked), outputs)
+            self._leftovers = Leftovers(Held(hold, tensors, unchecked), outputs)
 
     def let_go(self) -> None:
         """No further backward is expected."""

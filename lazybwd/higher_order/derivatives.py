@@ -1,19 +1,19 @@
 """Picks the form that serves `create_graph=True`: the recomputed one, and the residual one once that is steady.
 
 The residual form takes more compiles, and repays them: on the runner's three higher-order workloads, on a CPU, a step
-is 1.3 to 2.3 times as fast. A region goes back to the other once a forward's first backward is an ordinary one.
+is 1.3 to 2.3 times as fast. The recomputed form returns once a forward's first backward is an ordinary one.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import engine
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
-from lazybwd.higher_order.from_residuals import ResidualForm, Streak
-from lazybwd.higher_order.recomputed import CompileRegion, RecomputedForm
+from lazybwd.core.values import Value
+from lazybwd.higher_order.from_residuals import ResidualForm
+from lazybwd.higher_order.recomputed import CompileRegion, Derivative, RecomputedForm
 from lazybwd.higher_order.residuals import CannotCut
 from lazybwd.planning import savings
 from lazybwd.planning.compile_budget import Role
@@ -24,19 +24,24 @@ class Derivatives:
     def __init__(
         self, graph: RegionGraph, planner: Planner, record: RegionRecord, compile: CompileRegion, after: int | None
     ) -> None:
-        """The residual form takes over once the streak has the length `after`, or never."""
+        """The residual form takes over once `streak` reaches `after`, and never if that is None."""
         self._graph, self._planner, self._record = graph, planner, record
-        self._compile, self._streak_needed, self.streak = compile, after, Streak()
-        self._derivatives: list[tuple[Scope, Callable[..., Any], Callable[..., bool]]] = []
+        self._compile, self._streak_needed = compile, after
+        self.streak = 0
+        """How many forwards in a row have had `create_graph=True` in their first backward."""
+        self._derivatives: list[tuple[Scope, Derivative, Callable[..., bool]]] = []
         self._residual_form: ResidualForm | None = None
         self._last_scope = Scope()
 
-    def recomputed_for(self, scope: Scope, inputs: Sequence[Any], tangents: Sequence[Any]) -> Callable[..., Any]:
-        def find() -> Callable[..., Any] | None:
-            served = (run for each, run, accepts in self._derivatives if each == scope and accepts(inputs, tangents))
+    def on_first_backward(self, create_graph: bool) -> None:
+        self.streak = self.streak + 1 if create_graph else 0
+
+    def recomputed_for(self, scope: Scope, inputs: Sequence[Value], tangents: Sequence[Value]) -> Derivative:
+        def find() -> Derivative | None:
+            served = (run for key, run, accepts in self._derivatives if key == scope and accepts(inputs, tangents))
             return next(served, None)
 
-        def build() -> Callable[..., Any]:
+        def build() -> Derivative:
             form = RecomputedForm(self._graph, self._planner.first.plan, scope)
             run, accepts = form.compiled(inputs, tangents, self._compile)
             self._derivatives.append((scope, run, accepts))
@@ -45,8 +50,8 @@ class Derivatives:
         self._last_scope = scope
         return find() or self._planner.budget.attempt(Role.DERIVATIVE, scope, find, build)
 
-    def residual_form_for(self, inputs: Sequence[Any]) -> ResidualForm | None:
-        if self._streak_needed is None or self.streak.length < self._streak_needed or engine.saved_tensor_hooks():
+    def residual_form_for(self, inputs: Sequence[Value]) -> ResidualForm | None:
+        if self._streak_needed is None or self.streak < self._streak_needed or engine.saved_tensor_hooks():
             return None
         scope, saved_bytes = self._last_scope, self._planner.stock_saves
         worth_it = not (scope.tangent_types or scope.autocast) and saved_bytes >= savings.LEAST_SAVED
@@ -54,9 +59,9 @@ class Derivatives:
             self._compile_residual_form(scope, inputs)
         return self._residual_form if self._residual_form and self._residual_form.accepts(inputs) else None
 
-    def _compile_residual_form(self, scope: Scope, inputs: Sequence[Any]) -> None:
+    def _compile_residual_form(self, scope: Scope, inputs: Sequence[Value]) -> None:
         def build() -> ResidualForm:
-            self._residual_form = ResidualForm(self._graph, self._planner, self._compile, self.streak, scope, inputs)
+            self._residual_form = ResidualForm(self._graph, self._planner, self._compile, scope, inputs)
             return self._residual_form
 
         try:

@@ -1,11 +1,10 @@
-"""Refuses a higher derivative that would call a backward which is not linear in parts, where eager calls it once.
+"""Refuses a higher derivative that would call a Function's nonlinear backward twice, where eager calls it once.
 
 A derivative has its own copy of the forward. So a later backward that comes through both the region and its derivative
-adds two results of each Function's backward, where eager adds the two tangents first. That differs if it clips them.
+adds two results of each Function's backward, where eager adds the two tangents first. Clipping would show that.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -14,6 +13,7 @@ from lazybwd._torch.dynamo import probe
 from lazybwd._torch.dynamo.functions import TracedFunction
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.eager import engine
+from lazybwd.core.values import Gradient, Value
 from lazybwd.graph.kinds import Kind, any_overload_has, kind_of, operator_of
 
 _SUMS = (Kind.SUM, Kind.DIFFERENCE)
@@ -24,24 +24,23 @@ _NOT_LINEAR |= {"hardtanh", "softmax", "median", "quantile", "clip"}
 
 
 def is_linear(function: TracedFunction) -> bool:
-    """Whether its backward is linear in its tangents. An unknown operator, such as a kernel, is taken to be."""
+    """Whether the backward is linear in its tangents. An unknown operator, such as a kernel, counts as linear."""
     backward = function.backward
     carriers = set(backward.find_nodes(op="placeholder")[: function.num_tangents])
 
-    def carries(value: Any) -> bool:
+    def carries(value: object) -> bool:
         return isinstance(value, Node) and _memory(value) in carriers
 
-    def vanishes(value: Any) -> bool:
-        """Whether it is zero when the tangents are."""
+    def vanishes(value: object) -> bool:
+        """Whether the value is zero when the tangents are."""
         return carries(value) or "zeros" in operator_of(value) if isinstance(value, Node) else not value
 
     for node in backward.nodes:
         name, kind, value = operator_of(node), kind_of(node), example(node)
         if node.op == "output":
             return all(map(vanishes, node.args[0]))
-        only_reads_metadata = (
-            name.rpartition("_")[2] == "like" or name.startswith("new_") or name in ("size", "stride", "numel")
-        )
+        is_factory = name.rpartition("_")[2] == "like" or name.startswith("new_")
+        only_reads_metadata = is_factory or name in ("size", "stride", "numel")
         if only_reads_metadata or not any(map(carries, node.all_input_nodes)):
             continue
         is_unknown = kind is Kind.OTHER and name not in _LINEAR and not name.endswith("backward")
@@ -61,8 +60,8 @@ def is_linear(function: TracedFunction) -> bool:
     return True
 
 
-def _memory(node: Node) -> Any:
-    """The first node that has its memory."""
+def _memory(node: Node) -> Node:
+    """The first node that has the same memory as `node`."""
     # A tangent's example is its output's, which may be saved too. So a view is followed to its input, not its memory.
     for source in node.all_input_nodes[:1]:
         if probe.is_alias(example(source), example(node)):
@@ -71,14 +70,14 @@ def _memory(node: Node) -> Any:
 
 
 def _buffers(node: Node) -> list[Node]:
-    return [each for each in node.all_input_nodes if _memory(each).op != "placeholder"]
+    return [source for source in node.all_input_nodes if _memory(source).op != "placeholder"]
 
 
-def differentiable_only_alone(gradients: Sequence[Any], name: str) -> list[Any]:
+def differentiable_only_alone(gradients: Sequence[Value], name: str) -> list[Gradient]:
     """Call this in a region's backward. Differentiating the results raises if another copy of `name` takes part."""
     region, this_copy = engine.current_node(), object()
 
-    def check(_: Any) -> None:
+    def check(_: object) -> None:
         first_copy = region.metadata.setdefault(("lazybwd", engine.current_backward()), this_copy)
         if first_copy is not this_copy or engine.will_reach(region) or torch.is_grad_enabled():
             raise RuntimeError(
@@ -87,7 +86,7 @@ def differentiable_only_alone(gradients: Sequence[Any], name: str) -> list[Any]:
                 "tangents. Keep that code out of the region with torch.compiler.disable."
             )
 
-    copies = [each.clone() if each is not None and each.requires_grad else each for each in gradients]
+    copies = [grad.clone() if grad is not None and grad.requires_grad else grad for grad in gradients]
     for copy in copies:
         if copy is not None and copy.requires_grad:
             copy.grad_fn.register_prehook(check)

@@ -16,21 +16,27 @@ from lazybwd._torch.fx.symbols import Bindings, symbols_in
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph, with_mutated_copied
 from lazybwd.core.signature import HookedOutputs, Scope, bits
+from lazybwd.core.values import Gradient, Value
+from lazybwd.forward.region_state import RunRegion
 from lazybwd.graph.spec_graph import module_calling
 from lazybwd.graph.specs import TensorSpec, spec_of
 from lazybwd.higher_order import linearity
 from lazybwd.planning.compile_budget import Role
 
-CompileRegion = Callable[[Role, GraphModule, Sequence[Any], Settings], tuple[Callable[..., Any], Plan | None]]
+CompileRegion = Callable[[Role, GraphModule, Sequence[Value], Settings], tuple[RunRegion, Plan | None]]
 """Takes the new region's role, graph, example inputs and settings."""
 
 
 class Derived(NamedTuple):
-    gradients: list[Any]
-    results: Sequence[Any]
-    """The forward's, as they were computed again, if it uses a generator."""
+    gradients: list[Gradient]
+    results: Sequence[Value]
+    """The forward's results as they were computed again. Empty unless the forward uses a generator."""
     passed: Collection[int]
     """The outputs, by their slots and as views, that eager's backward of these gradients would pass through."""
+
+
+Derivative = Callable[[Sequence[Value], Sequence[Gradient]], Derived]
+"""Takes the region's inputs, and its tangents by their slots."""
 
 
 class RecomputedForm:
@@ -41,9 +47,8 @@ class RecomputedForm:
         hooked = scope.hooked or HookedOutputs()
         self._whole = [position for position, slot in enumerate(self._defined) if hooked.whole >> slot & 1]
         self._asked = list(bits(hooked.asked, hooked.asked.bit_length()))
-        self._cut_views = [
-            view.output for n, view in first.traced.views.items() if (hooked.whole | hooked.asked) >> n & 1
-        ]
+        whole_or_asked = hooked.whole | hooked.asked
+        self._cut_views = [view.output for number, view in first.traced.views.items() if whole_or_asked >> number & 1]
         self._returned = self._asked or self._needed
         self._passed: list[int] = []
         self._batched = any(isinstance(type_, subclasses.Batched) for _, type_ in scope.tangent_types)
@@ -53,7 +58,7 @@ class RecomputedForm:
         """The name of a custom Function whose backward is not linear in its tangents."""
         return next((function.name for function in self._graph.functions if not linearity.is_linear(function)), None)
 
-    def eagerly(self, inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
+    def eagerly(self, inputs: Sequence[Value], tangents: Sequence[Value]) -> Derived:
         create_graph = torch.is_grad_enabled()
         inputs = list(inputs)
         with torch.enable_grad(), vmap.outside_transforms():
@@ -63,7 +68,7 @@ class RecomputedForm:
                 inputs[index] = inputs[index][...] if connected else inputs[index].detach().requires_grad_()
         return self._spread(self._evaluate(inputs, [tangents[slot] for slot in self._defined], create_graph))
 
-    def _evaluate(self, inputs: Sequence[Any], tangents: Sequence[Any], create_graph: bool) -> tuple[Any, ...]:
+    def _evaluate(self, inputs: Sequence[Value], tangents: Sequence[Value], create_graph: bool) -> tuple[Value, ...]:
         """The needed gradients, and then the results that `Derived` has."""
         traced = self._first.traced
         with self._first.settings.as_in_the_forward(), vmap.outside_transforms():
@@ -79,25 +84,25 @@ class RecomputedForm:
                 gradients = engine.vjp(
                     ends, needed, tangents, batched=self._batched, create_graph=create_graph, whole=self._whole
                 )
-        users = [*(slot for slot, each in enumerate(traced.slots) if each.role == "output"), *traced.views]
+        users = [*(number for number, slot in enumerate(traced.slots) if slot.role == "output"), *traced.views]
         behind = engine.edges_behind(gradients)
         self._passed = [n for n in users if engine.edge_of(traced.tensor(n, copies, outputs)) in behind]
-        # Returning them also keeps every random operator alive, and so in its place in the sequence.
+        # Returning the results also keeps every random operator alive, and so in its place in the sequence.
         results = traced.results(copies, outputs) if traced.forward.generators else ()
-        return (*gradients, *(each.detach() if isinstance(each, torch.Tensor) else None for each in results))
+        return (*gradients, *(value.detach() if isinstance(value, torch.Tensor) else None for value in results))
 
-    def _spread(self, values: Sequence[Any]) -> Derived:
+    def _spread(self, values: Sequence[Value]) -> Derived:
         found, results = values[: len(self._returned)], values[len(self._returned) :]
         if name := self._not_linear:
             found = linearity.differentiable_only_alone(found, name)
-        gradients = [None] * (max(self._asked) + 1 if self._asked else len(self._graph))
+        gradients: list[Gradient] = [None] * (max(self._asked) + 1 if self._asked else len(self._graph))
         for index, gradient in zip(self._returned, found):
             gradients[index] = gradient
         return Derived(gradients, results, self._passed)
 
     def compiled(
-        self, inputs: Sequence[Any], tangents: Sequence[Any], compile_region: CompileRegion
-    ) -> tuple[Callable[..., Derived], Callable[..., bool]]:
+        self, inputs: Sequence[Value], tangents: Sequence[Value], compile_region: CompileRegion
+    ) -> tuple[Derivative, Callable[..., bool]]:
         """The derivative as a region of its own, and the check of the inputs and tangents that it serves."""
         graph, first, defined = self._graph, self._first, self._defined
         for function in graph.functions:
@@ -114,14 +119,14 @@ class RecomputedForm:
             raise CannotTrace("its derivative would draw other random numbers than its forward did")
         check = graph.check(shapes)
 
-        def accepts(inputs: Sequence[Any], tangents: Sequence[Any]) -> bool:
+        def accepts(inputs: Sequence[Value], tangents: Sequence[Value]) -> bool:
             return (
                 needs_grad == [tangents[slot].requires_grad for slot in defined]
                 and all(tangents[slot].shape == shape for slot, shape in fixed.items())
                 and check(inputs)
             )
 
-        def call(inputs: Sequence[Any], tangents: Sequence[Any]) -> Derived:
+        def call(inputs: Sequence[Value], tangents: Sequence[Value]) -> Derived:
             first.check_determinism()
             return self._spread(run(*inputs, *[contiguous(tangents[slot]) for slot in defined]))
 
@@ -145,7 +150,7 @@ class RecomputedForm:
         count, traced = len(self._graph), self._first.traced
         extra = traced.num_results if traced.forward.generators else 0
 
-        def derivative(*values: Any) -> tuple[Any, ...]:
+        def derivative(*values: Value) -> tuple[Value, ...]:
             return self._evaluate(values[:count], values[count:], create_graph=True)
 
         return module_calling(derivative, count + len(self._defined), len(self._returned) + extra)

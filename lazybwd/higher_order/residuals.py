@@ -18,6 +18,8 @@ from lazybwd._torch.eager import engine
 from lazybwd._torch.fx.nodes import mutates, traced_value
 from lazybwd._torch.fx.symbols import evaluate, expression, symbols_in
 from lazybwd.compiler.region_graph import CannotTrace
+from lazybwd.core.values import Value
+from lazybwd.forward.region_state import RunRegion
 from lazybwd.graph import operators
 from lazybwd.graph.walks import ancestors
 
@@ -31,9 +33,9 @@ class CannotCut(CannotTrace):
 class Cut:
     """One run of the function. `values` are its outputs, then the residuals that are not among them."""
 
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.values = list(outputs)
-        self.shape: list[Any] = []
+        self.structure: list[tuple[object, ...]] = []
         """Two runs that agree on this have the same residuals in the same order."""
         self._sites: list[tuple[Any, int]] = []
         given = {id(value) for value in inputs}
@@ -49,13 +51,12 @@ class Cut:
                 views_an_input = id(tracing.base_of(tensor)) in given and tensor.requires_grad == _has_history(tensor)
                 if id(tensor) in given or views_an_input or _is_number(tensor):
                     continue
-                index = known.setdefault(
-                    engine.gradient_edge(tensor) if _has_history(tensor) else site, len(self.values)
-                )
+                key = engine.gradient_edge(tensor) if _has_history(tensor) else site
+                index = known.setdefault(key, len(self.values))
                 if index == len(self.values):
                     self.values.append(tensor)
                 self._sites.append((site, index))
-                self.shape.append((node.name(), name, index, tensor.dtype, tensor.dim()))
+                self.structure.append((node.name(), name, index, tensor.dtype, tensor.dim()))
         self.residuals = sorted({index for _, index in self._sites})
 
     def substitute(self, residuals: Sequence[torch.Tensor]) -> None:
@@ -64,7 +65,7 @@ class Cut:
             site.register_hooks(lambda _, index=index: index, by_index.__getitem__)
 
 
-def _has_history(value: Any) -> bool:
+def _has_history(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.grad_fn is not None
 
 
@@ -72,7 +73,7 @@ def _is_number(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and not tensor.dim()  # A Python scalar; all else is fake here.
 
 
-def cut_with_fakes(function: Callable[..., Any], examples: Sequence[Any], shapes: FreshShapes) -> Cut:
+def cut_with_fakes(function: RunRegion, examples: Sequence[Value], shapes: FreshShapes) -> Cut:
     with tracing.on_fakes(shapes):
         cut = Cut(examples, function(*examples))
     if tracing.has_data_dependent_sizes(cut.values):
@@ -82,23 +83,24 @@ def cut_with_fakes(function: Callable[..., Any], examples: Sequence[Any], shapes
 
 def trace_backward(
     forward: Callable[..., Cut],
-    differentiate: Callable[[Cut, Sequence[Any], Sequence[Any]], Sequence[Any]],
-    examples: tuple[Sequence[Any], Sequence[Any], Sequence[Any]],
+    differentiate: Callable[[Cut, Sequence[Value], Sequence[Value]], Sequence[Value]],
+    examples: tuple[Sequence[Value], Sequence[Value], Sequence[Value]],
     shapes: FreshShapes,
 ) -> GraphModule:
     """A graph from inputs, residuals and tangents, as in `examples`, to `differentiate(cut, inputs, tangents)`."""
-    first, second = len(examples[0]), len(examples[0]) + len(examples[1])
+    inputs, residuals, tangents = examples
+    first, second = len(inputs), len(inputs) + len(residuals)
     in_forward: set[Node] = set()
 
-    def both_halves(*values: Any) -> Any:
+    def both_halves(*values: Value) -> tuple[Value, ...]:
         cut = forward(*values[:first])
         cut.substitute(values[first:second])
         in_forward.update(tracing.nodes_so_far())
         with tracing.Audit(_refuse_outside_grad_mode):
             return tuple(differentiate(cut, values[:first], values[second:]))
 
-    traced = tracing.trace(both_halves, [value for group in examples for value in group], shapes)
-    for residual, example in zip(traced.graph.find_nodes(op="placeholder")[first:second], examples[1]):
+    traced = tracing.trace(both_halves, [*inputs, *residuals, *tangents], shapes)
+    for residual, example in zip(traced.graph.find_nodes(op="placeholder")[first:second], residuals):
         for unpacked in [user for user in residual.users if not isinstance(traced_value(user), torch.SymInt)]:
             if unpacked.target in _DETACH:
                 unpacked.replace_all_uses_with(residual)
@@ -143,7 +145,8 @@ def _backward_half(traced: Graph, in_forward: set[Node]) -> Graph:
 
 
 def _overwrites_a_temporary(node: Node, in_forward: set[Node]) -> bool:
-    """Then the graph's edges still say all that depends on what."""
-    target: Any = node.args[0]
-    fresh = isinstance(target, Node) and target not in in_forward and not operators.may_alias(target)
-    return fresh and len(target.users) == 1 and "out" not in node.kwargs
+    """Such a mutation is harmless: the graph's edges still show every dependency."""
+    target = node.args[0]
+    if not isinstance(target, Node) or target in in_forward or operators.may_alias(target):
+        return False
+    return len(target.users) == 1 and "out" not in node.kwargs

@@ -1,7 +1,7 @@
 """Gives an output that feeds later outputs its whole gradient, if a hook, `retain_grad` or `autograd.grad` wants it.
 
 The outputs are sorted into levels, each fed by the one before. Each level after the first gets a light node, which also
-takes the feeding outputs of the level before. While none of those is hooked, it only passes its tangents on. Otherwise
+takes the feeding outputs of the level before. While none is hooked, the node only passes its tangents on. Otherwise
 it computes what the later outputs contribute to them, and the region's node then takes their tangents as whole. Each
 of these parts of the backward is a variant of the same plan, so nothing is replayed.
 """
@@ -12,7 +12,6 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -20,21 +19,23 @@ from lazybwd._torch.aot import calls
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, vmap
-from lazybwd.core.signature import HookedOutputs, mask_of
+from lazybwd.core.signature import HookedOutputs, OutputMask, mask_of
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.forward.parts import InputsPart
+from lazybwd.forward.region_state import RunRegion
 from lazybwd.forward.state import ForwardState
 from lazybwd.output_hooks import hooked_outputs
 from lazybwd.output_hooks.hooked_outputs import OutputObservers
+from lazybwd.output_hooks.marks import Level, OutputLevels
 from lazybwd.output_hooks.nested_views import NestedViews
-from lazybwd.output_hooks.output_levels import Level, OutputLevels
 from lazybwd.planning.region_info import RegionInfo
 
-Serve = Callable[[Any, list[Any], HookedOutputs | None], Sequence[Any]]
+Serve = Callable[[AutogradNode, list[Gradient], HookedOutputs | None], Sequence[Gradient]]
 """Runs a backward of the region's node with these tangents."""
 
 
 class _LinkedViews(threading.local):
-    """Takes the views that `link` has made past AOTAutograd's wrapper, which would make others."""
+    """Carries the views that `link` has made past AOTAutograd's wrapper, which would make others."""
 
     def put(self, by_position: dict[int, torch.Tensor]) -> None:
         self.by_position = by_position
@@ -53,13 +54,15 @@ class OutputLinks:
     def __init__(self, info: RegionInfo, levels: OutputLevels | None, nested: NestedViews, serve: Serve) -> None:
         self._positions, self.levels, self._nested, self.serve = info.tangent_positions, levels, nested, serve
 
-    def around(self, run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    def around(self, run: RunRegion) -> RunRegion:
         """Wraps what runs the whole region, so that its outputs that are views are linked too."""
         if self.levels and self.levels.views:
             run = functools.partial(_with_linked_views, run)
         return self._nested.around(run)
 
-    def link(self, levels: OutputLevels, traced: Traced, arguments: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    def link(
+        self, levels: OutputLevels, traced: Traced, arguments: Sequence[Value], results: Sequence[Value]
+    ) -> list[Value]:
         """What the user gets in place of the `results` of the region's node."""
         outputs, positions = list(results), self._positions
         ctx = outputs[positions[levels.later[0].slots[0]]].grad_fn
@@ -87,16 +90,17 @@ class OutputLinks:
 
 
 def look_after_hooks(output: torch.Tensor) -> None:
-    """Keeps the hooks of any output of ours as quiet as eager's, also if the work that it feeds has been cut off."""
-    node: Any = output.grad_fn
-    if hasattr(node, "start"):
-        OutputObservers.of(node.start[0]).include(node.start[1].slots[engine.edge_of(output)[1]], output)
-    elif hasattr(node, "forward_state"):  # Otherwise it is a view, whose node only its own gradient reaches.
+    """Has an output's hooks called only when eager's would be, also if the work that it feeds has been cut off."""
+    node: AutogradNode = output.grad_fn
+    _, output_nr = engine.edge_of(output)
+    if hasattr(node, "region_node"):
+        OutputObservers.of(node.region_node).include(node.level.slots[output_nr], output)
+    elif hasattr(node, "forward_state"):  # Otherwise the output is a view, whose node only its own gradient reaches.
         positions = node.forward_state.region.info.tangent_positions
-        OutputObservers.of(node).include(positions.index(engine.edge_of(output)[1]), output)
+        OutputObservers.of(node).include(positions.index(output_nr), output)
 
 
-def _with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+def _with_linked_views(run: RunRegion, *inputs: Value) -> Sequence[Value]:
     """Runs a whole region whose feeding outputs include views."""
     outputs = run(*inputs)
     return list(map(_linked.take().get, range(len(outputs)), outputs))
@@ -105,29 +109,29 @@ def _with_linked_views(run: Callable[..., Sequence[Any]], *inputs: Any) -> Seque
 class _Arrived:
     """What the light nodes of one forward have seen in one backward."""
 
-    def __init__(self, ctx: Any, forward: ForwardState[InputsPart]) -> None:
+    def __init__(self, ctx: AutogradNode, forward: ForwardState[InputsPart]) -> None:
         """`ctx` is the region's node."""
-        self.tangents: list[Any] = [None] * len(forward.region.info.tangent_positions)
+        self.tangents: list[Gradient] = [None] * len(forward.region.info.tangent_positions)
         self.whole, stack = 0, contextlib.ExitStack()
         with vmap.outside_either_vmap():  # Dynamo would compile a checkpoint's recomputation again.
             stack.enter_context(forward.unpacking_once(ctx))
         self.close = weakref.finalize(self, stack.close)
         ctx.has_hooked_outputs = True
 
-    def contributions(self, node: Any, asked: int) -> Sequence[Any]:
-        """What the tangents so far give to each of those outputs, by slot."""
+    def contributions(self, node: AutogradNode, asked: OutputMask) -> Sequence[Gradient]:
+        """What the tangents so far give to each `asked` output, by slot."""
         if all(tangent is None for tangent in self.tangents):
             return [None] * asked.bit_length()
         found = node.links.serve(node, list(self.tangents), HookedOutputs(self.whole, asked))
-        self.whole |= mask_of(slot for slot, each in enumerate(found) if each is not None)
+        self.whole |= mask_of(slot for slot, gradient in enumerate(found) if gradient is not None)
         return found
 
-    def add(self, slots: Sequence[int], tangents: Sequence[Any]) -> None:
+    def add(self, slots: Sequence[int], tangents: Sequence[Gradient]) -> None:
         for slot, tangent in zip(slots, tangents):
             self.tangents[slot] = tangent
 
 
-def finish(node: Any, tangents: list[Any]) -> Sequence[Any]:
+def finish(node: AutogradNode, tangents: list[Gradient]) -> Sequence[Gradient]:
     """The backward of the region's own node, some of whose tangents may be whole."""
     arrived: _Arrived | None = engine.backward_memo().pop(node.forward_state, None)
     if arrived is None:
@@ -139,16 +143,18 @@ def finish(node: Any, tangents: list[Any]) -> Sequence[Any]:
 
 @calls.entered_directly
 class CompiledOutputs(torch.autograd.Function):
+    """A light node. It takes the outputs of its level, and then that level's feeders."""
+
     @staticmethod
-    def forward(ctx: Any, start: tuple[Any, Level], *outputs: torch.Tensor) -> Any:
+    def forward(ctx: AutogradNode, setup: tuple[AutogradNode, Level], *outputs: torch.Tensor) -> Sequence[torch.Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.start = start
-        return tuple(map(_detach, outputs[: len(start[1].slots)]))
+        ctx.region_node, ctx.level = setup
+        return tuple(map(_detach, outputs[: len(ctx.level.slots)]))
 
     @staticmethod
     @frame.untraced
-    def backward(ctx: Any, *tangents: Any) -> Any:
-        node, level = ctx.start
+    def backward(ctx: AutogradNode, *tangents: Gradient) -> tuple[Gradient, ...]:
+        node, level = ctx.region_node, ctx.level
         if not engine.all_grads_are_needed():
             hooked_outputs.undo_retain_grad(node, ctx, level.slots, tangents)
         slots = hooked_outputs.hooked_among(node, level.earlier)

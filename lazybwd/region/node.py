@@ -1,5 +1,6 @@
 """A region's autograd node, with the nodes that go before and after it for hooks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from lazybwd._torch.aot import calls
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, hooks
 from lazybwd.accumulation import pooled_grads
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.parts import Start
 from lazybwd.forward.region_state import RegionState
@@ -15,10 +17,10 @@ from lazybwd.forward.state import ForwardState
 from lazybwd.output_hooks import hooked_outputs, light_nodes
 from lazybwd.region import serving
 from lazybwd.region.features import Features
-from lazybwd.replay.kept_inputs import KeptInputs
+from lazybwd.replay.kept_inputs import Forward, KeptInputs
 
 
-def apply(region: RegionState, features: Features, dispatcher: Dispatcher, arguments: list[Any]) -> Any:
+def apply(region: RegionState, features: Features, dispatcher: Dispatcher, arguments: list[Value]) -> Sequence[Value]:
     """What AOTAutograd's wrappers call in place of stock's `CompiledFunction.apply`."""
     to_save: list[torch.Tensor] = []
     # Grad mode is off inside the Function, and the copy of a mutated input needs a history for `create_graph`.
@@ -37,12 +39,22 @@ def apply(region: RegionState, features: Features, dispatcher: Dispatcher, argum
 @calls.entered_directly
 @hooks.noting_hooks
 class CompiledFunction(torch.autograd.Function):
-    """It has the name of stock's, which profiles and tools look for."""
+    """Named as stock's is, since profiles and tools look for that name. Its node, the `ctx`, has these attributes:
+
+    - `forward_state`: the `ForwardState` of this forward.
+    - `features`: the region's `Features`.
+    - `links`: `features.links`, for `output_hooks/`, which does not know `Features`.
+    - `had_a_tangent`: whether a backward has brought any tangent yet.
+    - `has_hooked_outputs`: whether a light node has met a hooked output, so that some tangents may be whole.
+    - `light_nodes`: weak references to the forward's light nodes. Absent until `OutputLinks.link` has made them.
+    - `observers`: the forward's `OutputObservers`. Absent until an output's gradient is looked at.
+    - `lazybwd_hooks`: a weak reference to the hooks on the node itself, or None. See `hooks.noting_hooks`.
+    """
 
     boxed_grads_call: Any = frame.BoxesTangents()
 
     @staticmethod
-    def forward(ctx: Any, setup: tuple[Features, Start[KeptInputs]], *_: Any) -> Any:
+    def forward(ctx: AutogradNode, setup: tuple[Features, Start[KeptInputs]], *_inputs: Value) -> Sequence[Value]:
         ctx.set_materialize_grads(False)
         features, start = setup
         ctx.features, ctx.links = features, features.links
@@ -52,7 +64,7 @@ class CompiledFunction(torch.autograd.Function):
             pooled_grads.before_graphed_forward(plan.traced.cudagraph_device)
             before = cudagraphs.position(plan.traced.cudagraph_device)
         results = plan.run_forward(ctx, start.arguments)
-        outputs, saved = results[:2]
+        outputs, saved, _ = results
         graphed = before and cudagraphs.Graphed(before)
         if start.inputs.serve_any_backward or engine.saved_tensor_hooks():
             start.inputs.after_forward(outputs, saved)
@@ -61,17 +73,15 @@ class CompiledFunction(torch.autograd.Function):
 
     @staticmethod
     @frame.untraced
-    def backward(ctx: Any, *grads: Any) -> Any:
-        forward: ForwardState[KeptInputs] = ctx.forward_state
+    def backward(ctx: AutogradNode, *grads: Gradient | list[Gradient]) -> tuple[Gradient, ...]:
+        forward: Forward = ctx.forward_state
         tangents = engine.take_tangents(grads, forward.region.info.tangent_positions)
         del grads
         if not engine.all_grads_are_needed():
             hooked_outputs.undo_retain_grad(ctx, ctx, range(len(tangents)), tangents)
         if ctx.features.pooled_grads:
             ctx.features.pooled_grads.on_backward(ctx.next_functions)
-        gradients = (
-            light_nodes.finish(ctx, tangents) if ctx.has_hooked_outputs else serving.gradients(ctx, tangents, None)
-        )
+        gradients = light_nodes.finish(ctx, tangents) if ctx.has_hooked_outputs else serving.gradients(ctx, tangents)
         return (None, *gradients, None) if forward.chain else (None, *gradients)
 
 

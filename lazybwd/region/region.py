@@ -1,8 +1,7 @@
 """Builds a region from one graph, and picks what runs each of its forwards."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from torch.fx import GraphModule
 
@@ -16,12 +15,13 @@ from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core import records
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
+from lazybwd.core.values import Value
 from lazybwd.dispatch import Dispatcher
-from lazybwd.forward.region_state import RegionState, Retention
+from lazybwd.forward.region_state import RegionState, Retention, RunRegion
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.output_hooks.light_nodes import OutputLinks
+from lazybwd.output_hooks.marks import OutputLevels
 from lazybwd.output_hooks.nested_views import NestedViews
-from lazybwd.output_hooks.output_levels import OutputLevels
 from lazybwd.planning.compile_budget import Role
 from lazybwd.planning.history import HORIZON, History
 from lazybwd.planning.planner import Planner
@@ -32,20 +32,20 @@ from lazybwd.replay.kept_inputs import InputKeeper
 from lazybwd.stages.chain import Stager
 
 _STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
-"""By a region's role, after how many `create_graph` steps in a row it takes the residual form. The others never do."""
+"""By a region's role, after how many `create_graph` steps in a row it takes the residual form. Other roles never do."""
 
 
 def compile_region(
     module: GraphModule,
-    examples: Sequence[Any],
+    examples: Sequence[Value],
     input_names: Sequence[str],
     settings: Settings,
     options: Options,
     record: RegionRecord,
     role: Role,
     idle_inputs: Collection[int] = (),
-) -> tuple[Callable[..., Any], Plan | None]:
-    """What runs the region, and its first plan. One that needs no backward has none, and runs exactly as in stock.
+) -> tuple[RunRegion, Plan | None]:
+    """What runs the region, and its first plan. A region that needs no backward has no plan, and runs as in stock.
 
     `idle_inputs` keep their autograd edges even if no output depends on them.
     """
@@ -82,21 +82,23 @@ class Region:
         )
         self._forward_of = functools.cache(self._bind)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
         state, derivatives = self.state, self._features.derivatives
-        if derivatives.streak.length and (form := derivatives.residual_form_for(inputs)):
-            return form(inputs)
+        if derivatives.streak and (form := derivatives.residual_form_for(inputs)):
+            return form(inputs, derivatives.on_first_backward)
         is_review_due = state.history.on_forward(bool(engine.saved_tensor_hooks() and engine.is_recomputing()))
         if state.retention.lingering:
             state.retention.let_go_of_the_overdue()
         dispatcher = state.planner.for_forward(inputs, is_review_due) if self._can_repartition else state.planner.first
         return self._forward_of(dispatcher)(*inputs)
 
-    def _bind(self, dispatcher: Dispatcher) -> Callable[..., Any]:
+    def _bind(self, dispatcher: Dispatcher) -> RunRegion:
         apply = functools.partial(node.apply, self.state, self._features, dispatcher)
         return self._features.links.around(dispatcher.plan.forward.bind(apply))
 
-    def _compile_related(self, role: Role, module: GraphModule, examples: Sequence[Any], settings: Settings) -> Any:
+    def _compile_related(
+        self, role: Role, module: GraphModule, examples: Sequence[Value], settings: Settings
+    ) -> tuple[RunRegion, Plan | None]:
         """A derivative is a region too, so this is the one call from a lower layer back into this one."""
         known = self.state.info.graph.input_names
         names = [*known, *(f"value {index}" for index in range(len(examples) - len(known)))]

@@ -1,26 +1,26 @@
 """Reads a backward's scope, picks one way to run it, and falls back if that cannot."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import torch
 
 from lazybwd._torch.eager import engine, subclasses, thread_state, vmap
 from lazybwd.core.signature import ALL, NO_BACKWARD, HookedOutputs, Scope
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.forward import backward
-from lazybwd.forward.state import ForwardState
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.planning.region_info import RegionInfo
 from lazybwd.region.unreached import for_unreached_inputs
-from lazybwd.replay import fallbacks, rerun_backward
-from lazybwd.replay.kept_inputs import CannotReplay, KeptInputs
+from lazybwd.replay import fallbacks, rerun
+from lazybwd.replay.kept_inputs import CannotReplay, Forward
 from lazybwd.stages.chain import StageChain
 
 
-def gradients(ctx: Any, tangents: list[Any], hooked: HookedOutputs | None) -> Sequence[Any]:
-    """One for each input, or for each output if `hooked` asks for any. `ctx` is the region's node."""
-    forward: ForwardState[KeptInputs] = ctx.forward_state
+def gradients(ctx: AutogradNode, tangents: list[Gradient], hooked: HookedOutputs | None = None) -> Sequence[Gradient]:
+    """A gradient for each input, or for each output if `hooked` asks for any. `ctx` is the region's node."""
+    forward: Forward = ctx.forward_state
     info, full = forward.region.info, forward.region.info.full_scope
     defined, plain = 0, info.first.args.plain
     for slot, tangent in enumerate(tangents):
@@ -45,7 +45,7 @@ def gradients(ctx: Any, tangents: list[Any], hooked: HookedOutputs | None) -> Se
     return for_unreached_inputs(ctx, forward, needed, found)
 
 
-def _serve(ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: list[Any]) -> Sequence[Any]:
+def _serve(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient]) -> Sequence[Gradient]:
     """`tangents` may be emptied."""
     region, info, plan = forward.region, forward.region.info, forward.dispatcher.plan
     derivatives: Derivatives = ctx.features.derivatives
@@ -55,8 +55,8 @@ def _serve(ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: 
         ctx.had_a_tangent = True
         if region.history.before_first_backward:
             region.history.on_first_backward()
-        if create_graph or derivatives.streak.length:
-            derivatives.streak.observe(create_graph)
+        if create_graph or derivatives.streak:
+            derivatives.on_first_backward(create_graph)
     if is_separate and forward.repeats(scope) and (info.first.saved_read_for(scope) or not info.first.has_backward):
         engine.raise_second_time(ctx)
     if not scope.defined_tangents and not info.has_effects:
@@ -81,14 +81,14 @@ def _serve(ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: 
     with forward.unpacking_once(ctx):
         try:
             if needs_autograd:
-                return rerun_backward.through_autograd(ctx, forward, scope, tangents, derivatives)
-            return rerun_backward.first_order(ctx, forward, scope, tangents)
+                return rerun.through_autograd(ctx, forward, scope, tangents, derivatives)
+            return rerun.first_order(ctx, forward, scope, tangents)
         except CannotReplay as cause:
             run = fallbacks.only_first_order if create_graph else fallbacks.as_traced
             return run(ctx, forward, scope, tangents, cause)
 
 
-def _hand_over(ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: list[Any]) -> Sequence[Any]:
+def _hand_over(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient]) -> Sequence[Gradient]:
     """A backward from the saved tensors whose result the node returns as it is.
 
     Only then may a gradient take another way to its leaf: straight into `.grad`, or through the node of a later stage.
@@ -105,11 +105,14 @@ def _hand_over(ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangen
         arguments = dispatcher.begin(call, forward.metadata, saved, tangents, grads)
         return chain.run_first_stage(forward, call, arguments, additions)
     if additions and signature.added:
-        return additions.run(dispatcher, call, forward.metadata, saved, tangents)
+        run = functools.partial(dispatcher.run, call, forward.metadata, saved, tangents)
+        return additions.run(run, signature.added)
     return dispatcher.run(call, forward.metadata, saved, tangents)
 
 
-def _run_unwrapped(info: RegionInfo, scope: Scope, tangents: list[Any], run: Callable[[Scope], Sequence[Any]]) -> Any:
+def _run_unwrapped(
+    info: RegionInfo, scope: Scope, tangents: list[Gradient], run: Callable[[Scope], Sequence[Gradient]]
+) -> Sequence[Gradient]:
     """Completes the scope of a backward that runs under autocast or vmap, or whose tangents are tensor subclasses.
 
     It converts `tangents` in place to what a plan can take, and calls `run` outside vmap and autocast.
@@ -123,11 +126,13 @@ def _run_unwrapped(info: RegionInfo, scope: Scope, tangents: list[Any], run: Cal
     with batch.suspended() if batch else contextlib.nullcontext(), thread_state.autocast_off():
         tangents[:] = [None if tangent is None else subclasses.simplify(tangent) for tangent in tangents]
         types = [(slot, _type_of(info, slot, tangents, batch)) for slot, t in enumerate(tangents) if t is not None]
-        gradients = run(scope._replace(tangent_types=tuple(pair for pair in types if pair[1] != traced[pair[0]])))
+        untraced = tuple((slot, type_) for slot, type_ in types if type_ != traced[slot])
+        gradients = run(scope._replace(tangent_types=untraced))
     return [None if gradient is None else batch.wrap(gradient) for gradient in gradients] if batch else gradients
 
 
-def _type_of(info: RegionInfo, slot: int, tangents: list[Any], batch: vmap.Batch | None) -> Hashable:
+def _type_of(info: RegionInfo, slot: int, tangents: list[Value], batch: vmap.Batch | None) -> Hashable:
+    """The type of one tangent, which may be converted in place."""
     type_, first = subclasses.tangent_type(tangents[slot]), info.first
     if batch:
         return subclasses.Batched(batch.size, plain=type_ == subclasses.PLAIN and first.args.plain)

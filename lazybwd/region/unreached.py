@@ -6,20 +6,19 @@ and the custom Functions with zeros. Both are muted, so the leaves behind them a
 
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any
 
 import torch
 
 from lazybwd._torch.eager import engine, hooks, muting
 from lazybwd.core.signature import InputMask
+from lazybwd.core.values import AutogradNode, Gradient
 from lazybwd.forward.backward import Partial
-from lazybwd.forward.state import ForwardState
-from lazybwd.replay.kept_inputs import KeptInputs
+from lazybwd.replay.kept_inputs import Forward
 
 
 def for_unreached_inputs(
-    ctx: Any, forward: ForwardState[KeptInputs], needed: InputMask, gradients: Sequence[Any]
-) -> Sequence[Any]:
+    ctx: AutogradNode, forward: Forward, needed: InputMask, gradients: Sequence[Gradient]
+) -> Sequence[Gradient]:
     region, inputs = forward.region, forward.inputs
     if NoneType not in map(type, region.info.pick_differentiable(gradients)):
         return gradients
@@ -29,7 +28,7 @@ def for_unreached_inputs(
     if not missing:
         return gradients
     gradients, edges = list(gradients), forward.next_functions(ctx)
-    zeros = list[int]()
+    zeros: dict[int, torch.Tensor] = {}
     for edge, index in missing:
         node, output = edges[edge]
         if node is None:
@@ -38,8 +37,8 @@ def for_unreached_inputs(
         if not isinstance(tensor, torch.Tensor):
             tensor = None
         if region.options.unused_gradients == "zeros" and not region.info.unused_in_stock >> index & 1:
-            gradients[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
-            zeros.append(index)
+            zeros[index] = engine.zeros_for_edge(node, output) if tensor is None else torch.zeros_like(tensor)
+            gradients[index] = zeros[index]
             continue
         hooked = inputs.hooks if tensor is None else hooks.of_tensors({index: tensor}, [index])
         if index in hooked and type(node) is not engine.Accumulator:
@@ -47,17 +46,15 @@ def for_unreached_inputs(
         _mute_upstream(node, type(ctx))
     if zeros:
         plan = forward.dispatcher.plan
-        size = sum(
-            gradients[index].nbytes for index in zeros if index in plan.leaves and not gradients[index].is_sparse
-        )
+        size = sum(zero.nbytes for index, zero in zeros.items() if index in plan.leaves and not zero.is_sparse)
         region.record.note_zeros([plan.input_names[index] for index in zeros], size)
     return gradients
 
 
-def _mute_upstream(start: Any, ours: type) -> None:
-    """A backward enters each node once. Another of our nodes looks after its own inputs.
+def _mute_upstream(start: AutogradNode, ours: type) -> None:
+    """A backward enters each node once. The walk stops at another region's node, which mutes its own inputs.
 
-    A hook on a computed tensor cannot be seen from its node, so the engine calls it with None.
+    A hook on a computed tensor cannot be seen from its node, so the engine still calls that hook with None.
     """
     everything_runs, stack = engine.all_grads_are_needed(), [start]
     entered = engine.backward_memo().setdefault("muted", set())
@@ -67,4 +64,4 @@ def _mute_upstream(start: Any, ours: type) -> None:
             entered.add(node)
             muting.mute_node(node)
             if type(node) is not ours:
-                stack += [each for each, _ in node.next_functions if each is not None]
+                stack += [upstream for upstream, _ in node.next_functions if upstream is not None]

@@ -1,42 +1,38 @@
-"""Checks a replay against what its forward left behind.
-
-A write through `.data` or NumPy, another thread's use of the generator, and an operator with a generator of its own all
-go unannounced. Each makes the replay compute other values than the forward did.
-"""
+"""Compares a replay's values with its forward's: exactly by their fingerprints, or tensor by tensor within rounding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from lazybwd._torch.eager import subclasses
 from lazybwd.core.fingerprint import fingerprint
 from lazybwd.core.signature import bits
+from lazybwd.core.values import Value
 
 Fingerprints = dict[int, list[torch.Tensor]]
 """By a value's position, one for each of its plain tensors."""
 
 
-def fingerprints(values: Sequence[Any], mask: int) -> Fingerprints:
-    """For each value with a bit in `mask`."""
+def fingerprints(values: Sequence[Value], mask: int) -> Fingerprints:
+    """`mask` has a bit for each of the `values` to take them of."""
     return {index: list(map(fingerprint, _parts(values[index]))) for index in bits(mask, len(values))}
 
 
-def has_fingerprints(value: Any, expected: list[torch.Tensor]) -> bool:
+def has_fingerprints(value: Value, expected: list[torch.Tensor]) -> bool:
     return all(map(torch.equal, map(fingerprint, _parts(value)), expected))
 
 
-def _parts(value: Any) -> list[torch.Tensor]:
+def _parts(value: Value) -> list[torch.Tensor]:
     return [part.detach() for part in subclasses.plain_parts([value])]
 
 
-def rounding(values: Sequence[Any]) -> float:
+def rounding(values: Sequence[Value]) -> float:
     """The relative distance between two runs of one compiled forward, whose atomic adds may come in any order."""
     dtypes = {part.dtype for part in subclasses.plain_parts(values) if part.is_floating_point() or part.is_complex()}
     return min(1e-2, 256 * max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float64}))
 
 
-def agree(first: Any, second: Any, tolerance: float) -> bool:
+def agree(first: Value, second: Value, tolerance: float) -> bool:
     return all(_agree(*pair, tolerance) for pair in zip(_parts(first), _parts(second)))
 
 

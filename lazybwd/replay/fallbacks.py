@@ -1,30 +1,31 @@
 """What the saved tensors can still give when a backward cannot be replayed, and the error when they cannot."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 
 from lazybwd._torch.eager import engine, subclasses
 from lazybwd.core.signature import Scope
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.forward import backward
-from lazybwd.forward.state import ForwardState
-from lazybwd.replay.kept_inputs import CannotReplay, KeptInputs
+from lazybwd.replay.kept_inputs import CannotReplay, Forward
 
 
 def as_traced(
-    ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: list[Any], cause: CannotReplay
-) -> Sequence[Any]:
+    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient], cause: CannotReplay
+) -> Sequence[Gradient]:
     """Brings the autocast state and the tangents to what the plan was traced for, as stock does."""
     plan, types = forward.dispatcher.plan, dict(scope.tangent_types)
-    batch = next((each for each in types.values() if isinstance(each, subclasses.Batched) and each.plain), None)
+    batch = next((type_ for type_ in types.values() if isinstance(type_, subclasses.Batched) and type_.plain), None)
     traced = scope._replace(autocast=plan.serves.autocast, tangent_types=())
     if not forward.can_serve(traced):
-        raise refusal(forward, scope, cause) from None
+        raise _refusal(forward, scope, cause) from None
     for slot in () if batch else types:
         coerced = subclasses.coerce(tangents[slot], plan.traced.tangents[slot])
         if coerced is None or subclasses.tangent_type(subclasses.simplify(coerced)) != plan.args.tangent_types[slot]:
-            raise refusal(forward, scope, cause) from None
+            raise _refusal(forward, scope, cause) from None
         tangents[slot] = subclasses.simplify(coerced)
     record = forward.region.record
     if scope.autocast != traced.autocast:
@@ -44,35 +45,35 @@ def as_traced(
 
 
 def only_first_order(
-    ctx: Any, forward: ForwardState[KeptInputs], scope: Scope, tangents: list[Any], cause: CannotReplay
-) -> Any:
+    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient], cause: CannotReplay
+) -> Sequence[Gradient]:
     """As in stock, the first derivative is right, and differentiating it is an error."""
-    error, info = refusal(forward, scope, cause), forward.region.info
+    error, info = _refusal(forward, scope, cause), forward.region.info
     if not forward.can_serve(scope):
         raise error from None
     # The engine runs the node that raises only if it leads to whatever is being differentiated, so it takes the inputs.
-    inputs: list[Any] = []
+    inputs: list[Value] = []
     for edge, index in info.edges:
         tensor = None if index in info.mutated else forward.inputs.alive(index)
         inputs += engine.leaves_behind(forward.next_functions(ctx)[edge][0]) if tensor is None else [tensor]
-    gradients = _NotDifferentiable.apply(str(error), (ctx, forward, scope, tangents), *inputs, *tangents)
+    run = functools.partial(backward.from_saved, ctx, forward, scope, tangents)
+    gradients = _NotDifferentiable.apply(str(error), run, *inputs, *tangents)
     forward.region.record.fall_back(f"a backward with create_graph=True cannot be differentiated, because {cause}")
     return gradients
 
 
 class _NotDifferentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, message: str, call: tuple[Any, ForwardState[KeptInputs], Scope, list[Any]], *_: Any) -> Any:
+    def forward(ctx: AutogradNode, message: str, run: Callable[[], Sequence[Gradient]], *_: Value) -> Value:
         ctx.message = message
-        return tuple(backward.from_saved(*call))
+        return tuple(run())
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
+    def backward(ctx: AutogradNode, *_: Gradient) -> NoReturn:
         raise RuntimeError(ctx.message)
 
 
-def refusal(forward: ForwardState[KeptInputs], scope: Scope, cause: CannotReplay) -> RuntimeError:
-    """The error that the user sees."""
+def _refusal(forward: Forward, scope: Scope, cause: CannotReplay) -> RuntimeError:
     if torch.is_grad_enabled():
         need = "has create_graph=True"
     elif forward.finished_backwards:

@@ -1,24 +1,26 @@
 """What a forward records so that it can be replayed: its inputs, their versions, and the generators' states.
 
-Long-lived inputs are simply held. Every other one is held weakly, and kept in one of the ways of `Keep`.
+Long-lived inputs are simply held. Every other input is held weakly, and kept in one of the ways of `Keep`.
 """
 
 import contextlib
 import enum
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from lazybwd._torch.eager import cudagraphs, engine, hooks, subclasses, thread_state
 from lazybwd.compiler.backward_args import Late, now
 from lazybwd.compiler.region_graph import duplicate
 from lazybwd.core.picking import picker
 from lazybwd.core.signature import ALL, InputMask, SavedMask, mask_of
+from lazybwd.core.values import Value
 from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.sources import CHANGED
+from lazybwd.forward.state import ForwardState
 from lazybwd.planning.history import History
 from lazybwd.planning.region_info import RegionInfo
 from lazybwd.replay.evidence import Fingerprints, fingerprints, has_fingerprints
@@ -29,7 +31,6 @@ FREED = (
     "an earlier backward has freed what it takes to repeat the forward exactly. Pass retain_graph=True to that one, or "
     "options={'keep_inputs': True}"
 )
-_NONE = frozenset[int]()
 _GONE = weakref.ref(torch.empty(0))
 _ALWAYS_COPIED_BYTES = 64 * 1024
 """A mutated buffer up to this size, such as spectral norm's vector, is always copied."""
@@ -42,7 +43,7 @@ class CannotReplay(Exception):
 
 
 class InputLost(CannotReplay):
-    """Its message has the way out."""
+    """The message itself says what to do."""
 
     way_out = ""
 
@@ -53,7 +54,7 @@ class Keep(enum.Enum):
     INPUTS = enum.auto()
     """Autograd saves them, so that they go through the user's saved-tensor hooks."""
     COPIES = enum.auto()
-    """As INPUTS, with copies of small ones, and of those that the first plan does not save."""
+    """As INPUTS, with copies of the small inputs, and of the inputs that the first plan does not save."""
 
 
 class InputKeeper:
@@ -67,16 +68,16 @@ class InputKeeper:
         self.pick_unmutated = picker(info.unmutated)
         self.transient = [index for index in info.unmutated if index not in self.long_lived]
         self.traced_as_leaves = sorted(traced.leaves - traced.parameters - set(mutated))
-        """Dynamo does not guard that, so a block that first got a leaf may get an activation at its next call."""
+        """Dynamo has no guard on `is_leaf`, so a block that first got a leaf may get an activation at its next call."""
         self.non_leaves = [index for index in traced.requires_grad - traced.leaves if index not in mutated]
-        self.affect_gradients = first.inputs_behind(first.args.forward_outputs)
-        """A bit for each input whose value some gradient depends on."""
+        self.affect_gradients: InputMask = first.inputs_behind(first.args.forward_outputs)
+        """The inputs whose values some gradient depends on."""
         self.overwritten = [i for i in mutated if self.affect_gradients >> i & 1 or i not in self.long_lived]
         """The mutated inputs for which a replay needs the old value, or at least a tensor that may not live on."""
 
-    def on_forward(self, dispatcher: Dispatcher, arguments: Sequence[Any], to_save: list[torch.Tensor]) -> "KeptInputs":
+    def on_forward(self, dispatcher: Dispatcher, arguments: Sequence[Value], to_save: list[Tensor]) -> "KeptInputs":
         """Adds to `to_save` the inputs that autograd should keep alive."""
-        plan, history, is_packed = dispatcher.plan, self._history, engine.saved_tensor_hooks()
+        plan, history = dispatcher.plan, self._history
         if not plan.has_backward:
             keep = Keep.INPUTS
         elif not self._option:
@@ -87,43 +88,37 @@ class InputKeeper:
             self._option is True
             or history.before_first_backward
             or history.has_replayed
-            or (is_packed and engine.is_checkpointing())
+            or (engine.saved_tensor_hooks() and engine.is_checkpointing())
         ):
             keep = Keep.INPUTS
         else:  # A recorded CUDA graph expects its inputs to die when they first did.
             keep = Keep.NOTHING if self.info.cudagraphs else Keep.IF_CHEAP
-        saved_by_plan = _NONE if is_packed else plan.saved_inputs
-        return KeptInputs(self, arguments, keep, dispatcher.saved_bytes, saved_by_plan, to_save)
+        return KeptInputs(self, dispatcher, arguments, keep, to_save)
 
 
 class KeptInputs:
     """The replay's part of a `ForwardState`."""
 
-    _expect_a_replay = serve_any_backward = False
-    """The second says that even an ordinary backward may have to replay."""
+    _expect_a_replay = False
+    serve_any_backward = False
+    """Whether even an ordinary backward may have to replay."""
     _fingerprints: Fingerprints | None = None
     saved_fingerprints: Fingerprints | None = None
     output_fingerprints: Fingerprints | None = None
 
     def __init__(
-        self,
-        keeper: InputKeeper,
-        inputs: Sequence[Any],
-        keep: Keep,
-        saved_bytes: int,
-        saved_by_plan: frozenset[int],
-        to_save: list[torch.Tensor],
+        self, keeper: InputKeeper, dispatcher: Dispatcher, inputs: Sequence[Value], keep: Keep, to_save: list[Tensor]
     ) -> None:
         """Call this before the forward runs. What autograd should hold is added to `to_save`, and not held here."""
         self._keeper, self._info = keeper, keeper.info
         self._values = values = list(inputs)
         generators = keeper.info.generators
         self._versions = engine.versions(keeper.pick_unmutated(values))
-        self._rng_states: Any = generators and list(map(thread_state.generator_state, generators))
-        self._stand_ins: dict[int, torch.Tensor] = {}
-        """What takes the place of an input that has died. Their versions say nothing."""
-        self._copies: dict[int, torch.Tensor] = {}
-        """What takes the place of an input in any case."""
+        self._rng_states: Value = generators and list(map(thread_state.generator_state, generators))
+        self._stand_ins: dict[int, Tensor] = {}
+        """What takes the place of an input that has died. A stand-in's version says nothing."""
+        self._copies: dict[int, Tensor] = {}
+        """What takes the place of an input, even if that still lives."""
         self._saved: list[int] = []
         """The inputs in `to_save`."""
         transient, non_leaves = keeper.transient, keeper.non_leaves
@@ -131,13 +126,13 @@ class KeptInputs:
             transient, non_leaves = transient + computed, non_leaves + computed
         self._transient = transient
         self.hooks = hooks.of_tensors(values, non_leaves) if non_leaves else {}
-        """Those that the inputs which are not leaves had. A hook outlives its tensor."""
+        """The hooks of the inputs that are not leaves. They are noted now, since a hook outlives its tensor."""
 
         if keep is Keep.IF_CHEAP:
+            saved_by_plan = frozenset[int]() if engine.saved_tensor_hooks() else dispatcher.plan.saved_inputs
             if keeper.overwritten or not saved_by_plan.issuperset(transient):
-                self._keep_if_cheap(
-                    [i for i in (*transient, *keeper.overwritten) if i not in saved_by_plan], saved_bytes
-                )
+                unsaved = [index for index in (*transient, *keeper.overwritten) if index not in saved_by_plan]
+                self._keep_if_cheap(unsaved, dispatcher.saved_bytes)
         elif keep is not Keep.NOTHING:
             self._keep(keep, to_save)
         for index in transient:
@@ -152,7 +147,7 @@ class KeptInputs:
     def _is_small_buffer(self, index: int) -> bool:
         return index in self._keeper.long_lived and _nbytes(self._values[index]) <= _ALWAYS_COPIED_BYTES
 
-    def _old_value(self, index: int) -> torch.Tensor:
+    def _old_value(self, index: int) -> Tensor:
         # `.data` has no history, which would lead back to this forward once the mutation is recorded.
         tensor = self._values[index]
         return duplicate(tensor) if self._keeper.affect_gradients >> index & 1 else tensor.data
@@ -166,15 +161,13 @@ class KeptInputs:
                 else:
                     self._stand_ins[index] = engine.with_todays_history(tensor)
 
-    def _keep(self, keep: Keep, to_save: list[torch.Tensor]) -> None:
+    def _keep(self, keep: Keep, to_save: list[Tensor]) -> None:
         info, values = self._info, self._values
         self._expect_a_replay, self.serve_any_backward = True, keep is Keep.COPIES or not info.first.has_backward
         if keep is Keep.COPIES:
             large = {index for index in info.first.saved_inputs if _nbytes(values[index]) > SMALL_BYTES}
-            copied = [
-                index for index in info.unmutated if self._keeper.affect_gradients >> index & 1 and index not in large
-            ]
-            self._copies = {index: duplicate(values[index]) for index in copied}
+            relevant = [index for index in info.unmutated if self._keeper.affect_gradients >> index & 1]
+            self._copies = {index: duplicate(values[index]) for index in relevant if index not in large}
         if self.serve_any_backward:  # Then too little is saved to show a change.
             self._fingerprints = fingerprints(values, mask_of(info.unmutated) & ~mask_of(self._copies))
         hooks_may_compress = engine.saved_tensor_hooks() and not engine.is_checkpointing()
@@ -190,28 +183,28 @@ class KeptInputs:
                 to_save.append(tensor)
                 self._saved.append(index)
 
-    def alive(self, index: int) -> Any:
+    def alive(self, index: int) -> Value:
         value = self._values[index]
         if type(value) is not weakref.ref:
             return value
         tensor = value()
         return None if tensor is None or cudagraphs.outlives_its_memory(tensor) else tensor
 
-    def after_forward(self, outputs: Sequence[Any], saved: Sequence[Any]) -> None:
+    def after_forward(self, outputs: Sequence[Value], saved: Sequence[Value]) -> None:
         """Takes the fingerprints that a replay is checked against, where the saved tensors themselves will not do."""
         # Such a plan does not save for every output, so only the outputs can show that a replay drew other numbers.
         if self.serve_any_backward and self._info.generators:
             self.output_fingerprints, self.holds_memory = fingerprints(outputs, ALL), True
         may_replay = self._expect_a_replay or self._info.has_independent_outputs
-        if may_replay and engine.saved_tensor_hooks() and not engine.is_checkpointing():  # They may change the values.
+        if may_replay and engine.saved_tensor_hooks() and not engine.is_checkpointing():  # Hooks may be lossy.
             self.saved_fingerprints, self.holds_memory = fingerprints(saved, ALL), True
 
-    def before_saved_are_freed(self, saved: Sequence[Any], among: SavedMask) -> None:
+    def before_saved_are_freed(self, saved: Sequence[Value], among: SavedMask) -> None:
         if not (self.saved_fingerprints or cudagraphs.is_capturing()):
             at_hand = mask_of(index for index, value in enumerate(saved) if type(value) is not Late)
             self.saved_fingerprints = fingerprints(saved, among & at_hand)
 
-    def on_partial_backward(self, unpacked: Sequence[Any] | None) -> None:
+    def on_partial_backward(self, unpacked: Sequence[Value] | None) -> None:
         if unpacked is None:
             self._stand_ins = self._copies = {}
         else:
@@ -225,7 +218,7 @@ class KeptInputs:
         if self._rng_states or self._fingerprints:
             self._rng_states = self._fingerprints = None
 
-    def restore(self, unpacked: Sequence[torch.Tensor], read: InputMask) -> list[Any]:
+    def restore(self, unpacked: Sequence[Tensor], read: InputMask) -> list[Value]:
         """The inputs as the forward got them. Only those with a bit in `read` must be unchanged."""
         info, names = self._info, self._info.first.input_names
         if self._rng_states is None:
@@ -261,5 +254,9 @@ class KeptInputs:
             yield
 
 
-def _nbytes(tensor: torch.Tensor) -> int:
+Forward = ForwardState[KeptInputs]
+"""A forward's state as the replay and the region know it."""
+
+
+def _nbytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()

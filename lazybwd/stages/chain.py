@@ -1,12 +1,11 @@
 """The autograd nodes that run the later stages of a backward, so that the engine calls the hooks in between.
 
-They are made before the forward, and the region's own node takes its inputs through them. That node runs the first
-stage. If it runs the backward in any other way, it returns every gradient, and they only pass those on.
+The chain is made before the forward, and the region's own node takes its inputs through it. That node runs the first
+stage. If it runs the backward in any other way, it returns every gradient, and the chain only passes them on.
 """
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -18,9 +17,10 @@ from lazybwd.core.activity import Kind
 from lazybwd.core.picking import picker
 from lazybwd.core.records import Feature, RegionRecord
 from lazybwd.core.signature import InputMask, Staging
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.dispatch import PreparedCall
 from lazybwd.forward.backward import Partial
-from lazybwd.forward.parts import InputsPart
+from lazybwd.forward.parts import InputsPart, NextFunctions
 from lazybwd.forward.state import ForwardState
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.planning.region_info import RegionInfo
@@ -31,7 +31,8 @@ from lazybwd.stages.staged import Progress, StagedBackward
 _LOOKS = 8
 """A region that is never staged looks for hooks in this many forwards, so that its report can say why."""
 _NODE_HOOK_PERIOD = 16
-"""Hooks on a leaf's node are costly to find, so they are looked for in one forward of this many."""
+"""Hooks on a leaf's node are costly to find, so one forward of this many looks, at the first and last parameter only.
+Any hook that is added after a forward is called as usual, and gets its stages from a later forward."""
 _alias = torch.ops.aten.alias.default
 
 
@@ -44,14 +45,14 @@ class Stager:
         self._pick_parameters = picker(sorted(leaves & traced.parameters or leaves))
         self._stagings: dict[tuple[Plan, HooksOn], Staging | str] = {}
         self._forwards, self._saw_node_hooks, self.is_active = 0, False, True
-        tensors = [each for each in (*info.first.args.specs, *info.first.leaves.values()) if type(each) is TensorSpec]
-        is_large = sum(each.nbytes(traced.uncompiled.size_hints) for each in tensors) > boundaries.SMALLEST_STAGE
+        tensors = [spec for spec in (*info.first.args.specs, *info.first.leaves.values()) if type(spec) is TensorSpec]
+        is_large = sum(spec.nbytes(traced.uncompiled.size_hints) for spec in tensors) > boundaries.SMALLEST_STAGE
         self._stays_active = is_enabled and is_large
 
-    def chain_for(self, plan: Plan, arguments: Sequence[Any]) -> "StageChain | None":
+    def chain_for(self, plan: Plan, arguments: Sequence[Value]) -> "StageChain | None":
         parameters = self._pick_parameters(arguments)
         if self._forwards % _NODE_HOOK_PERIOD == 0:
-            ends = [each for each in (*parameters[:1], *parameters[-1:]) if each.is_leaf]
+            ends = [parameter for parameter in (*parameters[:1], *parameters[-1:]) if parameter.is_leaf]
             self._saw_node_hooks = any(map(hooks.has_accumulator_hook, filter(subclasses.is_ordinary, ends)))
         self._forwards += 1
         self.is_active = self._stays_active or self._forwards < _LOOKS
@@ -63,7 +64,7 @@ class Stager:
         found = self._staging(plan, HooksOn.PARAMETERS * on_parameters | HooksOn.SAVED_TENSORS * bool(on_saved))
         if isinstance(found, Staging) and _hides_a_weight(plan, arguments):
             found = "an input shares memory with a weight, which a hook might change before a later stage reads it"
-        if isinstance(found, Staging) and not all(arguments[i].requires_grad for each in found.gradients for i in each):
+        if isinstance(found, Staging) and not all(arguments[i].requires_grad for part in found.gradients for i in part):
             found = "an input was traced as needing a gradient, and needs none"
         if isinstance(found, str):
             self._record.why_not(Feature.STAGES, found)
@@ -77,7 +78,7 @@ class Stager:
         return self._stagings[key]
 
 
-def _hides_a_weight(plan: Plan, arguments: Sequence[Any]) -> bool:
+def _hides_a_weight(plan: Plan, arguments: Sequence[Value]) -> bool:
     leaves = [arguments[index] for index in plan.leaves if arguments[index].numel()]
     others = subclasses.plain_parts([arguments[index] for index in plan.saved_inputs.difference(plan.leaves)])
     storages = {leaf.untyped_storage().data_ptr() for leaf in leaves}
@@ -91,26 +92,24 @@ class StageChain:
     def __init__(self, chosen: Staging, edges: Sequence[tuple[int, int]], unpacks: bool) -> None:
         """`unpacks` says that saved-tensor hooks hold what the forward saves."""
         self.staging, self._edges, self._unpacks = chosen, edges, unpacks
-        self._nodes: dict[int, Any] = {}
+        self._nodes: dict[int, AutogradNode] = {}
         """For each input that goes through the chain, the node just before its own."""
 
-    def link(self, arguments: Sequence[Any]) -> list[Any]:
+    def link(self, arguments: Sequence[Value]) -> list[Value]:
         """What the region's node takes in place of `arguments`, and then a token that keeps the stages in order."""
-        passed, token = list(arguments), None
+        passed, token, (_, an_input) = list(arguments), None, self._edges[0]
         for stage, indices in reversed(list(enumerate(self.staging.gradients))):
             for index in reversed(indices):  # The engine runs the newest node first, and then that leaf's hooks.
                 passed[index] = _alias(passed[index])
                 self._nodes[index] = passed[index].grad_fn
             if stage:
-                like = passed[self._edges[0][1]]
-                token, *results = CompiledStage.apply(
-                    (self, indices, like.device), token, *[passed[i] for i in indices]
-                )
+                setup = self, indices, arguments[an_input].device
+                token, *results = CompiledStage.apply(setup, token, *[passed[index] for index in indices])
                 for index, result in zip(indices, results):
                     passed[index] = result
         return [*passed, token]
 
-    def next_functions(self, ctx: Any) -> list[Any]:
+    def next_functions(self, ctx: AutogradNode) -> NextFunctions:
         """As the region's node would have them without the chain."""
         found = list(ctx.next_functions)
         for edge, index in self._edges:
@@ -119,15 +118,15 @@ class StageChain:
         return found
 
     def run_first_stage(
-        self, forward: ForwardState[InputsPart], call: PreparedCall, arguments: list[Any], additions: Additions | None
-    ) -> Sequence[Any]:
+        self, forward: ForwardState[InputsPart], call: PreparedCall, arguments: list[Value], additions: Additions | None
+    ) -> Partial:
         """What the region's node returns. Each later node runs one more stage in the backward that is in progress."""
         signature, stages = call.variant.signature, enumerate(self.staging.gradients, 1)
         assert isinstance(call.run, StagedBackward)
         progress, in_use = Progress(call.run, arguments), forward.streams
         last, note_stages = len(self.staging.gradients), self._note_for_the_report(forward, signature.needed_grads)
 
-        def run_next() -> dict[int, Any]:
+        def run_next() -> dict[int, Gradient]:
             streams.restore(in_use)
             with additions.exclusively() if additions else contextlib.nullcontext():
                 gradients = progress.run_next()
@@ -153,15 +152,17 @@ class StageChain:
 
 class CompiledStage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: tuple[StageChain, Sequence[int], torch.device], _: Any, *inputs: torch.Tensor) -> Any:
+    def forward(
+        ctx: AutogradNode, setup: tuple[StageChain, Sequence[int], torch.device], _: Value, *inputs: Value
+    ) -> Value:
         ctx.set_materialize_grads(False)
-        ctx.chain, ctx.indices, device = stage
+        ctx.chain, ctx.indices, device = setup
         # The token's device decides the thread and the stream that run this node.
-        return torch.empty(0, device=device), *[each.detach() for each in inputs]
+        return torch.empty(0, device=device), *[tensor.detach() for tensor in inputs]
 
     @staticmethod
     @frame.untraced
-    def backward(ctx: Any, _: Any, *passed_on: Any) -> Any:
+    def backward(ctx: AutogradNode, _: Gradient, *passed_on: Gradient) -> tuple[Gradient, ...]:
         run_next = engine.backward_memo().get(ctx.chain)
         if run_next is None:
             return None, None, *passed_on
