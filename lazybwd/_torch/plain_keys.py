@@ -1,10 +1,10 @@
 """Give a compiled module's checkpoints the keys of the plain model, without stock's `_orig_mod.`.
 
 Private APIs:
-- `OptimizedModule`, with its `_orig_mod` and `dynamo_ctx`: Lightning and accelerate accept nothing else as a compiled
-  model. Dynamo traces through it only if that is its exact type, so methods are overridden on the instance.
+- `OptimizedModule`, with its `_modules["_orig_mod"]` and `dynamo_ctx`: Lightning and accelerate accept nothing else as
+  a compiled model. Dynamo traces through only that exact type, so methods are overridden on the instance.
 - `Module._load_from_state_dict`: the only call that a module gets while a parent loads.
-- `metadata`, a variable of that method's caller: the modules' versions, which are looked up by path.
+- a state dict's `_metadata`, which that method's caller holds as `metadata`: the modules' versions, by path.
 """
 
 import copy
@@ -70,8 +70,8 @@ class _Overrides:
     def call_model(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.model, method)(*args, **kwargs)
 
-    def reduce(self, protocol: int) -> tuple[Any, ...]:
-        """Stock's copies and pickles are rebuilt from these two, and would lose the overrides."""
+    def reduce(self, protocol: int) -> tuple[object, ...]:
+        """Stock's copies and pickles are rebuilt from the model and the context, and would lose the overrides."""
         return _rebuild, (self.model, self.context)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ class _Overrides:
             kwargs["prefix"] = kwargs.get("prefix", "") + _PREFIX
         return self.model.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, object], *args: Any, **kwargs: Any) -> Any:
         """Load a checkpoint of the plain model, or one that stock torch.compile saved."""
         if isinstance(state_dict, Mapping) and any(key.startswith(_PREFIX) for key in state_dict):
             plain: Any = OrderedDict(state_dict)
@@ -89,7 +89,7 @@ class _Overrides:
             state_dict = plain
         return self.model.load_state_dict(state_dict, *args, **kwargs)
 
-    def before_parent_loads(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def before_parent_loads(self, state_dict: dict[str, object], prefix: str, *args: object, **kwargs: object) -> None:
         """Move the model's entries to the prefixed path, where the parent will look for them next."""
         inner = prefix + _PREFIX
         for key in [key for key in state_dict if key.startswith(prefix) and not key.startswith(inner)]:

@@ -9,27 +9,29 @@ Private APIs:
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._functorch._aot_autograd.runtime_wrappers import _should_disable_saved_tensors_hooks
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, _should_disable_saved_tensors_hooks
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._inductor import debug
 from torch._inductor.output_code import CompiledFxGraph
 
 from lazybwd._torch.dynamo import stock
 from lazybwd._torch.eager.hooks import Function
+from lazybwd.core.values import Value
 
 
 def unwrapped(graph: Any) -> Any:
-    """For a graph from Inductor. One inside other wrappers is left as it is. On torch 2.11 every forward is."""
+    """Skips Inductor's wrapper of a graph, unless other wrappers hold it, as they hold every forward on torch 2.11."""
     is_plain = type(graph) is CompiledFxGraph and not getattr(graph, "_always_enter_call_range", False)
     if not (is_plain and stock.is_tested()):
         return graph
     has_run, profiler = False, torch.autograd.profiler
 
-    def run(inputs: list[Any]) -> Any:
+    def run(inputs: list[Value]) -> Any:
         nonlocal has_run
         if has_run and not (profiler._is_profiler_enabled or debug.RECORD_GRAPH_EXECUTION):
             return graph.current_callable(inputs)
@@ -39,12 +41,12 @@ def unwrapped(graph: Any) -> Any:
     return run
 
 
-def wrapper_is_idle(wrapper: Any, metadata: Any) -> bool:
+def wrapper_is_idle(wrapper: RuntimeWrapper, metadata: ViewAndMutationMeta) -> bool:
     """Whether AOTAutograd's `RuntimeWrapper` returns its node's results as they are, and leaves the thread as it is."""
     return stock.is_tested() and not (
         wrapper.disable_amp
-        or any(each.mutates_data or each.mutates_metadata for each in metadata.input_info)
-        or any(each.mutates_storage_metadata or each.mutation_inductor_storage_resize for each in metadata.input_info)
+        or any(info.mutates_data or info.mutates_metadata for info in metadata.input_info)
+        or any(info.mutates_storage_metadata or info.mutation_inductor_storage_resize for info in metadata.input_info)
         or metadata.num_forward_returns != metadata.num_outputs
         or metadata.num_outputs_aliased
         or metadata.dynamic_outputs
@@ -54,12 +56,12 @@ def wrapper_is_idle(wrapper: Any, metadata: Any) -> bool:
     )
 
 
-def past_idle_wrapper(wrapped: Any, node: Sequence[Any]) -> Any:
-    """Calls `node[0]` itself. The wrapper checks custom operators in its first call, and turns grad mode on."""
+def past_idle_wrapper(wrapped: Callable[..., Any], node: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """Calls `node[0]` directly, but not at first, when the wrapper checks custom operators, nor if grad mode is off."""
     has_run, profiler = False, torch.autograd.profiler
 
     @functools.wraps(wrapped)
-    def run(inputs: list[Any]) -> Any:
+    def run(inputs: list[Value]) -> Any:
         nonlocal has_run
         if has_run and torch.is_grad_enabled() and not profiler._is_profiler_enabled:
             return list(node[0](inputs))
@@ -72,7 +74,7 @@ def past_idle_wrapper(wrapped: Any, node: Sequence[Any]) -> Any:
 def entered_directly(function: Function) -> Function:
     """Has the engine call the Function's untraced `backward` without the three frames that lead up to it.
 
-    Dynamo still skips all that it calls. If it asks for boxed tangents, it must also take them one by one.
+    Dynamo still skips all that `backward` calls. A `backward` that asks for boxed tangents must also take them unboxed.
     """
     if stock.is_tested():
         backward, skip = function.backward.__wrapped__, eval_frame._FrameAction.SKIP  # type: ignore[attr-defined]

@@ -1,15 +1,17 @@
-"""One AOTAutograd run that compiles the forward, and leaves the backward as a graph.
+"""One AOTAutograd run that compiles the forward, and leaves the backward as a graph. Also stock's whole compile.
 
 AOTAutograd is asked for its backward at once, and gets an `UncompiledBackward` in place of compiled code. So its disk
 cache stores the entry straight away, with our graph in it, and a warm start traces nothing.
 
 Private APIs:
 - `RuntimeWrapper.post_compile`: receives stock's `CompiledFunction.apply`, cold or warm, and is given ours instead.
+- that wrapper's `indices_of_inps_to_detach` and `trace_joint`, and `_boxed_call`: what it does around that call.
 - `CompiledFunction.compiled_bw`: where the `UncompiledBackward` is found again.
 - `AOTAutogradCache.make_entry`: the entry's backward is replaced with the `UncompiledBackward`.
 - `has_recomputable_rng_ops`, `must_recompute`: whether a checkpoint must save a generator's state.
 - `CppScheduling.can_fuse_vertical_outer_loop`: switched off for a kernel of our own.
-- `compile_fx(inner_compile=...)`, `aot_autograd`, `min_cut_rematerialization_partition`, `torch._functorch.config`.
+- `compile_fx(inner_compile=...)`, `aot_autograd`, `boxed_nop`, `min_cut_rematerialization_partition`,
+  `torch._functorch.config`: compile with Inductor or without.
 """
 
 import contextlib
@@ -41,6 +43,7 @@ from lazybwd._torch.dynamo.settings import Settings, cacheable, cached_apart, co
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.symbols import known_facts, size_hints
 from lazybwd.core.signature import Scope
+from lazybwd.core.values import Value
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import SpecGraph, spec
 from lazybwd.graph.specs import TensorSpec, spec_of
@@ -50,7 +53,7 @@ class StockOnly(Exception):
     """The region needs a part of stock's backward that lazybwd does not replace."""
 
 
-Apply = Callable[[list[Any]], Any]
+Apply = Callable[[list[Value]], Any]
 """What stands in place of stock's `CompiledFunction.apply`."""
 
 
@@ -67,7 +70,7 @@ class CompiledForward:
         return self._run
 
 
-def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+def compile_stock(module: GraphModule, inputs: Sequence[Value], settings: Settings) -> Callable[..., Any]:
     with cacheable(module):
         if settings.inductor:
             return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
@@ -75,9 +78,9 @@ def compile_stock(module: GraphModule, inputs: Sequence[Any], settings: Settings
 
 
 def compile_apart(
-    module: GraphModule, inputs: Sequence[Any], shapes: FreshShapes, settings: Settings, what: str
+    module: GraphModule, inputs: Sequence[Value], shapes: FreshShapes, settings: Settings, what: str
 ) -> Callable[..., Any]:
-    """A graph of our own, without a backward. This may be called inside another compile, or inside an operator."""
+    """Compiles a graph of ours that has no backward. This may be called inside another compile, or an operator."""
     with (
         thread_state.as_at_the_top(),
         settings.compiling(shapes, what),
@@ -94,7 +97,9 @@ def _uncompiled(graph: GraphModule, examples: Any) -> Callable[..., Any]:
     return boxed_nop(GraphModule(graph, graph.graph), examples)
 
 
-def _without_inductor(module: GraphModule, inputs: Sequence[Any], compiler: Any = None) -> Callable[..., Any]:
+def _without_inductor(
+    module: GraphModule, inputs: Sequence[Value], compiler: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     with functorch_config.patch(unlift_effect_tokens=True):
         return aot_autograd(
             fw_compiler=compiler or _uncompiled,
@@ -107,19 +112,19 @@ def _without_inductor(module: GraphModule, inputs: Sequence[Any], compiler: Any 
 
 def compile_forward(
     module: GraphModule,
-    inputs: Sequence[Any],
+    inputs: Sequence[Value],
     settings: Settings,
     scope: Scope,
     tangents: dict[int, torch.Tensor],
     chooser: cutting.Chooser,
 ) -> CompiledForward | Callable[..., Any]:
-    """A region that needs no backward is just a function.
+    """Returns a plain function if the region needs no backward.
 
     `tangents` are examples for `scope.tangent_types`. The `repr` of `chooser` goes into the cache key.
     """
     start, forwards, node = time.perf_counter(), list[ForwardFacts](), list[Apply]()
 
-    def compile_unless_backward(graph: GraphModule, examples: Sequence[Any], **arguments: Any) -> Any:
+    def compile_unless_backward(graph: GraphModule, examples: Sequence[Value], **arguments: Any) -> Any:
         if arguments.get("is_backward"):
             if not notes.is_ours:
                 raise RuntimeError("AOTAutograd traced its joint graph somewhere else")
@@ -155,7 +160,7 @@ def _recomputes_random_numbers(graph: GraphModule) -> bool:
 
 
 def _as_graph(
-    forward: ForwardFacts, notes: joint.Notes, graph: GraphModule, examples: Sequence[Any], arguments: Any
+    forward: ForwardFacts, notes: joint.Notes, graph: GraphModule, examples: Sequence[Value], arguments: dict[str, Any]
 ) -> UncompiledBackward:
     backward = SpecGraph.of(graph)
     for node, example in zip(backward.inputs, examples):
@@ -181,7 +186,7 @@ def _uncompiled_behind(compiled: Any) -> UncompiledBackward | None:
 
 @contextlib.contextmanager
 def _replacing_apply(node: list[Apply]) -> Iterator[list[Traced]]:
-    """AOTAutograd's wrappers will call what is put into `node` later. Yields the list of what it traces."""
+    """AOTAutograd's wrappers will call what is put into `node` later. Yields a list that gets what is traced."""
     post_compile, wrapped, traces = RuntimeWrapper.post_compile, [], list[Traced]()
 
     def wrap_ours(wrapper: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,8 +19,9 @@ from unittest import mock
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._guards import detect_fake_mode
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from lazybwd._torch.eager import subclasses
@@ -30,47 +31,47 @@ _MARK = "lazybwd_joint"
 """Tells our joint graph from those of its subgraphs, which the same partitioner cuts."""
 _IN_PLACE = "lazybwd_saved_in_place"
 _real_size_of = partitioners._size_of
-"""`tracing.free_to_save` replaces the partitioner's, which would make every input look small enough to copy."""
+"""`tracing.free_to_save` replaces `_size_of` with one that would make every input look small enough to copy."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Positions among the joint graph's inputs, in which a tensor subclass is several."""
+    """Positions among the joint graph's inputs, in which a tensor subclass is several inputs."""
 
     parameters: frozenset[int]
-    """With the buffers."""
+    """Buffers count as parameters."""
     mutated: frozenset[int]
 
     @staticmethod
-    def of(metadata: Any) -> "Inputs":
+    def of(metadata: ViewAndMutationMeta) -> "Inputs":
         def flat(indices: Collection[int]) -> frozenset[int]:
             metas = metadata.subclass_inp_meta  # Empty if inputs were merged.
             parts = (part for index in indices for part in (subclasses.flat_range(metas[index]) if metas else [index]))
             return frozenset(len(metadata.tokens) + part for part in parts)
 
-        info = metadata.input_info
-        parameters = {index for index in metadata.static_input_indices if index < len(info)}
-        mutated = [index for index, each in enumerate(info) if each.mutates_data or each.mutates_metadata]
+        infos = metadata.input_info
+        parameters = {index for index in metadata.static_input_indices if index < len(infos)}
+        mutated = [index for index, info in enumerate(infos) if info.mutates_data or info.mutates_metadata]
         return Inputs(flat(parameters), flat(mutated))
 
 
 Choose = Callable[[Graph, int, list[Node]], list[Node]]
 """From the joint graph, the number of its forward outputs and what stock would save, to what is saved."""
-Chooser = Callable[[Graph, Any], Choose]
+Chooser = Callable[[Graph, ViewAndMutationMeta], Choose]
 """Takes the joint graph as it was traced, and AOTAutograd's metadata for `Inputs.of`."""
 
 
 @contextlib.contextmanager
-def choosing(chooser: Chooser) -> Iterator[Callable[[Graph, Any], None]]:
+def choosing(chooser: Chooser) -> Iterator[Callable[[Graph, ViewAndMutationMeta], None]]:
     """Yields the function to call with the joint graph and its metadata, as soon as it has been traced."""
     classify, stocks_choice, state = partitioners.classify_nodes, partitioners.choose_saved_values_set, dict[str, Any]()
 
-    def on_traced(graph: Graph, metadata: Any) -> None:
+    def on_traced(graph: Graph, metadata: ViewAndMutationMeta) -> None:
         state["choose"] = chooser(graph, metadata)
         for node in graph.find_nodes(op="placeholder"):
             node.meta[_MARK] = True
 
-    def count_outputs(module: Any, static_inputs: Any, num_fwd_outputs: int) -> Any:
+    def count_outputs(module: GraphModule, static_inputs: list[int], num_fwd_outputs: int) -> Any:
         state["outputs"] = num_fwd_outputs
         return classify(module, static_inputs, num_fwd_outputs)
 
@@ -89,7 +90,7 @@ stays_in_backward: Callable[[Node], bool] = partitioners._must_be_in_backward
 
 
 def is_from_backward(node: Node) -> bool:
-    """Whether it was traced while autograd ran, so that eager runs it in its backward too."""
+    """Whether the node was traced while autograd ran, so that eager runs it in its backward too."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
@@ -112,7 +113,7 @@ def is_tuple(node: Node) -> bool:
 
 
 def nbytes(node: Node) -> int:
-    """At the sizes that are being traced with."""
+    """The size of the node's result, at the sizes of this trace."""
     return 0 if example(node) is None else _real_size_of(node)
 
 
@@ -123,8 +124,8 @@ def results(node: Node) -> list[Node]:
 
 
 def stop_checkpointing(node: Node) -> None:
-    for each in {node, *results(node)}:
-        each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for part in {node, *results(node)}:
+        part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def save_in_place(placeholder: Node) -> None:
@@ -134,7 +135,7 @@ def save_in_place(placeholder: Node) -> None:
 
 def pin_strides_saved_in_place(forward: Graph) -> None:
     output: Any = forward.output_node()
-    marked = [index for index, each in enumerate(output.args[0]) if isinstance(each, Node) and _IN_PLACE in each.meta]
+    marked = [index for index, node in enumerate(output.args[0]) if isinstance(node, Node) and _IN_PLACE in node.meta]
     output.meta["user_visible_output_idxs"] = [*output.meta.get("user_visible_output_idxs", ()), *marked]
 
 
@@ -144,7 +145,7 @@ def insert_call(after: Node, target: Any, args: Any, kwargs: Any) -> Node:
         after = after.next
     with after.graph.inserting_after(after):
         node = after.graph.call_function(target, args, kwargs)
-    values: Any = map_arg((args, kwargs), lambda each: each.meta["val"])
-    with detect_fake_mode(values[0]), enable_python_dispatcher():  # type: ignore[union-attr]
-        node.meta["val"] = target(*values[0], **values[1])
+    fake_args, fake_kwargs = map_arg((args, kwargs), lambda source: source.meta["val"])
+    with detect_fake_mode(fake_args), enable_python_dispatcher():  # type: ignore[union-attr]
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
     return node

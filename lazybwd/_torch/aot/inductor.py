@@ -1,7 +1,9 @@
-"""Compiles one backward graph.
+"""Compiles a backward graph with Inductor, waits for the kernels of several at once, and times them.
 
 Private APIs:
 - `compile_fx_inner`, `user_visible_output_idxs`: Inductor's entry for one graph, and its promise of output strides.
+- `BoxedBool`, `get_cpp_wrapper_config`, `V.set_fake_mode`: what `compile_fx` sets up around that entry.
+- `_BoxedCodeGen`: an uncompiled graph that takes its arguments as Inductor's do.
 - `TracingContext.fw_metadata.bw_donated_idxs`: where Inductor looks for the inputs that it may overwrite.
 - `GraphLowering._compile_to_module_lines`, `AsyncCompile.wait`, `PyCodeCache`: when a graph waits for its kernels.
 - `FxGraphCachePickler.debug_lines`: describes a cache key for the logs.
@@ -35,9 +37,10 @@ from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import cached_apart
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.symbols import Bindings
+from lazybwd.core.values import Value
 from lazybwd.graph.spec_graph import SpecGraph, spec
 
-Boxed = Callable[[list[Any]], Sequence[Any]]
+Boxed = Callable[[list[Value]], Sequence[Value]]
 """Takes its arguments as one list, and empties it so that each is freed after its last use."""
 
 
@@ -90,7 +93,7 @@ def compile_backward(
     return _holding_inputs(run) if arguments["cudagraphs"] and not donates else run
 
 
-def _without_describing_keys() -> contextlib.AbstractContextManager[Any]:
+def _without_describing_keys() -> contextlib.AbstractContextManager[object]:
     """Inductor hashes each part of a key again for its logs, which is a quarter of the time to load a variant."""
     if logs.shows_cache_keys():
         return contextlib.nullcontext()
@@ -112,7 +115,7 @@ def waiting_once_for_kernels() -> Iterator[None]:
         else:
             wait(*arguments)
 
-    def load_without_waiting(graph: Any, code: Any) -> Any:
+    def load_without_waiting(graph: GraphLowering, code: Any) -> Any:
         must_wait = "async_compile.triton" in code.value or config.profile_bandwidth_output
         with mock.patch.object(AsyncCompile, "wait", wait if must_wait else wait_later):
             return load(graph, code)
@@ -123,14 +126,14 @@ def waiting_once_for_kernels() -> Iterator[None]:
         for arguments in waits:
             wait(*arguments)
     except BaseException:
-        PyCodeCache.cache_clear()  # It would hand out the modules that never got their kernels.
+        PyCodeCache.cache_clear()  # The cache would hand out the modules that never got their kernels.
         raise
 
 
 def _holding_inputs(run: Boxed) -> Boxed:
     """A CUDA graph that was recorded while its inputs died refuses a call in which they live on."""
 
-    def run_and_then_free(inputs: list[Any]) -> Sequence[Any]:
+    def run_and_then_free(inputs: list[Value]) -> Sequence[Value]:
         outputs = run(list(inputs))
         inputs.clear()
         return outputs
@@ -138,6 +141,6 @@ def _holding_inputs(run: Boxed) -> Boxed:
     return run_and_then_free
 
 
-def milliseconds(run: Callable[[], Any], device: torch.device) -> float:
+def milliseconds(run: Callable[[], object], device: torch.device) -> float:
     """Timed as Inductor times its own choices."""
     return benchmarker.benchmark_cpu(run) if device.type == "cpu" else benchmarker.benchmark_gpu(run)  # type: ignore[return-value]

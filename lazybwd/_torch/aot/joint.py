@@ -2,17 +2,17 @@
 
 A built-in derivative is linear in its tangent, so what depends only on undefined tangents is zero, and unreached. Three
 sorts of autograd node break that: a custom Function, which may turn zeros into anything; a node whose gradient ignores
-its tangent, like floor's; and one of several outputs that fills in zeros by itself. Their values pass through `gate`,
-whose other inputs are the tangents that reach the node.
-Pruning reads the gates and removes them. It also removes `whole`, which marks the complete gradient of an
-output that feeds another output.
+its tangent, like floor's; and a node with several outputs that fills in zeros by itself. Their values pass through
+`gate`, whose other inputs are the tangents that reach the node. `whole` marks the complete gradient of an output that
+feeds another output. Pruning reads both markers and removes them.
 
 Private APIs:
 - `graph_capture.create_joint`: wrapped, to see the primals and tangents and to take over its one `autograd.grad` call.
-- `graph_compile.aot_dispatch_autograd_graph`, `ViewAndMutationMeta.traced_tangents`: choose the tangents to trace with.
-- `graph_capture.create_functionalized_fn`, `OutputType`: avoid its mix-up of outputs.
-- `_current_autograd_node`, `Node._input_metadata`: ask a formula what it does with some tangents undefined.
-- `get_proxy_mode`: the graph that is being traced.
+- `graph_compile.aot_dispatch_autograd_graph`, `ViewAndMutationMeta.traced_tangents`, `create_subclass_meta`: choose the
+  tangents to trace with.
+- `graph_capture.create_functionalized_fn`, `OutputType`: avoid that function's mix-up of outputs.
+- `Node._input_metadata`, `Tensor._base`, `Tensor.output_nr`: a node's tangents, and where an output's gradient arrives.
+- `get_proxy_mode`, a fake object's `real_obj`: the graph that is being traced, and its opaque inputs.
 """
 
 import contextlib
@@ -27,35 +27,29 @@ from unittest import mock
 
 import torch
 from torch._functorch._aot_autograd import graph_capture, graph_compile
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch._aot_autograd.subclass_utils import create_subclass_meta
+from torch._ops import OpOverload
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node as AutogradNode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx.nodes import traced_node
 from lazybwd.core.signature import Scope, bits
+from lazybwd.core.values import AutogradNode, Gradient, Value
 from lazybwd.graph.specs import TensorSpec, spec_of
 
 
-@torch.library.custom_op("lazybwd::gate", mutates_args=())
-def _gate(value: torch.Tensor, tangents: list[torch.Tensor]) -> torch.Tensor:
-    return value.clone()
+def _define_marker(name: str, schema: str) -> OpOverload:
+    """An operator that returns a copy of its first argument, and is there only to be found in the graph."""
+    marker = torch.library.custom_op(f"lazybwd::{name}", lambda value, _: value.clone(), mutates_args=(), schema=schema)
+    marker.register_fake(lambda value, _: value.new_empty_strided(value.shape, value.stride()))
+    return getattr(torch.ops.lazybwd, name).default
 
 
-_gate.register_fake(lambda value, tangents: value.new_empty_strided(value.shape, value.stride()))
-GATE = torch.ops.lazybwd.gate.default
-
-
-@torch.library.custom_op("lazybwd::whole", mutates_args=())
-def _whole(value: torch.Tensor, slots: list[int]) -> torch.Tensor:
-    """There are several slots if the output is returned more than once."""
-    return value.clone()
-
-
-_whole.register_fake(lambda value, slots: value.new_empty_strided(value.shape, value.stride()))
-WHOLE = torch.ops.lazybwd.whole.default
+GATE = _define_marker("gate", "(Tensor value, Tensor[] tangents) -> Tensor")
+WHOLE = _define_marker("whole", "(Tensor value, SymInt[] slots) -> Tensor")
+"""There are several slots if the output is returned more than once."""
 
 
 class UntraceableBackward(Exception):
@@ -67,22 +61,23 @@ class Notes:
     """What is seen while the joint graph is traced, and cannot be read from it later."""
 
     is_ours: bool = False
+    """Whether AOTAutograd has traced through our `create_joint`."""
     gradient_order: list[int] = field(default_factory=list)
     """The inputs, in the order in which the engine finished their gradients."""
 
 
 @contextlib.contextmanager
 def traced_for(
-    scope: Scope, examples: dict[int, torch.Tensor], on_traced: Callable[[torch.fx.Graph, Any], None]
+    scope: Scope, examples: dict[int, torch.Tensor], on_traced: Callable[[torch.fx.Graph, ViewAndMutationMeta], None]
 ) -> Iterator[Notes]:
-    """Applies to the first joint graph in the block; later ones are Inductor's, which traces its patterns this way.
+    """Applies to the first joint graph in the block only, because Inductor traces its patterns the same way later.
 
     `examples` has a fake tangent for each subclass in `scope`.
     """
     notes = Notes()
     dispatch, create_joint = graph_compile.aot_dispatch_autograd_graph, graph_capture.create_joint
 
-    def dispatch_once(*args: Any, fw_metadata: Any) -> Any:
+    def dispatch_once(*args: Any, fw_metadata: ViewAndMutationMeta) -> Any:
         graph_compile.aot_dispatch_autograd_graph = dispatch
         _choose_tangents(fw_metadata, scope, examples)
         with mock.patch.object(graph_capture, "create_joint", create_joint_once), _outputs_left_in_place():
@@ -91,7 +86,7 @@ def traced_for(
         on_traced(result[0].graph, fw_metadata)
         return result
 
-    def create_joint_once(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_joint_once(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         graph_capture.create_joint = create_joint
         notes.is_ours = True
         return _joint(scope, forward, lambda fn: create_joint(fn, *args, **kwargs), notes)
@@ -100,14 +95,14 @@ def traced_for(
         yield notes
 
 
-def _outputs_left_in_place() -> contextlib.AbstractContextManager[Any]:
-    """An output that is a mutated buffer is replaced with that input, to save a copy.
+def _outputs_left_in_place() -> contextlib.AbstractContextManager[object]:
+    """AOTAutograd replaces an output that is a mutated buffer with that input, to save a copy.
 
-    Before torch 2.16 that overwrites another output if the graph also returns a mutated input, so it is left out then.
+    Before torch 2.16 that overwrites another output if the graph also returns a mutated input, so this prevents it.
     """
     functionalize = graph_capture.create_functionalized_fn
 
-    def without_replacing(*args: Any, meta: Any, **kwargs: Any) -> Any:
+    def without_replacing(*args: Any, meta: ViewAndMutationMeta, **kwargs: Any) -> Any:
         if meta.num_mutated_inp_runtime_indices:
             meta, alias = copy.copy(meta), OutputType.alias_of_input
             meta.output_info = [
@@ -122,7 +117,7 @@ def _outputs_left_in_place() -> contextlib.AbstractContextManager[Any]:
 def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tensor]) -> None:
     tangents = metadata.traced_tangents = list(metadata.traced_tangents)
     for slot, tangent in enumerate(tangents):
-        # Real tangents are brought to the traced layout where they must be, and only a dense one can be written.
+        # Real tangents are brought to the traced layout where they must be, and only a dense layout can be written.
         traced = None if subclasses.is_wrapper(tangent) else spec_of(tangent)
         if isinstance(traced, TensorSpec) and (
             traced.dense_order() is None or traced.offset != 0 or tangent.is_conj() or tangent.is_neg()
@@ -148,18 +143,19 @@ def _prefer_primal_objects(module: torch.fx.GraphModule) -> None:
             module.recompile()
 
 
-def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes: Notes) -> Any:
+def _joint(scope: Scope, forward: Callable[..., Any], create_joint: Callable[..., Any], notes: Notes) -> Any:
+    """Stock's joint function, with its call of `autograd.grad` narrowed to the tangents and gradients of `scope`."""
     batched = {slot for slot, type_ in scope.tangent_types if isinstance(type_, subclasses.Batched)}
     state: dict[str, Any] = {}
 
-    def note_finished(index: int, _: Any) -> None:
+    def note_finished(index: int, _: object) -> None:
         notes.gradient_order.append(index)
 
-    def forward_then_intercept(*primals: Any) -> Any:
+    def forward_then_intercept(*primals: Value) -> Any:
         result = forward(*primals)
         grad, thread, slots, tangents = torch.autograd.grad, threading.get_ident(), state["slots"], state["tangents"]
 
-        def intercept(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def intercept(outputs: engine.Tensors, inputs: engine.Tensors, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
                 return grad(outputs, inputs, *args, **kwargs)
             state["stack"].close()
@@ -180,7 +176,7 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes
 
     stock = create_joint(forward_then_intercept)
 
-    def joint(primals: list[Any], tangents: list[Any]) -> Any:
+    def joint(primals: list[Value], tangents: list[Value]) -> Any:
         # AOTAutograd checks each tangent against its output's shape, so it is shown one row of a batch.
         shown = [tangent[0] if slot in batched else tangent for slot, tangent in enumerate(tangents)]
         with contextlib.ExitStack() as stack:
@@ -195,11 +191,11 @@ def _joint(scope: Scope, forward: Any, create_joint: Callable[[Any], Any], notes
     return joint
 
 
-def _views_among(results: Sequence[Any], bases: Sequence[torch.Tensor], num_slots: int) -> dict[int, torch.Tensor]:
+def _views_among(results: Sequence[Value], bases: Sequence[torch.Tensor], num_slots: int) -> dict[int, torch.Tensor]:
     """The results that have no tangent, because they are views of `bases`. See `Traced.views` for their keys."""
     known = set(map(id, bases))
-    tensors = {num_slots + p: each for p, each in enumerate(results) if isinstance(each, torch.Tensor)}
-    return {key: each for key, each in tensors.items() if id(each) not in known and id(each._base) in known}
+    tensors = {num_slots + i: result for i, result in enumerate(results) if isinstance(result, torch.Tensor)}
+    return {key: view for key, view in tensors.items() if id(view) not in known and id(view._base) in known}
 
 
 def _differentiate(
@@ -208,7 +204,7 @@ def _differentiate(
     inputs: list[torch.Tensor],
     scope: Scope,
     batched: bool,
-) -> Sequence[torch.Tensor | None]:
+) -> Sequence[Gradient]:
     if not used or not inputs:
         return [None] * len(inputs)
     outputs, tangents = zip(*used.values())
@@ -232,7 +228,10 @@ def _mark_whole_gradients(outputs: dict[int, torch.Tensor], nodes: Iterable[Auto
     def mark(slots: list[int], gradient: torch.Tensor) -> torch.Tensor:
         return subclasses.map_differentiable(lambda part: WHOLE(part, slots), gradient)
 
-    read, by_edge = {edge for node in nodes for edge in node.next_functions}, dict[Any, list[int]]()
+    read, by_edge = (
+        {edge for node in nodes for edge in node.next_functions},
+        dict[tuple[AutogradNode, int], list[int]](),
+    )
     for slot, output in outputs.items():
         by_edge.setdefault((output.grad_fn, output.output_nr), []).append(slot)
     for edge, slots in by_edge.items():
@@ -260,16 +259,16 @@ def _install_gates(reachability: dict[AutogradNode, int], tangents: Sequence[tor
                 node.register_hook(_gate_by_formula)
 
 
-def _gate_by_formula(gradients: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...] | None:
+def _gate_by_formula(gradients: Sequence[Gradient], tangents: Sequence[Gradient]) -> tuple[Gradient, ...] | None:
     """Given only some of its tangents, a formula may return zeros, not None, for an input that they miss."""
-    node: Any = torch._C._current_autograd_node()
-    defined = [slot for slot, each in enumerate(tangents) if each is not None]
+    node = engine.current_node()
+    defined = [slot for slot, tangent in enumerate(tangents) if tangent is not None]
     if len(defined) < 2:
         return None
     sources: list[list[torch.Tensor]] = [[] for _ in gradients]
     for slot in defined:
         try:
-            alone = node(*(each if index == slot else None for index, each in enumerate(tangents)))
+            alone = node(*(tangent if index == slot else None for index, tangent in enumerate(tangents)))
         except RuntimeError:  # Eager would raise too, so any answer will do.
             alone = gradients
         for found, gradient in zip(sources, alone):
@@ -282,7 +281,7 @@ def _gate_by_formula(gradients: Sequence[Any], tangents: Sequence[Any]) -> tuple
 
 def _reachability(outputs: Sequence[torch.Tensor]) -> dict[AutogradNode, int]:
     """For each autograd node, a bit for each output that leads to it."""
-    masks: dict[Any, int] = {}
+    masks: dict[AutogradNode, int] = {}
     for index, output in enumerate(outputs):
         if output.grad_fn is not None:
             masks[output.grad_fn] = masks.get(output.grad_fn, 0) | 1 << index

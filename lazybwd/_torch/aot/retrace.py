@@ -2,12 +2,11 @@
 
 Private APIs:
 - `make_fx`, `preserve_node_meta`, `view_to_reshape`: trace a graph again, as it is.
-- the `eager_input_vals` entry of `Node.meta`: the strides that Inductor gives a custom operator or kernel.
+- the `val` and `eager_input_vals` entries of `Node.meta`: examples, and the strides that a custom operator is given.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch._inductor.fx_passes.post_grad import view_to_reshape
@@ -18,11 +17,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.fx.nodes import eager_inputs
-from lazybwd._torch.fx.symbols import Bindings, symbols_in
+from lazybwd._torch.fx.symbols import Bindings, Expr, symbols_in
+from lazybwd.core.values import Value
 from lazybwd.graph.specs import ScalarSpec, TensorSpec, spec_of
 
 
-def with_examples(module: GraphModule, examples: Sequence[Any], shapes: FreshShapes, bindings: Bindings) -> GraphModule:
+def with_examples(
+    module: GraphModule, examples: Sequence[Value], shapes: FreshShapes, bindings: Bindings
+) -> GraphModule:
     """Inductor propagates the examples through the result, if its cache misses."""
     if not _subgraphs(module):
         for node, value in zip(module.graph.find_nodes(op="placeholder"), examples):
@@ -30,9 +32,9 @@ def with_examples(module: GraphModule, examples: Sequence[Any], shapes: FreshSha
         _restore_eager_inputs(module, module, shapes, bindings)
         return module
     # Propagation does not enter subgraphs, whose fake tensors belong to the old ShapeEnv.
-    for each in _subgraphs(module):
-        view_to_reshape(each)  # An operand may be padded, and no longer allow the view that it did in eager.
-        each.recompile()
+    for subgraph in _subgraphs(module):
+        view_to_reshape(subgraph)  # An operand may be padded, and no longer allow the view that it did in eager.
+        subgraph.recompile()
     with shapes.fake_mode, preserve_node_meta():
         traced = make_fx(lambda *args: torch.fx.Interpreter(module).run(*args))(*examples)
     # Inductor tells by their names which inputs are parameters, activations and tangents.
@@ -48,12 +50,12 @@ def with_examples(module: GraphModule, examples: Sequence[Any], shapes: FreshSha
 
 
 def _subgraphs(module: GraphModule) -> list[GraphModule]:
-    return [each for each in module.modules() if isinstance(each, GraphModule) and each is not module]
+    return [child for child in module.modules() if isinstance(child, GraphModule) and child is not module]
 
 
 def _restore_eager_inputs(old: GraphModule, new: GraphModule, shapes: FreshShapes, bindings: Bindings) -> None:
-    """A new trace takes the strides that it sees for eager's, though Inductor's forward may have padded them."""
-    calls: dict[Any, list[Node]] = defaultdict(list)
+    """A new trace mistakes the strides that it sees for eager's, though Inductor's forward may have padded them."""
+    calls: dict[object, list[Node]] = defaultdict(list)
     for node in reversed(new.graph.nodes):
         calls[node.target].append(node)
     for node in old.graph.nodes:
@@ -73,10 +75,10 @@ def _restore_eager_inputs(old: GraphModule, new: GraphModule, shapes: FreshShape
 
 
 def _called_by(node: Node, module: GraphModule) -> list[GraphModule]:
-    names = [each.target for each in tree_leaves((node.args, node.kwargs)) if getattr(each, "op", None) == "get_attr"]
+    names = [arg.target for arg in tree_leaves((node.args, node.kwargs)) if getattr(arg, "op", None) == "get_attr"]
     return [value for name in names if isinstance(value := getattr(module, name, None), GraphModule)]
 
 
-def _symbols(specs: Any) -> set[Any]:
-    tensors = [each for each in tree_leaves(specs) if isinstance(each, TensorSpec)]
-    return symbols_in(expr for each in tensors for expr in (*each.size, *each.stride, each.offset))
+def _symbols(specs: object) -> set[Expr]:
+    tensors = [spec for spec in tree_leaves(specs) if isinstance(spec, TensorSpec)]
+    return symbols_in(expr for spec in tensors for expr in (*spec.size, *spec.stride, spec.offset))

@@ -2,26 +2,29 @@
 
 Private APIs:
 - `CompiledFunction.metadata`, `.maybe_subclass_metadata`: its inputs, outputs and tangents.
-- the methods that `AOTAutogradCache` calls on a stored backward, which `UncompiledBackward` stands in for.
+- what `AOTAutogradCache` asks of a stored backward, which `UncompiledBackward` stands in for; `bundled_autograd_cache`.
+- Inductor's `boxed_forward_device_index`, and the `val` and `unbacked_bindings` entries of `Node.meta`.
 - `Tensor._base`, `make_output_handler`: outputs that are views share the tangent of their base.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch._dynamo
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.runtime_wrappers import make_output_handler
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from lazybwd._torch.aot.forward import runner
+from lazybwd._torch.dynamo.probe import tensors_in
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.nodes import is_inductor_rng
 from lazybwd._torch.fx.symbols import Expr
+from lazybwd.core.signature import InputMask
+from lazybwd.core.values import Value
 from lazybwd.graph import operators
 from lazybwd.graph.spec_graph import SpecGraph
 from lazybwd.graph.specs import spec_of
@@ -34,15 +37,15 @@ class ForwardFacts:
     """Positions are those of the flat graph, in which a tensor subclass is several inputs."""
 
     inputs: list[Any]
-    depends_on: list[int]
+    depends_on: list[InputMask]
     """For each output, a bit for each input that it was computed from."""
     bases: list[int]
-    """For each output, a number for its memory: the position of the input that it views, or else a higher one."""
+    """For each output, a number for its memory: the position of the input that it views, or else a higher number."""
     rng_ops: list[tuple[str, tuple[int | None, ...]]]
     """Each random operator, with its static sizes. Two forwards that agree on these draw the same numbers."""
     rng_matches_eager: bool
     generators: list[torch.device]
-    """The devices whose generator it may advance. A custom operator may, without saying so."""
+    """The devices whose generator the forward may advance. A custom operator may do so without saying."""
     effects: bool
     opaque_ops: list[str]
 
@@ -59,7 +62,7 @@ class ForwardFacts:
                     depends_on[node] |= depends_on[source]
             bases[node] = bases[node.args[0]] if operators.shares_memory(node) else len(bases)
         outputs: Any = module.graph.output_node().args[0]
-        rng_ops = [each for node in calls for each in operators.rng_ops(node, children)]
+        rng_ops = [rng_op for node in calls for rng_op in operators.rng_ops(node, children)]
         suspects = [*rng_ops, *filter(operators.is_opaque, calls)]
         return ForwardFacts(
             inputs=[spec_of(node.meta.get("val")) for node in inputs],
@@ -73,18 +76,18 @@ class ForwardFacts:
         )
 
     def same_rng_ops(self, other: "ForwardFacts") -> bool:
-        """Either may have more at its end: the seeds for the random operators of its backward."""
+        """Either forward may have more at its end: the seeds for the random operators of its backward."""
         both_or_neither = bool(self.rng_ops) <= bool(other.rng_ops)
         return both_or_neither and all(mine == theirs for mine, theirs in zip(self.rng_ops, other.rng_ops))
 
 
 def _results(node: Node) -> list[torch.Tensor]:
-    return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+    return tensors_in(node.meta.get("val"))
 
 
 def _devices(node: Node) -> set[torch.device]:
     """A checkpoint's `run_and_save_rng_state` has no example of its own. Its users pick its results."""
-    return {tensor.device for each in ([node] if _results(node) else node.users) for tensor in _results(each)}
+    return {tensor.device for source in ([node] if _results(node) else node.users) for tensor in _results(source)}
 
 
 def _static_sizes(node: Node) -> tuple[int | None, ...]:
@@ -112,23 +115,23 @@ class UncompiledBackward:
         if self.backward.portable and not functorch_config.bundled_autograd_cache:
             self._fx_graph_cache_key = "lazybwd"  # AOTAutograd stores an entry only if its backward has one.
 
-    def __call__(self, *_: Any) -> Any:
+    def __call__(self, *_: object) -> NoReturn:
         raise AssertionError("lazybwd runs variants of this backward, never the backward itself")
 
     def pre_save(self) -> None:
         pass
 
-    def load(self, _: Any) -> "UncompiledBackward":
+    def load(self, _: object) -> "UncompiledBackward":
         return self
 
-    def post_compile(self, _: Any, arguments: dict[str, Any]) -> "UncompiledBackward":
+    def post_compile(self, _: object, arguments: dict[str, Any]) -> "UncompiledBackward":
         self.inductor_arguments = dict(arguments)
         return self
 
 
 @dataclass(frozen=True)
 class TangentSlot:
-    """One tangent: the position of its output among the autograd Function's, and what that is to the region."""
+    """One tangent: the position of its output among the autograd Function's, and that output's role in the region."""
 
     position: int
     role: str
@@ -140,16 +143,18 @@ class TangentSlot:
             return f"mutated input {inputs[self.index]}"
         return f"output {self.index}" if self.role == "output" else f"the base of output {self.index}"
 
-    def tensor(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
+    def tensor(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> torch.Tensor:
         if self.role == "input":
             return inputs[self.index]
         return outputs[self.index] if self.role == "output" else outputs[self.index]._base
 
 
 class View(NamedTuple):
+    """An output that is a view, and so has no tangent of its own."""
+
     output: int
     base: int | None
-    """The slot of the tensor that it is a view of, unless that is an input."""
+    """The slot of its base, unless the base is an input."""
     input: int | None = None
 
 
@@ -163,7 +168,7 @@ class Traced:
         self.forward, self.backward = uncompiled.forward, uncompiled.backward
         self.slots = _slots(metadata)
         self.views = _views(metadata, self.slots)
-        """The outputs that have no tangent of their own. Each has a number after the slots', by its position."""
+        """The outputs that have no tangent of their own. The key is the number of slots plus the output's position."""
         self.tangents = list(metadata.subclass_tangent_meta)
         self.gradients = subclass_metadata and list(subclass_metadata.grad_input_metas)
         self.donated = frozenset(metadata.bw_donated_idxs or ())
@@ -175,11 +180,8 @@ class Traced:
         self.num_inputs, self.num_outputs = len(inputs), len(metadata.output_info)
         self.num_results = metadata.num_forward_returns
         self.mutated = [i for i, info in enumerate(inputs) if info.mutates_data or info.mutates_metadata]
-        self._input_subclasses = subclass_metadata and list(metadata.subclass_inp_meta)
-        self.input_owners = _owners(self._input_subclasses, len(inputs))
-        self.output_owners = _owners(
-            subclass_metadata and metadata.subclass_fw_graph_out_meta, metadata.num_forward_returns
-        )
+        self.input_owners = _owners(subclass_metadata and metadata.subclass_inp_meta, self.num_inputs)
+        self.output_owners = _owners(subclass_metadata and metadata.subclass_fw_graph_out_meta, self.num_results)
         self.mutates_metadata = any(info.mutates_metadata or info.mutates_storage_metadata for info in inputs)
         self.leaves = {i for i, info in enumerate(inputs) if info.is_leaf and info.requires_grad}
         self.requires_grad = {i for i, info in enumerate(inputs) if info.requires_grad}
@@ -188,7 +190,7 @@ class Traced:
         self.is_functional = not self.mutated and all(
             info.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for info in metadata.output_info
         )
-        """It changes no input, and no output shares memory with an input or with another output."""
+        """The forward changes no input, and no output shares memory with an input or with another output."""
         self.parameters = frozenset(metadata.static_input_indices)
 
     @property
@@ -197,33 +199,30 @@ class Traced:
         boxed = self.uncompiled.inductor_arguments.get("boxed_forward_device_index")
         return boxed and boxed.value
 
-    def results(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    def results(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
         """The autograd Function's outputs, from the region's inputs and outputs after an uncompiled run."""
         bases = [slot.tensor(inputs, outputs) for slot in self.slots if slot.role == "base"]
         return [*(inputs[index] for index in self.metadata.mutated_inp_runtime_indices), *outputs, *bases]
 
-    def tensor(self, number: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
-        """That of a slot or of a view, after an uncompiled run."""
-        return (
-            outputs[self.views[number].output] if number in self.views else self.slots[number].tensor(inputs, outputs)
-        )
+    def tensor(self, number: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> torch.Tensor:
+        """The tensor of a slot or of a view, after an uncompiled run."""
+        if number in self.views:
+            return outputs[self.views[number].output]
+        return self.slots[number].tensor(inputs, outputs)
 
-    def view_from(self, view: View, inputs: Sequence[Any], results: Sequence[Any]) -> torch.Tensor:
+    def view_from(self, view: View, inputs: Sequence[Value], results: Sequence[Value]) -> torch.Tensor:
         """The output as AOTAutograd's wrapper would make it from the autograd Function's `inputs` and `results`."""
         outputs = list(results[len(self.metadata.mutated_inp_runtime_indices) :])
         handler = make_output_handler(self.metadata.output_info[view.output], self.metadata, True)
         return handler(dict(enumerate(inputs)), outputs, outputs[view.output])
 
-    def flat_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return subclasses.flat_inputs(inputs, self._input_subclasses) if self._input_subclasses else inputs
 
-
-def _owners(metas: Sequence[Any] | None, count: int) -> dict[int, int]:
-    """For each of the flat graph's inputs or outputs, which of the autograd function's it is a part of."""
+def _owners(metas: Sequence[object] | None, count: int) -> dict[int, int]:
+    """For each of the flat graph's inputs or outputs, the position of the autograd Function's that it is a part of."""
     return {flat: i for i in range(count) for flat in (subclasses.flat_range(metas[i]) if metas else [i])}
 
 
-def _slots(metadata: Any) -> list[TangentSlot]:
+def _slots(metadata: ViewAndMutationMeta) -> list[TangentSlot]:
     mutated, outputs = metadata.mutated_inp_runtime_indices, metadata.output_info
     slots = [
         TangentSlot(position, "input", index)
@@ -251,7 +250,7 @@ def _views(metadata: Any, slots: Sequence[TangentSlot]) -> dict[int, View]:
     bases = {
         i: starts[info.output_type] + info.base_idx for i, info in enumerate(outputs) if info.output_type in starts
     }
-    slot_at = {each.position: slot for slot, each in enumerate(slots)}
+    slot_at = {tangent.position: slot for slot, tangent in enumerate(slots)}
     views = [View(i, slot_at[base]) for i, base in bases.items() if base in slot_at]
     for i, info in enumerate(outputs):
         if info.output_type == OutputType.alias_of_input:

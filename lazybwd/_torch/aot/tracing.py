@@ -1,5 +1,7 @@
 """Runs and traces a function on fake tensors as AOTAutograd would, and looks into the autograd nodes that it makes.
 
+It also tells the partitioner which tensors of such a trace cost nothing to save.
+
 Private APIs:
 - `Node._raw_saved_*`, `Node._saved_*`, `Tensor._base`: the tensors that a node has saved, and where it holds them.
 - `make_fx`, `get_proxy_mode`, `TorchDispatchMode`, `enable_python_dispatcher`, `has_free_unbacked_symbols`.
@@ -14,16 +16,18 @@ from unittest import mock
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import partitioners
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
+from lazybwd.core.values import AutogradNode, Value
 
 
-def saved_by(node: Any) -> Iterator[tuple[str, Any, torch.Tensor]]:
-    """Each tensor with the name of its attribute, and with the `SavedTensor` that holds it."""
+def saved_by(node: AutogradNode) -> Iterator[tuple[str, Any, torch.Tensor]]:
+    """Each tensor that the node has saved, with the name of its attribute and the `SavedTensor` that holds it."""
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             sites, tensors = getattr(node, name), getattr(node, name.removeprefix("_raw"))
@@ -41,35 +45,35 @@ def on_fakes(shapes: FreshShapes) -> Iterator[None]:
         yield
 
 
-def has_data_dependent_sizes(values: Sequence[Any]) -> bool:
+def has_data_dependent_sizes(values: Sequence[Value]) -> bool:
     return has_free_unbacked_symbols([value for value in values if isinstance(value, torch.Tensor)])
 
 
-def trace(function: Callable[..., Any], examples: Sequence[Any], shapes: FreshShapes) -> GraphModule:
+def trace(function: Callable[..., Any], examples: Sequence[Value], shapes: FreshShapes) -> GraphModule:
     with on_fakes(shapes), torch.autograd.set_multithreading_enabled(False):
         return make_fx(function)(*examples)
 
 
 def nodes_so_far() -> set[Node]:
-    """Of the graph that is being traced."""
+    """The nodes of the graph that is being traced."""
     return set(get_proxy_mode().tracer.graph.nodes)  # type: ignore[union-attr]
 
 
 class Audit(TorchDispatchMode):
     """Shows `check` each operator that runs in the block, with its result."""
 
-    def __init__(self, check: Callable[[Any, Any], None]) -> None:
+    def __init__(self, check: Callable[[OpOverload, Value], None]) -> None:
         super().__init__()
         self._check = check
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         self._check(operator, result)
         return result
 
 
-def free_to_save() -> contextlib.AbstractContextManager[Any]:
-    """Tells the min-cut that a half's inputs and outputs are alive anyway, so that it saves nothing in their place."""
+def free_to_save() -> contextlib.AbstractContextManager[object]:
+    """Tells the min-cut that a graph's inputs and outputs are alive anyway, so that it saves nothing in their place."""
     size_of = partitioners._size_of
 
     def is_returned(node: Node) -> bool:

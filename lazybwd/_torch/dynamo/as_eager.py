@@ -17,17 +17,18 @@ from torch._higher_order_ops import invoke_subgraph, wrap
 from torch.fx import GraphModule, Interpreter
 
 from lazybwd._torch.dynamo import functions
+from lazybwd.core.values import AutogradNode, Gradient, Value
 
 WRAPPERS = (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint, wrap.wrap)
-_SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+_SUBSTITUTES: dict[object, Callable[..., Any]] = {}
 
 
-def substitute(function: Any, differentiable: Callable[..., Any]) -> None:
-    """For a function that we put into graphs, and that has only a first derivative."""
+def substitute(function: Callable[..., Any], differentiable: Callable[..., Any]) -> None:
+    """Has `run` call `differentiable` for a function that we put into graphs, and that has only a first derivative."""
     _SUBSTITUTES[function] = differentiable
 
 
-def run(module: GraphModule, *inputs: Any) -> Any:
+def run(module: GraphModule, *inputs: Value) -> Any:
     return AsEager(module).run(*inputs)
 
 
@@ -68,18 +69,22 @@ class _InCallersGradMode(AsEager):
 
 
 def _apply(
-    function: functions.TracedFunction, forward: GraphModule, backward: GraphModule, inputs: Sequence[Any], options: Any
-) -> list[Any]:
+    function: functions.TracedFunction,
+    forward: GraphModule,
+    backward: GraphModule,
+    inputs: Sequence[Value],
+    options: dict[str, Any],
+) -> list[Value]:
     """Applies a Function that has the user's arguments and outputs, and returns the outputs of Dynamo's operator."""
     names = [node.name for node in forward.graph.find_nodes(op="placeholder")]
     graph_outputs: Any = forward.graph.output_node().args[0]
     returned, read = ([node.name for node in nodes] for nodes in graph_outputs)
     checked = options["saved_for_backward_idx"]
-    values: dict[Any, Any] = dict(zip(names, inputs))
+    values: dict[Any, Value] = dict(zip(names, inputs))
 
     class Replica(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, *_: Any) -> Any:
+        def forward(ctx: AutogradNode, *_: Value) -> Any:
             interpreter = AsEager(forward, keep_values=True)
             interpreter.run(*map(values.get, names))
             values.update((node.name, value) for node, value in interpreter.env.items())
@@ -95,7 +100,7 @@ def _apply(
             return outputs
 
         @staticmethod
-        def backward(ctx: Any, *tangents: Any) -> Any:
+        def backward(ctx: AutogradNode, *tangents: Gradient) -> Any:
             saved, held = ctx.saved_tensors, list(ctx.held)
             if function.own_backward and torch.is_grad_enabled():
                 state = {"saved_tensors": saved[len(checked) :], "needs_input_grad": ctx.needs_input_grad}
@@ -108,5 +113,5 @@ def _apply(
 
     values.update(zip(function.outputs, Replica.apply(*map(values.get, function.arguments))))
     results = [values[name] for name in returned]
-    values.clear()  # The node keeps the class, and with it this, for as long as it lives.
+    values.clear()  # The node keeps `Replica` alive, whose methods hold this dict.
     return results

@@ -1,10 +1,12 @@
-"""The graph that Dynamo hands over: its inputs, its outputs, and the cases that only stock can serve.
+"""The graph that Dynamo hands over: its inputs and outputs, copies and repairs of it, and what only stock can serve.
 
 Private APIs:
 - `InstructionTranslator.current_tx()`: the frame being compiled.
 - a placeholder's `_dynamo_source` and `example_value`: which input it is, and what it was traced with.
 - `GraphModule.compile_subgraph_reason`: why the graph ends where it does.
-- `torch._dynamo.disable`, `compiled_autograd`, `BackwardState`, `torch._dynamo.exc`.
+- `_LazyGraphModule`, `_param_name_to_source`, the `grapharg` and `unbacked_bindings` of `Node.meta`: copy a graph.
+- `compiled_autograd`, `BackwardState`, `functionalize_rng_ops`: the cases that are left to stock.
+- `torch._dynamo.disable` and its `_torchdynamo_disable`, `torch._dynamo.exc`, `is_fake`.
 """
 
 import copy
@@ -21,6 +23,8 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
+from lazybwd.core.values import Value
+
 untraced = torch._dynamo.disable
 
 
@@ -34,7 +38,7 @@ def unwrap_disabled(compiled: Any) -> Any:
     return compiled.__wrapped__ if getattr(compiled, "_torchdynamo_disable", False) else compiled
 
 
-def why_stock_only(inputs: Sequence[Any]) -> str | None:
+def why_stock_only(inputs: Sequence[Value]) -> str | None:
     if any(isinstance(value, BackwardState) for value in inputs):
         return "its hooks need compiled autograd"
     if functorch_config.functionalize_rng_ops:
@@ -54,7 +58,7 @@ def compiled_autograd_takes_over() -> bool:
 class BoxesTangents:
     """A Function's `boxed_grads_call`: on, unless compiled autograd is asking, which refuses it."""
 
-    def __get__(self, *_: Any) -> bool:
+    def __get__(self, *_: object) -> bool:
         return not compiled_autograd.compiled_autograd_enabled and not compiled_autograd.in_compiled_autograd_region
 
 
@@ -75,29 +79,29 @@ def graph_break_of(module: GraphModule) -> str | None:
     return "Dynamo could not trace what follows, nor resume after it" if title == "step_unsupported" else title
 
 
-def outputs_of(module: GraphModule) -> Sequence[Any]:
+def outputs_of(module: GraphModule) -> Sequence[Value]:
     returned = module.graph.output_node().args[0]
     return returned if isinstance(returned, (tuple, list)) else ()
 
 
 def fill_missing_outputs(module: GraphModule, device: torch.device) -> None:
-    """With empty tensors. AOTAutograd takes no None among the outputs of a part that DDP has split off."""
+    """Puts empty tensors for None, which AOTAutograd refuses among the outputs of a part from DDP's splitter."""
     graph, output = module.graph, module.graph.output_node()
     with graph.inserting_before(output):
-        filled = [each or graph.call_function(torch.empty, (0,), {"device": device}) for each in outputs_of(module)]
+        filled = [node or graph.call_function(torch.empty, (0,), {"device": device}) for node in outputs_of(module)]
     output.args = (tuple(filled),)
     module.recompile()
 
 
-def traced_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs with their symbolic sizes. DDP's graph splitter passes those; Dynamo passes the real tensors."""
+def traced_inputs(module: GraphModule, inputs: Sequence[Value]) -> list[Value]:
+    """The inputs with their symbolic sizes. DDP's graph splitter passes fake tensors, and Dynamo real ones."""
     return [
         node.meta.get("example_value", value) if isinstance(value, torch.Tensor) and not is_fake(value) else value
         for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs)
     ]
 
 
-def is_one_of_ddps_parts(inputs: Sequence[Any]) -> bool:
+def is_one_of_ddps_parts(inputs: Sequence[Value]) -> bool:
     """DDP's splitter hands one part's outputs to the next with no guard in between. It compiles with fake inputs."""
     return any(isinstance(value, torch.Tensor) and is_fake(value) for value in inputs)
 
@@ -105,7 +109,7 @@ def is_one_of_ddps_parts(inputs: Sequence[Any]) -> bool:
 def copy_for_later(module: GraphModule, only: Container[Node] | None = None, outputs: Any = None) -> GraphModule:
     """A copy that holds no real input and no symbol of Dynamo's ShapeEnv. Compiling a graph consumes it.
 
-    It may have `only` some of the nodes, and then has other `outputs`.
+    If `only` is given, the copy has only those nodes, and returns `outputs`.
     """
     graph = torch.fx.Graph()
     copies: dict[Node, Node] = {}
@@ -117,16 +121,6 @@ def copy_for_later(module: GraphModule, only: Container[Node] | None = None, out
         copied.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "unbacked_bindings")}
         if hasattr(node, "_dynamo_source"):
             copied._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
-    return module_with(module, graph)
-
-
-def originals_to_copies(module: GraphModule, copied: GraphModule, only: Container[Node] | None) -> dict[Node, Node]:
-    """For a new result of `copy_for_later`."""
-    return dict(zip((node for node in module.graph.nodes if only is None or node in only), copied.graph.nodes))
-
-
-def module_with(module: GraphModule, graph: torch.fx.Graph) -> GraphModule:
-    """Another graph over the same subgraphs and constants."""
     result = _LazyGraphModule(module, graph)
     result.meta = copy.copy(module.meta)
     for name, child in module.named_children():
@@ -136,15 +130,19 @@ def module_with(module: GraphModule, graph: torch.fx.Graph) -> GraphModule:
     return result
 
 
+def originals_to_copies(module: GraphModule, copied: GraphModule, only: Container[Node] | None) -> dict[Node, Node]:
+    """Pairs the nodes of `module` with those of `copied`, which `copy_for_later` has just returned."""
+    return dict(zip((node for node in module.graph.nodes if only is None or node in only), copied.graph.nodes))
+
+
 def keep_lstms_differentiable(module: GraphModule) -> None:
-    """On a CPU, an LSTM is traced to a kernel without a backward unless its input needs a gradient. So let it."""
-    for each in [each for each in module.modules() if isinstance(each, GraphModule)]:
-        graph: Any = each.graph
+    """Has each LSTM's input require a gradient. On a CPU it would otherwise be traced to a kernel with no backward."""
+    for owner in [child for child in module.modules() if isinstance(child, GraphModule)]:
+        graph: Any = owner.graph
         for node in graph.find_nodes(op="call_function", target=torch.lstm):
             sequence, output = node.args[0].meta["example_value"], node.meta["example_value"][0]
             if sequence.is_cpu and output.requires_grad and not sequence.requires_grad:
                 with graph.inserting_before(node):
-                    node.update_arg(
-                        0, graph.call_method("requires_grad_", (graph.call_method("detach", node.args[:1]),))
-                    )
-                each.recompile()
+                    detached = graph.call_method("detach", node.args[:1])
+                    node.update_arg(0, graph.call_method("requires_grad_", (detached,)))
+                owner.recompile()

@@ -4,11 +4,10 @@ Dynamo fixes its guards before any backward runs, and its ShapeEnv then drops ne
 compiled later gets a fresh ShapeEnv, filled from specs, and checks that ShapeEnv's guards for itself.
 
 Private APIs:
-- `ShapeEnv`, `FakeTensorMode`, `LocalSource`, `SYMPY_INTERP`: make fresh symbols and fake tensors, and collect guards.
+- `ShapeEnv`, `DimDynamic`, `FakeTensorMode`, `LocalSource`, `SYMPY_INTERP`: fresh symbols, fake tensors and guards.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch._dynamo.source import LocalSource
@@ -16,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
 from lazybwd._torch.fx.symbols import Bindings, Expr, evaluate, evaluate_all, symbols_in
+from lazybwd.core.values import AutogradNode, Value
 from lazybwd.graph.specs import ScalarSpec, TensorSpec
 
 Guard = Callable[[Sequence[int]], bool]
@@ -29,18 +29,18 @@ class FreshShapes:
         self.fake_mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
         self.symints = [self._symint(index, value) for index, value in enumerate(values)]
 
-    def _symint(self, index: int, value: int) -> Any:
+    def _symint(self, index: int, value: int) -> Value:
         source = LocalSource(f"symbol{index}")
         create = self._env.create_symbol if value >= 0 else self._env.create_unspecified_symbol
         return self._env.create_symintnode(create(value, source, DimDynamic.DYNAMIC), hint=value, source=source)
 
     def assume(self, facts: Iterable[Expr], bindings: Bindings) -> None:
-        """Inductor picks its kernels by these. Each becomes a guard, so a wrong one would only cost a compile."""
+        """Inductor picks its kernels by these facts. Each becomes a guard, so a wrong fact only costs a compile."""
         for fact in facts:
             if symbols_in([fact]) <= bindings.keys():
                 bool(evaluate(fact, bindings))
 
-    def example(self, spec: TensorSpec | ScalarSpec, bindings: Bindings) -> Any:
+    def example(self, spec: TensorSpec | ScalarSpec, bindings: Bindings) -> Value:
         if isinstance(spec, ScalarSpec):
             if symbols_in([spec.expr]) <= bindings.keys():
                 return evaluate(spec.expr, bindings)
@@ -63,7 +63,7 @@ class FreshShapes:
         return self.fake_mode.from_tensor(tensor.detach(), static_shapes=True)
 
     def empty_like(self, example: torch.Tensor, *, contiguous: bool) -> torch.Tensor:
-        """For a fake tensor of this ShapeEnv: one that shares nothing with it."""
+        """A fake tensor that shares nothing with `example`, which belongs to this ShapeEnv."""
         with self.fake_mode, self._env.suppress_guards(), torch.no_grad():
             if contiguous:
                 return example.new_empty(example.shape)
@@ -76,7 +76,7 @@ class FreshShapes:
             return _Computed.apply(torch.empty(0, requires_grad=True), [example])
 
     def guard(self) -> Guard:
-        """Call this after Inductor has finished: it adds guards of its own."""
+        """Call this after Inductor has finished, because Inductor adds guards of its own."""
         checks = [f"L['t{i}'] == {s}" for i, s in enumerate(self.symints) if isinstance(s, int)]
         if self.symints:
             checks.append(self._env.produce_guards_expression(self.symints, ignore_static=False) or "True")
@@ -89,5 +89,5 @@ class _Computed(torch.autograd.Function):
     """Gives a tensor a history, and leaves its strides alone."""
 
     @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, box: list[torch.Tensor]) -> torch.Tensor:
+    def forward(ctx: AutogradNode, _: torch.Tensor, box: list[torch.Tensor]) -> torch.Tensor:
         return box[0].detach()

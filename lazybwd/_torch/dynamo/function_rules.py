@@ -1,8 +1,8 @@
 """Keeps Dynamo from dropping a custom Function's own rules: its `backward`, `jvp` and `vmap`.
 
 Dynamo traces only the forward of a Function if it believes that no argument needs a gradient. That belief is out of
-date after a write through a view. Under `torch.func` and forward-mode AD it asks the wrong question, and what it makes
-of a Function in the other case holds for one reverse-mode derivative only. So there the Function is applied as it is.
+date after a write through a view. Under `torch.func` and forward-mode AD, `requires_grad` does not say whether the
+rules are needed, and a traced Function holds for one reverse-mode derivative only. So there it is applied untraced.
 
 Private APIs:
 - `AutogradFunctionVariable.call_apply`, `.fn_cls`, `TensorVariable.requires_grad`: that decision.
@@ -21,6 +21,7 @@ from unittest import mock
 import torch
 from torch._dynamo import exc, variables
 from torch._dynamo.utils import proxy_args_kwargs
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import produce_trampoline_autograd_apply
 from torch.autograd import forward_ad
@@ -33,13 +34,13 @@ _PURE_BUILTINS = frozenset(
 )
 
 
-def kept() -> contextlib.AbstractContextManager[Any]:
+def kept() -> contextlib.AbstractContextManager[object]:
     stocks = variables.AutogradFunctionVariable.call_apply
 
     def call_apply(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return _apply_untraced(function.fn_cls, tx, args, kwargs)
-        variables.VariableTracker.visit(_refresh_requires_grad, (args, kwargs))
+        VariableTracker.visit(_refresh_requires_grad, (args, kwargs))
         return stocks(function, tx, args, kwargs)
 
     return mock.patch.object(variables.AutogradFunctionVariable, "call_apply", call_apply)
@@ -50,10 +51,10 @@ def _refresh_requires_grad(variable: Any) -> None:
         variable.requires_grad = True
 
 
-def _apply_untraced(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Nothing guards what an untraced Function reads, so it joins the graph only if that is nothing but arguments."""
+def _apply_untraced(function: type[torch.autograd.Function], tx: Any, args: Any, kwargs: Any) -> Any:
+    """Nothing guards what an untraced Function reads, so it joins the graph only if it reads only its arguments."""
     outside = [name for rule in _RULES for name in _read_from_outside(getattr(function, rule))]
-    are_plain = all(each.is_tensor() or _is_number(each) for each in (*args, *kwargs.values()))
+    are_plain = all(arg.is_tensor() or _is_immutable(arg) for arg in (*args, *kwargs.values()))
     if outside or not are_plain:
         cause = f"it reads {outside[0]!r} from outside" if outside else "an argument is neither a tensor nor a constant"
         exc.unimplemented(
@@ -67,15 +68,15 @@ def _apply_untraced(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs)))
 
 
-def _is_number(variable: Any) -> bool:
-    """Or another constant that cannot change."""
+def _is_immutable(variable: VariableTracker) -> bool:
+    """Whether it is a number, symbolic or not, or another constant that cannot change."""
     kinds = (bool, int, float, str, type(None), torch.dtype, torch.Size)
     return isinstance(variable, variables.SymNodeVariable) or (
         variable.is_python_constant() and isinstance(variable.as_python_constant(), kinds)
     )
 
 
-def _read_from_outside(rule: Any) -> list[str]:
+def _read_from_outside(rule: object) -> list[str]:
     """The names that a rule takes from its closure or its globals, except those of PyTorch and of pure builtins."""
     if getattr(rule, "__module__", None) == torch.autograd.Function.__module__ and not hasattr(rule, "__wrapped__"):
         return []
@@ -95,8 +96,8 @@ def _read_from_outside(rule: Any) -> list[str]:
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:
-    for each in dis.get_instructions(code):
-        if each.opname.endswith("_GLOBAL") or each.opname == "IMPORT_NAME":
-            yield each.argval
-        elif isinstance(each.argval, CodeType):
-            yield from _globals_in(each.argval)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith("_GLOBAL") or instruction.opname == "IMPORT_NAME":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals_in(instruction.argval)

@@ -1,11 +1,12 @@
 """Records what Dynamo knows of a custom `autograd.Function` and leaves out of its graph.
 
 Dynamo traces a Function's backward once, with grad mode off, and keeps neither the Function nor its `ctx`. A backend is
-called too late to see them, so Dynamo is sent back to trace the frame again, and is watched until that compile ends.
+called too late to see them, so Dynamo is sent back to trace the frame again, and records them as it does.
 
 Private APIs:
 - `AutogradFunctionApplyVariable.trace_backward_graph`, `.handle_saved_tensors_wiring`, `.call_function`, and the
   `VariableTracker`s that they take: the arguments, the outputs and `ctx`.
+- `autograd_function_apply`, `SideEffects.store_attr_mutations`: a Function in the graph, and the attributes of `ctx`.
 - `GradModeVariable._guards_singleton`, `AutogradFunctionVariable.call_apply`, `traced_code`: what a backward looks at.
 - `TensorifyScalarRestartAnalysis`, `callback_handler`: the restart that a backend may ask for, and the compile's end.
 """
@@ -26,15 +27,17 @@ from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariab
 from torch.fx import Graph, GraphModule, Node
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.fx.symbols import evaluate, expression, symbols_in
+from lazybwd._torch.fx.symbols import Expr, evaluate, expression, symbols_in
+from lazybwd.core.values import Value
 
 APPLY = torch.ops.higher_order.autograd_function_apply
 _READS_HISTORY = {"requires_grad", "requires_grad_", "grad_fn", "is_leaf", "inference_mode"}
 _stocks_call = AutogradFunctionApplyVariable.call_function
 
-Rebuild = Callable[[Mapping[str, Any]], Any]
+Rebuild = Callable[[Mapping[str, Value]], Any]
 """Makes a Python value again, from the values of the forward graph's nodes by name."""
 _in_force: list[contextlib.ExitStack] = []
+"""Holds the patch that records Functions, while Dynamo traces a frame again."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,11 @@ def recorded(backward: GraphModule) -> TracedFunction | None:
     return getattr(backward.graph, "lazybwd_function", None)
 
 
-def calls_in(module: GraphModule, *around: Any) -> Iterator[tuple[TracedFunction | None, tuple[Any, ...]]]:
+def calls_in(module: GraphModule, *around: object) -> Iterator[tuple[TracedFunction | None, tuple[Any, ...]]]:
     """Each Function that is applied, and the higher-order operators that it is inside."""
     for node in module.graph.nodes:
-        attributes = (attrgetter(each.target)(module) for each in node.all_input_nodes if each.op == "get_attr")
-        subgraphs = [each for each in attributes if isinstance(each, GraphModule)]
+        attributes = (attrgetter(arg.target)(module) for arg in node.all_input_nodes if arg.op == "get_attr")
+        subgraphs = [value for value in attributes if isinstance(value, GraphModule)]
         if node.target is APPLY:
             yield recorded(subgraphs[1]), around
         for subgraph in subgraphs:
@@ -71,27 +74,21 @@ def calls_in(module: GraphModule, *around: Any) -> Iterator[tuple[TracedFunction
 
 
 def trace_again_if_unrecorded(module: GraphModule) -> None:
-    if not all(function for function, _ in calls_in(module)):
-        patch = mock.patch.object(AutogradFunctionApplyVariable, "call_function", _recording_call)
-        _trace_again("lazybwd records each autograd.Function for create_graph=True", patch)
+    """Sends Dynamo back to trace the frame, and records each Function until the frame's compile ends.
 
-
-def _trace_again(reason: str, patch: contextlib.AbstractContextManager[Any]) -> None:
-    """Sends Dynamo back to trace the frame, with a patch that lasts until the frame's compile ends.
-
-    It returns only if the frame has been traced with that patch already, or if it is not Dynamo that calls.
+    Returns only if nothing is missing, if the frame has been traced again already, or if the caller is not Dynamo.
     """
-    if _in_force or frame.current_output() is None:
+    if all(function for function, _ in calls_in(module)) or _in_force or frame.current_output() is None:
         return
 
-    def stop(_: Any) -> None:
+    def stop(_: object) -> None:
         callback_handler.remove_end_callback(stop)
         _in_force.pop().close()
 
     callback_handler.register_end_callback(stop)
     _in_force.append(stack := contextlib.ExitStack())
-    stack.enter_context(patch)
-    raise TensorifyScalarRestartAnalysis(restart_reason=reason)
+    stack.enter_context(mock.patch.object(AutogradFunctionApplyVariable, "call_function", _recording_call))
+    raise TensorifyScalarRestartAnalysis(restart_reason="lazybwd records each autograd.Function for create_graph=True")
 
 
 def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -99,7 +96,7 @@ def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     codes = tx.output.tracing_context.traced_code
     start = len(codes)
 
-    def watch_backward(tx: Any, ctx: Any, *rest: Any) -> Any:
+    def noting_backward(tx: Any, ctx: Any, *rest: Any) -> Any:
         attributes = dict(tx.output.side_effects.store_attr_mutations.get(ctx, {}))
         attributes.pop("needs_input_grad", None)
         with _noting_uses_of_autograd(tx) as uses:
@@ -116,7 +113,7 @@ def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if own:
             with contextlib.suppress(NotImplementedError):
                 state = found["ctx"].saved_tensors.tensors, found["attributes"]
-                context = _rebuild(state, node_of, _symbols(forward.nodes))
+                context = _rebuild(state, node_of, _symbols(forward))
         marks_dirty = any("mark_dirty" in code.co_names for code in codes[start:])
         graphs = wire(out, forward, lifted, *rest)
         graphs[1].lazybwd_function = TracedFunction(
@@ -131,19 +128,19 @@ def _recording_call(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         )
         return graphs
 
-    with mock.patch.multiple(self, trace_backward_graph=watch_backward, handle_saved_tensors_wiring=record):
+    with mock.patch.multiple(self, trace_backward_graph=noting_backward, handle_saved_tensors_wiring=record):
         return _stocks_call(self, tx, args, kwargs)
 
 
 @contextlib.contextmanager
-def _noting_uses_of_autograd(tx: Any) -> Iterator[list[Any]]:
+def _noting_uses_of_autograd(tx: Any) -> Iterator[list[object]]:
     """Yields a list that ends up empty unless the code traced in the block uses grad mode, history or a Function."""
-    uses, codes = list[Any](), tx.output.tracing_context.traced_code
+    uses, codes = list[object](), tx.output.tracing_context.traced_code
     start, guard = len(codes), inspect.getattr_static(variables.GradModeVariable, "_guards_singleton")
     call_apply = variables.AutogradFunctionVariable.call_apply
 
     class NotesReads:
-        def __get__(self, *_: Any) -> Any:
+        def __get__(self, *_: object) -> Any:
             if tx.output.current_tx is not tx:  # Dynamo itself turns grad mode off, from the caller's frame.
                 uses.append(guard)
             return guard.__get__() if hasattr(guard, "__get__") else guard
@@ -160,20 +157,20 @@ def _noting_uses_of_autograd(tx: Any) -> Iterator[list[Any]]:
     uses += [code for code in codes[start:] if _READS_HISTORY.intersection(code.co_names)]
 
 
-def _symbols(nodes: Any) -> dict[Any, str]:
-    """The first node that has each symbol's value. Dynamo erases later ones that are unused."""
-    numbers: list[tuple[Any, Node]] = [(node.meta.get("example_value"), node) for node in reversed(nodes)]
+def _symbols(graph: Graph) -> dict[Expr, str]:
+    """For each symbol, the first node that has its value. Dynamo erases later such nodes if they are unused."""
+    numbers: list[tuple[Value, Node]] = [(node.meta.get("example_value"), node) for node in reversed(graph.nodes)]
     return {expression(n): node.name for n, node in numbers if isinstance(n, torch.SymInt | torch.SymFloat)}
 
 
-def _rebuild(value: Any, node_of: Callable[[Any], str | None], symbols: dict[Any, str]) -> Rebuild:
+def _rebuild(value: Any, node_of: Callable[[Any], str | None], symbols: dict[Expr, str]) -> Rebuild:
     """Raises NotImplementedError for an object, whose state a later call of the region need not share."""
     if isinstance(value, dict):
         pairs = _rebuild(list(value.values()), node_of, symbols)
         keys = list(value)
         return lambda values: dict(zip(keys, pairs(values)))
     if isinstance(value, list | tuple):
-        parts = [_rebuild(each, node_of, symbols) for each in value]
+        parts = [_rebuild(item, node_of, symbols) for item in value]
         return lambda values: [part(values) for part in parts]
     value = value.realize()
     kind = value.python_type()
@@ -187,7 +184,7 @@ def _rebuild(value: Any, node_of: Callable[[Any], str | None], symbols: dict[Any
         items = _rebuild(value.items, node_of, symbols)
         return lambda values: kind(items(values))
     elif kind is dict:
-        return _rebuild({key.vt.as_python_constant(): each for key, each in value.items.items()}, node_of, symbols)
+        return _rebuild({key.vt.as_python_constant(): item for key, item in value.items.items()}, node_of, symbols)
     elif not value.is_tensor():
         constant = value.as_python_constant()
         if not isinstance(constant, torch.nn.Module) and not getattr(constant, "__closure__", None):

@@ -1,7 +1,7 @@
 """Adds guards to the frame that Dynamo is compiling, and relaxes one.
 
 Private APIs:
-- `GuardBuilder.DUAL_LEVEL`, `OutputGraph.dual_level`, `.guards`: the level of forward-mode AD that a frame began in.
+- `GuardBuilder.DUAL_LEVEL`, `GlobalStateSource`, `OutputGraph.dual_level`, `.guards`: the level of forward-mode AD.
 - `OutputGraph.frame_state`, `.tracked_fakes`, `.local_scope`, `.global_scope`: what a graph is specific to.
 - `OutputGraph.input_source_to_sizes_strides`, a placeholder's `_dynamo_source`: the strides that will be guarded.
 - `_top_saved_tensors_default_hooks`: whether a checkpoint may be running.
@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd.core.values import Value
 
 Key = tuple[str, int | None]
 """The source of a number, or that of a tensor and one of its dimensions."""
@@ -28,7 +29,7 @@ Key = tuple[str, int | None]
 def is_under_forward_ad() -> bool:
     """Whether the frame was entered under forward-mode AD, whose tangents a compiled graph would drop.
 
-    It also adds a guard, which Dynamo does only if the frame itself switches that mode.
+    Also guards on the answer, which Dynamo does only if the frame itself switches that mode.
     """
     if (output := frame.current_output()) is None:
         return False
@@ -48,24 +49,24 @@ def leave_earlier_graphs_their_calls() -> None:
     earlier = output.frame_state.setdefault("lazybwd_static_values", [])
     for static in earlier if torch._C._autograd._top_saved_tensors_default_hooks(True) else ():
         differences = [values[key] != value for key, value in static.items() if key in values]
-        if not any(each is True for each in differences):
+        if not any(differs is True for differs in differences):
             bool(functools.reduce(operator.or_, differences, False))  # Asking for the value installs the guard.
     earlier.append({key: value for key, value in values.items() if isinstance(value, int | float)})
 
 
-def _sizes_and_symbols(output: Any) -> dict[Key, Any]:
-    found: dict[Key, Any] = {}
-    for each in output.tracked_fakes:
-        if isinstance(each.fake, torch.Tensor):
-            found |= {(each.source.name, dim): size for dim, size in enumerate(each.fake.shape)}
-        elif isinstance(each.fake, torch.SymInt | torch.SymFloat):
-            found[each.source.name, None] = each.fake
+def _sizes_and_symbols(output: Any) -> dict[Key, Value]:
+    found: dict[Key, Value] = {}
+    for tracked in output.tracked_fakes:
+        if isinstance(tracked.fake, torch.Tensor):
+            found |= {(tracked.source.name, dim): size for dim, size in enumerate(tracked.fake.shape)}
+        elif isinstance(tracked.fake, torch.SymInt | torch.SymFloat):
+            found[tracked.source.name, None] = tracked.fake
     return found
 
 
-def _constants(output: Any) -> dict[Key, Any]:
+def _constants(output: Any) -> dict[Key, Value]:
     """The numbers that the frame is guarded on."""
-    found: dict[Key, Any] = {}
+    found: dict[Key, Value] = {}
     scope = {"L": output.local_scope, "G": output.global_scope}
     for guard in output.guards:
         if guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH"):
@@ -75,8 +76,8 @@ def _constants(output: Any) -> dict[Key, Any]:
     return found
 
 
-def relax_size_one_strides(module: GraphModule, inputs: Sequence[Any]) -> list[tuple[int, tuple[int, ...]]]:
-    """Stops Dynamo guarding the size-1 strides of parameters. Returns each one's position and traced strides."""
+def relax_size_one_strides(module: GraphModule, inputs: Sequence[Value]) -> list[tuple[int, tuple[int, ...]]]:
+    """Stops Dynamo guarding the size-1 strides of parameters. Returns each parameter's position and traced strides."""
     guarded = getattr(frame.current_output(), "input_source_to_sizes_strides", {})
     relaxed = []
     for index, (node, value) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs)):

@@ -2,7 +2,7 @@
 
 Private APIs:
 - `eval_frame._stance`: what `torch.compiler.set_stance` set.
-- `torch._logging`: the `recompiles` and `aot_graphs` artifacts of TORCH_LOGS, and TORCH_TRACE.
+- `torch._logging`, `trace_log`: the `recompiles` and `aot_graphs` artifacts of TORCH_LOGS, and TORCH_TRACE.
 """
 
 import logging
@@ -25,7 +25,7 @@ def optional_compiles_allowed() -> bool:
 
 
 def report_recompile(message: str) -> None:
-    """Logs it where Dynamo logs its own, or raises if the stance forbids it."""
+    """Logs the recompile where Dynamo logs its own, or raises if the stance forbids recompiles."""
     if eval_frame._stance.stance == "fail_on_recompile":
         raise RuntimeError(f"Detected recompile when torch.compile stance is 'fail_on_recompile'. {message}")
     (_recompiles.debug if _recompiles.isEnabledFor(logging.DEBUG) else _log.info)("%s", message)

@@ -4,7 +4,7 @@ Dynamo does not guard a module that had no hooks when it was traced, nor the glo
 compiled module inside the frame, and past the hooks that were put on that wrapper.
 
 Private APIs:
-- `GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT`, `.SEQUENCE_LENGTH`: the guard that Dynamo skips, and what it stands for.
+- `GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT`, `.SEQUENCE_LENGTH`: the guard that Dynamo skips, and its stand-in.
 - `GuardBuilder.get`, `.get_guard_manager`, `add_lambda_guard`: a guard of our own.
 - `VariableBuilder.wrap_module`, `DelayGraphBreakVariable`: where Dynamo looks through an `OptimizedModule`.
 - `UnspecializedNNModuleVariable.call_function`, `import_source`: the call of a module.
@@ -17,12 +17,14 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._guards import Guard, Source
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _ON_A_WRAPPER = (
@@ -36,12 +38,12 @@ def guarded() -> Iterator[None]:
     stocks_wrap, stocks_call = VariableBuilder.wrap_module, UnspecializedNNModuleVariable.call_function
 
     @functools.wraps(GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT)
-    def guard_emptiness(builder: GuardBuilder, guard: Any) -> None:
+    def guard_emptiness(builder: GuardBuilder, guard: Guard) -> None:
         # The dicts that say which hooks take keywords are empty as long as those of the hooks are.
         if not guard.name.endswith("_with_kwargs"):
             builder.SEQUENCE_LENGTH(guard)
 
-    def wrap_module(builder: VariableBuilder, module: Any) -> Any:
+    def wrap_module(builder: VariableBuilder, module: nn.Module) -> Any:
         if type(module) is OptimizedModule:
             _guard_counts(builder.source)
             if any(getattr(module, name) for name in _HOOKS):
@@ -62,13 +64,13 @@ def guarded() -> Iterator[None]:
         yield
 
 
-def _order(module: Any) -> list[int]:
+def _order(module: nn.Module) -> list[int]:
     """For each hook in the order that they run, its place in the order that they were added in."""
     every = [getattr(module, name, {}) for name in _HOOKS]
     return [list(dict.keys(hooks)).index(key) for hooks in every for key in hooks]
 
 
-def _guard_order(builder: Any, guard: Any) -> None:
+def _guard_order(builder: GuardBuilder, guard: Guard) -> None:
     """Dynamo guards hooks in the order that they were added in, which `prepend=True` does not change."""
     expected = _order(builder.get(guard))
     builder.get_guard_manager(guard).add_lambda_guard(
@@ -76,5 +78,5 @@ def _guard_order(builder: Any, guard: Any) -> None:
     )
 
 
-def _guard_counts(owner: Any, prefix: str = "") -> None:
+def _guard_counts(owner: Source, prefix: str = "") -> None:
     install_guard(*(AttrSource(owner, prefix + name).make_guard(GuardBuilder.SEQUENCE_LENGTH) for name in _HOOKS))

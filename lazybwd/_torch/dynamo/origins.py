@@ -2,9 +2,9 @@
 
 Private APIs:
 - `OutputGraph.root_tx`, `.compiler_fn`, `eval_frame.innermost_backend`: the frame, and the compile that it belongs to.
-- `DDPOptimizer.backend_compile_fn`: the backend behind the splitter.
-- `TracingContext.traced_code`: the functions that it has inlined.
-- `OptimizedModule._orig_mod`, `Module._compiled_call_impl`: the compiles behind an object.
+- `DDPOptimizer.backend_compile_fn`, `_TorchCompileWrapper.compiler_fn`: the backend behind a splitter or a wrapper.
+- `TracingContext.traced_code`: the functions that Dynamo has inlined.
+- `OptimizedModule._orig_mod`, `Module._compiled_call_impl`, a closure's `callback`: the compiles behind an object.
 - a placeholder's `_dynamo_source`, and the names of the functions that resume after a graph break.
 """
 
@@ -39,23 +39,23 @@ def input_names(module: GraphModule) -> list[str]:
 class Origin:
     """Which compiled object a region came from. Dynamo shares a region between objects that run the same code."""
 
-    backend: Callable[[], Any]
-    entry: Callable[[], Any]
+    backend: Callable[[], object]
+    entry: Callable[[], object]
     """The module's class, or else the frame's code. Both fields are weak references."""
 
     @staticmethod
-    def of(backend: Any, code: CodeType, local_values: Mapping[str, Any]) -> "Origin":
+    def of(backend: object, code: CodeType, local_values: Mapping[str, Any]) -> "Origin":
         owner = _owner(local_values)
         return Origin(weakref.ref(backend), weakref.ref(code if owner is None else type(owner)))
 
-    def belongs_to(self, compiled: Any) -> bool:
-        """Another backend's compile of the same code has no part in it."""
+    def belongs_to(self, compiled: object) -> bool:
+        """Whether the region is one of `compiled`'s. Another backend's compile of the same code does not count."""
         mine = self.backend()
-        return any(
-            backend is mine
-            or (entry is not None and entry is self.entry() and (mine is None or _kind(backend) is _kind(mine)))
-            for backend, entry in _compiles_behind(compiled)
-        )
+        for backend, entry in _compiles_behind(compiled):
+            is_same_kind = mine is None or type(compiler_of(backend)) is type(compiler_of(mine))
+            if backend is mine or (entry is not None and entry is self.entry() and is_same_kind):
+                return True
+        return False
 
 
 UNKNOWN = Origin(lambda: None, lambda: None)
@@ -63,9 +63,9 @@ UNKNOWN = Origin(lambda: None, lambda: None)
 
 class TracedFrame(NamedTuple):
     codes: list[CodeType]
-    """The frame's own, and then that of each function which Dynamo has inlined."""
+    """The frame's own code, and then that of each function which Dynamo has inlined."""
     owner: type | None
-    """The class of the module that it runs, or wraps."""
+    """The class of the module that the frame runs, or wraps."""
     origin: Origin
 
 
@@ -78,22 +78,23 @@ def traced_frame() -> TracedFrame | None:
     return TracedFrame([code, *output.tracing_context.traced_code], None if owner is None else type(owner), origin)
 
 
-def backend_in(compiler: Any) -> Any:
+def backend_in(compiler: Any) -> object:
     """What `torch.compile` was given. Inside DDP's forward, Dynamo puts its graph splitter in front of that."""
     found = eval_frame.innermost_backend(compiler)
     behind = getattr(getattr(found, "__self__", None), "backend_compile_fn", None)
     return found if behind is None else backend_in(behind)
 
 
-def _kind(backend: Any) -> type:
-    return type(getattr(backend, "compiler_fn", backend))
+def compiler_of(backend: object) -> object:
+    """What the backend's name stands for, without the wrapper in which `torch.compile` keeps the options."""
+    return getattr(backend, "compiler_fn", backend)
 
 
-def backends_behind(compiled: Any) -> list[Any]:
+def backends_behind(compiled: object) -> list[object]:
     return [backend for backend, _ in _compiles_behind(compiled)]
 
 
-def _compiles_behind(compiled: Any) -> Iterator[tuple[Any, Any]]:
+def _compiles_behind(compiled: Any) -> Iterator[tuple[object, object]]:
     for candidate in compiled.modules() if isinstance(compiled, torch.nn.Module) else [compiled]:
         if isinstance(candidate, eval_frame.OptimizedModule):
             function, entry = candidate.forward, _entry_of(candidate._orig_mod)
@@ -105,12 +106,12 @@ def _compiles_behind(compiled: Any) -> Iterator[tuple[Any, Any]]:
             yield backend, entry
 
 
-def _entry_of(model: Any) -> Any:
+def _entry_of(model: Any) -> object:
     model = getattr(inspect.unwrap(model), "__self__", model)
     return type(model) if isinstance(model, torch.nn.Module) else getattr(inspect.unwrap(model), "__code__", None)
 
 
-def _backend_of(function: Any) -> Any:
+def _backend_of(function: object) -> object:
     while inspect.isroutine(function):
         if callback := inspect.getclosurevars(function).nonlocals.get("callback"):
             return eval_frame.innermost_backend(callback)
@@ -129,7 +130,7 @@ def _owner(local_values: Mapping[str, Any]) -> torch.nn.Module | None:
 
 
 def function_name(code: CodeType) -> str:
-    """With its class, where Python knows that. What follows a graph break has the name of its function."""
+    """The name with its class, if Python knows it. What follows a graph break has the name of its function."""
     name = code.co_name if _RESUMED.match(code.co_name) else getattr(code, "co_qualname", code.co_name)
     return before_resuming(name.rpartition("<locals>.")[2])
 

@@ -2,14 +2,16 @@
 
 Private APIs:
 - `InstructionTranslator.stack`, `.symbolic_locals`, `SideEffects.store_attr_mutations`: the values where a graph ends.
+- `OutputGraph.root_tx`, `.compile_subgraph_reason`: the frame, and whether it returns there.
 - the attributes in which a `VariableTracker` keeps its node or its parts. They are read through `vars`, because asking
-  a lazy one anything would install guards.
+  a lazy tracker anything would install guards.
 """
 
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
@@ -18,7 +20,7 @@ from lazybwd._torch.dynamo import frame
 OutputPath = tuple[str | int, ...]
 _DEEPEST = 5
 _CONTAINERS = ("_base_vt", "_dict_vt", "_tuple_vt", "_list_vt")
-"""Where one version or another keeps the items of a subclass of dict, tuple or list."""
+"""The attributes in which the versions of Dynamo keep the items of a subclass of dict, tuple or list."""
 
 
 class Paths(NamedTuple):
@@ -54,7 +56,7 @@ def at_the_end() -> Paths:
     return Paths(returned, count, others, state.f_code, state.lineno)
 
 
-def _tensors(value: Any, path: OutputPath, side_effects: Any) -> Iterator[tuple[Node, OutputPath]]:
+def _tensors(value: Any, path: OutputPath, side_effects: SideEffects) -> Iterator[tuple[Node, OutputPath]]:
     if not issubclass(type(value), VariableTracker) or len(path) > _DEEPEST:
         return
     value = value.unwrap()
@@ -65,7 +67,7 @@ def _tensors(value: Any, path: OutputPath, side_effects: Any) -> Iterator[tuple[
             yield from _tensors(part, (*path, key), side_effects)
 
 
-def _parts(value: Any, side_effects: Any) -> list[tuple[str | int, Any]]:
+def _parts(value: Any, side_effects: SideEffects) -> list[tuple[str | int, Any]]:
     value = value.unwrap()
     state = vars(value)
     inner = next((state[name] for name in _CONTAINERS if state.get(name) is not None), value)

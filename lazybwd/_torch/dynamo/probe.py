@@ -2,10 +2,9 @@
 
 Private APIs:
 - a node's `example_value`, `UntypedStorage._cdata`: its result as Dynamo traced it, and its memory.
-- `_enter_autocast`, `_exit_autocast`: how a graph switches autocast.
+- `FakeTensor`, `is_functorch_wrapped_tensor`, `_has_storage`, `_is_alias_of`: whether two results share memory.
+- `_enter_autocast`, `_exit_autocast`, `torch._dynamo.variables.streams`: how a graph switches autocast and streams.
 """
-
-from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -15,12 +14,13 @@ from torch.utils._pytree import tree_leaves
 from lazybwd._torch.eager import engine, subclasses
 from lazybwd._torch.fx.callees import callee, home_of
 from lazybwd.core.signature import Autocast
+from lazybwd.core.values import Value
 from lazybwd.graph.specs import TensorSpec, spec_of
 
 _STREAMS = ("torch.ops.streams", "torch._dynamo.variables.streams")
 
 
-def example(node: Node) -> Any:
+def example(node: Node) -> Value:
     return node.meta.get("example_value")
 
 
@@ -35,22 +35,22 @@ def is_alias(first: object, second: object) -> bool:
 
 
 def times_written(example: torch.Tensor) -> int:
-    """By the whole graph, through any view of it."""
+    """How often the whole graph writes to the tensor, through any view of it."""
     return engine.version(example)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def rough_bytes(node: Node) -> float:
-    """Of its results. A dynamic size may grow to anything."""
+    """The size of the node's results. A dynamic size may grow to anything."""
     sizes = [tensor.numel() * tensor.element_size() for tensor in tensors_in(example(node))]
     return sum(size if isinstance(size, int) else float("inf") for size in sizes)
 
 
 def plain_spec(node: Node) -> TensorSpec | None:
-    value: Any = example(node)
+    value = example(node)
     return spec_of(value) if isinstance(value, torch.Tensor) and _is_plain(value) else None  # type: ignore[return-value]
 
 
@@ -72,7 +72,7 @@ def autocast_states(module: GraphModule, start: Autocast) -> dict[Node, Autocast
             state = states[node.all_input_nodes[0]]
         elif node.target is torch.amp._enter_autocast:
             device, dtype, enabled = node.args[:3]
-            others = {name: each for name, each in state if name != device}
+            others = {name: its_dtype for name, its_dtype in state if name != device}
             dtype = dtype or dict(state).get(device) or torch.get_autocast_dtype(device)
             state = tuple((others | ({device: dtype} if enabled else {})).items())
     return states

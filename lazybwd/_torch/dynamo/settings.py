@@ -1,11 +1,13 @@
 """The state that a region was first compiled under, put back for everything that is compiled for it later.
 
+Also what lazybwd adds to the keys of PyTorch's disk caches.
+
 Private APIs:
-- `torch._inductor.config`, `torch._functorch.config`: read every entry, and patch those that have changed.
+- `torch._inductor.config`, `torch._functorch.config`, their `_config`: read every entry, and patch those that changed.
 - `unsafe_marked_cacheable_functions`: lets AOTAutograd cache a graph that calls a function of ours.
 - `_TorchCompileInductorWrapper`: gives `mode` and Inductor's options their meaning and their checks.
 - `compile_lock`, `CompileContext`, `TracingContext`, `get_metrics_context`, `dynamo_timed`,
-  `compiled_autograd._disable`: what Dynamo sets up around a compile.
+  `compiled_autograd._disable`, `_disable_current_modes`: what Dynamo sets up around a compile.
 """
 
 import contextlib
@@ -29,12 +31,12 @@ from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.eager import accumulators, thread_state
 
 COMPILE_LOCK = compile_lock
-"""Dynamo's own, so that no other compile sees our patches, and there is no second lock to deadlock with."""
+"""Dynamo's own lock, so that no other compile sees our patches, and there is no second lock to deadlock with."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _STATELESS: list[Callable[..., Any]] = []
 _SDP_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+_SWITCHES: list[tuple[Callable[[], object], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
@@ -45,9 +47,10 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         for name in _SDP_BACKENDS
     ),
 ]
+"""The getter and the setter of each global switch that decides which operators a region runs."""
 
 
-def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
+def cached_apart(tag: str) -> contextlib.AbstractContextManager[object]:
     """What is compiled in the block shares no cache entry with stock, or with another tag."""
     config: Any = torch.compiler.config
     return config.patch(cache_key_tag=f"{config.cache_key_tag}/lazybwd {tag}")
@@ -59,12 +62,12 @@ def stateless(function: Function) -> Function:
     return function
 
 
-def cacheable(module: torch.fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+def cacheable(module: torch.fx.GraphModule) -> contextlib.AbstractContextManager[object]:
     """AOTAutograd caches no graph that calls an unknown function. This makes the `stateless` ones known."""
     ours = [function for function in _STATELESS if any(node.target is function for node in module.graph.nodes)]
     if not ours:
         return contextlib.nullcontext()
-    known = {f"{each.__module__}.{each.__name__}": code_version() for each in ours}
+    known = {f"{function.__module__}.{function.__name__}": code_version() for function in ours}
     return inductor_config.patch(
         unsafe_marked_cacheable_functions=inductor_config.unsafe_marked_cacheable_functions | known
     )
@@ -78,11 +81,9 @@ def code_version() -> str:
 
 
 def _values(config: Any) -> dict[str, Any]:
-    return {name: getattr(config, name) for name, entry in config._config.items() if not _is_indirect(entry)}
-
-
-def _is_indirect(entry: Any) -> bool:
-    return entry.alias is not None or getattr(entry, "deprecated", False)
+    """Every entry but the aliases and the deprecated ones."""
+    current = {name: entry for name, entry in config._config.items() if not getattr(entry, "deprecated", False)}
+    return {name: getattr(config, name) for name, entry in current.items() if entry.alias is None}
 
 
 class Private(NamedTuple):
@@ -97,15 +98,15 @@ class Settings:
         self.inductor = inductor
         self.inductor_options = torch._TorchCompileInductorWrapper(mode, dict(options), None).config
         self.autocast, self.grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
-        self._configs: list[tuple[Any, dict[str, Any]]] = [(functorch_config, _values(functorch_config))]
+        self._configs: dict[Any, dict[str, Any]] = {functorch_config: _values(functorch_config)}
         if inductor:
-            self._configs.append((inductor_config, {**_values(inductor_config), **self.inductor_options}))
+            self._configs[inductor_config] = _values(inductor_config) | self.inductor_options
         self._switches = [get() for get, _ in _SWITCHES]
         self._compile_context = CompileContext.try_get()
         self.private = Private()
 
     def _inductor_flag(self, name: str) -> bool:
-        return self.inductor and bool(self._configs[-1][1][name])
+        return self.inductor and bool(self._configs[inductor_config][name])
 
     @property
     def cudagraphs(self) -> bool:
@@ -115,30 +116,28 @@ class Settings:
     def autotunes(self) -> bool:
         return self._inductor_flag("max_autotune")
 
+    def _with(self, **changes: object) -> "Settings":
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
     def for_derivative(self) -> "Settings":
         """A derivative sets the forward's state by itself, around the part that needs it."""
-        other = copy.copy(self.without_cudagraphs())
-        other.autocast, other.grad_enabled, other.private = (), True, Private()
-        return other
+        return self.without_cudagraphs()._with(autocast=(), grad_enabled=True, private=Private())
 
     def with_private(self, private: Private) -> "Settings":
-        other = copy.copy(self)
-        other.private = private
-        return other
+        return self._with(private=private)
 
     def for_a_kernel(self) -> "Settings":
-        """One that an operator of ours calls, and which is thus a part of its region's CUDA graph."""
-        other = copy.copy(self.without_cudagraphs())
-        other.autocast, other.grad_enabled = (), False
-        return other
+        """For a kernel that an operator of ours calls, and which is thus a part of its region's CUDA graph."""
+        return self.without_cudagraphs()._with(autocast=(), grad_enabled=False)
 
     def without_cudagraphs(self) -> "Settings":
         if not self.cudagraphs:
             return self
-        other, off = copy.copy(self), {"triton.cudagraphs": False}
-        other.inductor_options = {**self.inductor_options, **off}
-        other._configs = [self._configs[0], (inductor_config, {**self._configs[1][1], **off})]
-        return other
+        off = {"triton.cudagraphs": False}
+        configs = self._configs | {inductor_config: self._configs[inductor_config] | off}
+        return self._with(inductor_options=self.inductor_options | off, _configs=configs)
 
     @contextlib.contextmanager
     def as_in_the_forward(self) -> Iterator[None]:
@@ -162,7 +161,7 @@ class Settings:
             if accumulators.is_engines_thread():
                 stack.enter_context(thread_state.callers_context())
             stack.enter_context(self._switched())
-            for config, values in self._configs:
+            for config, values in self._configs.items():
                 changed = {k: v for k, v in values.items() if getattr(config, k) is not v and getattr(config, k) != v}
                 stack.enter_context(config.patch(changed))
             stack.enter_context(_disable_current_modes())

@@ -12,6 +12,8 @@ import torch
 import torch._dynamo
 import torch._inductor
 
+from lazybwd.core.values import Value
+
 TESTED = ("2.11.0", "2.14.1", "2.16.0")
 
 
@@ -28,7 +30,7 @@ def inductor_option_names() -> list[str]:
 
 
 def compile_by_name(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], inductor: bool, mode: str | None, options: Mapping[str, Any]
+    module: torch.fx.GraphModule, inputs: Sequence[Value], inductor: bool, mode: str | None, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     if not inductor:
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)  # type: ignore[arg-type]

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from lazybwd._torch.eager import engine, hooks
+from lazybwd.core.values import AutogradNode
 
 _LOCK = threading.RLock()
 """Held while a backward adds in place. The engine's own lock on each leaf cannot be taken from Python."""
 _OWNERS = 2
-"""The leaf, and the Python object."""
+"""The references that every `.grad` has: its leaf's, and its Python object's."""
 
 
 def is_held_elsewhere(grad: Any) -> bool:
@@ -36,20 +37,20 @@ def has_rival_thread() -> bool:
 
 
 @contextlib.contextmanager
-def closed_to_other_threads(accumulators: Iterable[Any]) -> Iterator[bool]:
+def closed_to_other_threads(accumulators: Iterable[AutogradNode]) -> Iterator[bool]:
     """A backward that begins during the block waits before these nodes. Yields False if one is under way already."""
     with _LOCK:
-        prehooks = [hooks.of_node(each)[0] for each in accumulators]
+        all_prehooks = [hooks.of_node(node)[0] for node in accumulators]
         try:
-            for each in prehooks:
-                each[hooks.Own.WAITS_FOR_A_THREAD] = _wait_for_the_addition
-            yield not has_rival_thread()  # In this order, no backward can slip in between.
+            for prehooks in all_prehooks:
+                prehooks[hooks.Own.WAITS_FOR_A_THREAD] = _wait_for_the_addition
+            yield not has_rival_thread()  # The hooks come first, so no backward can slip in between.
         finally:
-            for each in prehooks:
-                each.pop(hooks.Own.WAITS_FOR_A_THREAD, None)
+            for prehooks in all_prehooks:
+                prehooks.pop(hooks.Own.WAITS_FOR_A_THREAD, None)
 
 
-def _wait_for_the_addition(_: Any) -> None:
+def _wait_for_the_addition(_: object) -> None:
     with _LOCK:
         pass
 
@@ -62,7 +63,7 @@ def follow_earlier_additions() -> None:
     streams.add(ours)
 
 
-def follow_this_stream(accumulators: Iterable[Any]) -> None:
+def follow_this_stream(accumulators: Iterable[AutogradNode]) -> None:
     """Makes these nodes wait for the additions, if they may run on another stream.
 
     The engine orders streams only for a gradient that it passes on. A node keeps the stream that it was made under,
@@ -75,11 +76,11 @@ def follow_this_stream(accumulators: Iterable[Any]) -> None:
             _wait_once(node, ours)
 
 
-def _wait_once(node: Any, ours: torch.Stream) -> None:
-    """It replaces the wait for an earlier addition, which `ours` has followed."""
+def _wait_once(node: AutogradNode, ours: torch.Stream) -> None:
+    """Replaces the node's wait for an earlier addition, since `ours` has followed that addition."""
     metadata, prehooks = node.metadata, hooks.of_node(node)[0]
 
-    def wait(_: Any) -> None:
+    def wait(_: object) -> None:
         del prehooks[hooks.Own.WAITS_FOR_A_STREAM]
         its = metadata["lazybwd_stream"] = torch.accelerator.current_stream()
         if its != ours:

@@ -6,12 +6,14 @@ ours. No other tensor is affected. The storage's own `set_materializer` is not i
 constant access.
 
 Private APIs:
-- `Tensor._cdata`, and the exported symbols of `c10::TensorImpl`, laid out as the Itanium C++ ABI says.
+- `_cdata` of a tensor and a storage, and the exported symbols of `c10::TensorImpl`, in the Itanium C++ ABI.
 - `_profiler_enabled`, `at::RecordFunction`: the profiler asks too, only to log the address.
+- `torch._dynamo.disable`: a callback may come while Dynamo traces frames.
 """
 
 import ctypes
 from collections.abc import Callable
+from ctypes import c_char_p, c_void_p
 from typing import Any
 
 import torch
@@ -21,8 +23,8 @@ _TABLE, _HAS_STORAGE = "_ZTVN3c1010TensorImplE", "_ZNK3c1010TensorImpl11has_stor
 _HEADER, _ENTRIES = 2, 96
 """A table begins with an offset and a type, and an object points past those. This one has about 45 entries."""
 _FRAMES = 128
-_GIVES_A_BOOL = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
-_GIVES_AN_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_GIVES_A_BOOL = ctypes.CFUNCTYPE(ctypes.c_bool, c_void_p)
+_GIVES_AN_ADDRESS = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 
 
 class AddressTrap:
@@ -31,13 +33,13 @@ class AddressTrap:
     def __init__(self, on_access: Callable[[int], bool]) -> None:
         """`on_access` is given a tensor's `key`. If it returns False, PyTorch raises an error in the caller."""
         library, sample = ctypes.CDLL(torch._C.__file__), torch.empty(0, device="cpu")
-        table, header = _address(library[_TABLE]), _HEADER * ctypes.sizeof(ctypes.c_void_p)
+        table, header = _address(library[_TABLE]), _HEADER * ctypes.sizeof(c_void_p)
         if _table_of(sample).value != table + header:
             raise OSError("a tensor does not begin with its method table")
-        copy = (ctypes.c_void_p * _ENTRIES)(*(ctypes.c_void_p * _ENTRIES).from_address(table))
+        copy = (c_void_p * _ENTRIES)(*(c_void_p * _ENTRIES).from_address(table))
         first = list(copy).index(_address(library[_HAS_STORAGE]))
-        storage = _GIVES_AN_ADDRESS(copy[first + 1] or 0)  # It is declared next, and has no symbol.
-        if ctypes.c_void_p.from_address(storage(key(sample))).value != sample.untyped_storage()._cdata:
+        storage = _GIVES_AN_ADDRESS(copy[first + 1] or 0)  # `storage` is declared next, and has no symbol.
+        if c_void_p.from_address(storage(key(sample))).value != sample.untyped_storage()._cdata:
             raise OSError("a tensor's method table is in another order")
 
         @torch._dynamo.disable
@@ -51,7 +53,7 @@ class AddressTrap:
 
         self._callbacks = _GIVES_A_BOOL(has_storage), _GIVES_AN_ADDRESS(get_storage)
         copy[first], copy[first + 1] = map(_address, self._callbacks)
-        # A tensor may be destroyed after this module, and finds its destructor there.
+        # A tensor may be destroyed after this module, and finds its destructor in the copy.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
         self._pytorchs, self._ours = table + header, ctypes.addressof(copy) + header
 
@@ -67,30 +69,25 @@ def key(tensor: torch.Tensor) -> int:
 
 
 def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(function, c_void_p).value or 0
 
 
-def _table_of(tensor: torch.Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p.from_address(tensor._cdata)
+def _table_of(tensor: torch.Tensor) -> c_void_p:
+    return c_void_p.from_address(tensor._cdata)
 
 
 class _Symbol(ctypes.Structure):
     """What `dladdr` fills in."""
 
-    _fields_ = [
-        ("file", ctypes.c_char_p),
-        ("base", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-    ]
+    _fields_ = [("file", c_char_p), ("base", c_void_p), ("name", c_char_p), ("address", c_void_p)]
 
 
 def _is_the_profiler() -> bool:
     """Profiling a step must not change what it computes."""
     if not torch._C._autograd._profiler_enabled():
         return False
-    libc, frames, symbol = ctypes.CDLL(None), (ctypes.c_void_p * _FRAMES)(), _Symbol()
+    libc, frames, symbol = ctypes.CDLL(None), (c_void_p * _FRAMES)(), _Symbol()
     return any(
-        libc.dladdr(ctypes.c_void_p(frame), ctypes.byref(symbol)) and b"2at14RecordFunction" in (symbol.name or b"")
+        libc.dladdr(c_void_p(frame), ctypes.byref(symbol)) and b"2at14RecordFunction" in (symbol.name or b"")
         for frame in frames[: libc.backtrace(frames, _FRAMES)]
     )

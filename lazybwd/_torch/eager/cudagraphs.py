@@ -6,7 +6,7 @@ and the first graph of the next step takes over the pool. A step can only end on
 Private APIs:
 - `cudagraph_trees.get_manager`, and the manager's `current_node`, `current_gen`, `update_generation`,
   `can_start_new_generation` and `running_forwards_with_pending_backwards`: where a step stands, and when it ends.
-- a node's `parent`, `path_weakrefs` and `path_live_weakrefs`; `_is_cached_tensor`: which memory is the pool's.
+- a tree node's `parent`, `path_weakrefs` and `path_live_weakrefs`; `_is_cached_tensor`: which memory is the pool's.
 """
 
 import sys
@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from lazybwd.core.values import Value
 
 NOT_WARMED_UP = "it first came while a CUDA graph was being captured. Warm up with the step that you capture"
 
@@ -69,17 +71,18 @@ class Graphed:
 
     def __init__(self, before: Position) -> None:
         """`before` is the `position` before that forward. Inductor may have run it without a graph after all."""
-        self._device, self._token, after = before[0], object(), position(before[0])
-        self._node = after[1] if after and after != before else None
+        self._device, _, _ = before
+        _, node, _ = after = position(self._device) or before
+        self._node, self._token = node if after != before else None, object()
         if self._node is not None:
             _latest_runs[self._node] = self._token
 
-    def check_memory(self, values: Iterable[Any]) -> None:
+    def check_memory(self, values: Iterable[Value]) -> None:
         """Raises if any of `values` lies in the pool, and a later step has taken the pool over."""
         if self._node is None or self._is_in_current_step():
             return
         is_pooled = _lies_in_the_pool_of(self._node)
-        if any(isinstance(each, torch.Tensor) and is_pooled(each) for each in values):
+        if any(isinstance(value, torch.Tensor) and is_pooled(value) for value in values):
             raise RuntimeError(
                 "This backward reads activations that CUDA graphs have since overwritten: a graphed forward that "
                 "follows a backward starts a new step. If the two belong to one step, call "

@@ -9,8 +9,9 @@ Private APIs:
 - `ctx.maybe_clear_saved_tensors`: free the saved tensors before the backward has returned.
 - `Node._input_metadata`, `_functions.AccumulateGrad`: the zeros that a node needs, and the nodes of leaves.
 - the frames of `_engine_run_backward`: which threads run a backward, and which gradients each was asked for.
+- `_engine_run_backward` itself: a nested `autograd.grad` without its checks.
 - `_execution_engine.queue_callback`: keep an object for as long as one backward runs.
-- `boxed_grads_call`: a backward gets the only references to its tangents, so that each is freed once read.
+- the list that `boxed_grads_call` passes: the only references to the tangents, so that each is freed once read.
 """
 
 import contextlib
@@ -26,18 +27,22 @@ from typing import Any
 import torch
 
 from lazybwd._torch.fx.nodes import UNSAFE_VIEW
+from lazybwd.core.signature import InputMask
+from lazybwd.core.values import AutogradNode, Gradient, Value
 
 Tensors = Sequence[torch.Tensor]
+Edge = tuple[AutogradNode, int]
+"""A node and the number of one of its tangents, as in `next_functions`."""
 
 graph_is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 current_backward = torch._C._current_graph_task_id  # type: ignore[attr-defined]
 all_grads_are_needed: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 """True in a plain `backward()`, which is also the only place where reentrant checkpointing works."""
-current_node: Callable[[], Any] = torch._C._current_autograd_node
+current_node: Callable[[], AutogradNode] = torch._C._current_autograd_node
 _will_execute = torch._C._will_engine_execute_node
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 """The pack and unpack hooks in force, if any."""
-free_saved_tensors: Callable[[Any], None] = operator.methodcaller("maybe_clear_saved_tensors")
+free_saved_tensors: Callable[[AutogradNode], None] = operator.methodcaller("maybe_clear_saved_tensors")
 _version_of = operator.attrgetter("_version")
 Accumulator: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
@@ -46,8 +51,8 @@ _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 CHANGED = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
-def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Any]:
-    """From torch 2.14 on they come boxed in one list, which is emptied."""
+def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Gradient]:
+    """From torch 2.14 on the tangents come boxed in one list, which is emptied."""
     if type(grads[0]) is not list:
         return list(map(grads.__getitem__, positions))
     box = grads[0]
@@ -56,12 +61,12 @@ def take_tangents(grads: tuple[Any, ...], positions: Sequence[int]) -> list[Any]
     return tangents
 
 
-def needed_grads(next_functions: Sequence[Any], edges: Iterable[tuple[int, int]]) -> int:
+def needed_grads(next_functions: Sequence[Edge], edges: Iterable[tuple[int, int]]) -> InputMask:
     """A bit for each input whose gradient the engine will use. `edges` pairs an edge's index with its input's."""
     wanted = 0
     for edge, index in edges:
         node, bit = next_functions[edge][0], 1 << index
-        try:
+        try:  # This is `will_reach`, without a Python call for each input.
             if node is not None and _will_execute(node):
                 wanted |= bit
         except RuntimeError:  # Raised for the leaves that `autograd.grad` asked for, and outside the engine.
@@ -69,20 +74,16 @@ def needed_grads(next_functions: Sequence[Any], edges: Iterable[tuple[int, int]]
     return wanted
 
 
-def will_reach(node: Any) -> bool:
-    """Whether this backward runs the node, or returns the gradient that arrives there."""
+def will_reach(node: AutogradNode, *, if_returned: bool = True) -> bool:
+    """Whether this backward runs the node, or returns the gradient that arrives there, as `autograd.grad` does."""
     try:
         return _will_execute(node)
     except RuntimeError:
-        return True
+        return if_returned
 
 
-def accumulates_into(node: Any) -> bool:
-    """Whether this backward adds to the `.grad` of that leaf's node. `autograd.grad` never does."""
-    try:
-        return _will_execute(node)
-    except RuntimeError:
-        return False
+accumulates_into = functools.partial(will_reach, if_returned=False)
+"""Whether this backward adds to the `.grad` of that leaf's node. `autograd.grad` never does."""
 
 
 def runs_current_node() -> bool:
@@ -106,24 +107,25 @@ def requested_edges(*, only_returned: bool = False) -> set[tuple[int, int]] | No
     The engine does not tell a node whose tangent it returns from one that it merely runs, so this reads the call's
     arguments. That call may wait in another thread, and the calls of further threads only add to the answer.
     """
+    # The fourth of the engine's arguments is `inputs`.
     calls = [(call.f_locals["args"][3], call.f_locals["kwargs"].get("accumulate_grad")) for _, call in backward_calls()]
-    requested = [each for inputs, accumulates in calls if not (only_returned and accumulates) for each in inputs]
+    requested = [edge for inputs, accumulates in calls if not (only_returned and accumulates) for edge in inputs]
     return set(map(edge_of, requested)) if calls else None
 
 
 def edge_of(tensor_or_edge: Any) -> tuple[int, int]:
-    """It holds no node. A node's `metadata` lasts as long as it does, while torch 2.11 remakes its Python object."""
+    """A key that holds no node. It uses the node's `metadata`, because torch 2.11 remakes a node's Python object."""
     node = getattr(tensor_or_edge, "node", None) or tensor_or_edge.grad_fn
     return id(node and node.metadata), tensor_or_edge.output_nr
 
 
-def gradient_edge(tensor: torch.Tensor) -> tuple[Any, int]:
-    """As it stands in the `next_functions` of a node that takes the tensor."""
+def gradient_edge(tensor: torch.Tensor) -> Edge:
+    """The edge as it stands in the `next_functions` of a node that takes the tensor."""
     return tensor.grad_fn, tensor.output_nr
 
 
 def base_of(value: object) -> torch.Tensor | None:
-    """None unless it is a view with a history."""
+    """None unless the value is a view with a history."""
     try:
         return value._base if isinstance(value, torch.Tensor) and value.grad_fn is not None else None
     except RuntimeError:  # Its base has changed in a way that autograd cannot follow.
@@ -171,17 +173,17 @@ def check_version(tensor: torch.Tensor, expected: int, what: str) -> None:
         )
 
 
-def unpack_unchecked(ctx: Any) -> list[torch.Tensor]:
+def unpack_unchecked(ctx: AutogradNode) -> list[torch.Tensor]:
     """Tensors saved without hooks, without `ctx.saved_tensors`' check of every version."""
     return [saved.data for saved in ctx._raw_saved_tensors]
 
 
-def packed(ctx: Any) -> list[tuple[Callable[[Any], torch.Tensor], Any]]:
-    """Tensors saved under hooks, each as its unpack hook and what that takes. They outlive the node's own."""
+def packed(ctx: AutogradNode) -> list[tuple[Callable[[Any], torch.Tensor], Any]]:
+    """Each tensor saved under hooks, as its unpack hook and that hook's argument. These outlive what the node saved."""
     return [(saved.unpack_hook, saved.data) for saved in ctx._raw_saved_tensors]
 
 
-def raise_second_time(ctx: Any) -> None:
+def raise_second_time(ctx: AutogradNode) -> None:
     """Makes the engine raise its own error about a second backward, by asking for the tensors that it has freed."""
     _ = ctx.saved_tensors
 
@@ -205,25 +207,25 @@ def backward_memo() -> dict[Any, Any]:
     return memo
 
 
-def leaves_behind(start: Any) -> list[torch.Tensor]:
+def leaves_behind(start: AutogradNode) -> list[torch.Tensor]:
     """The leaves that the node's gradients end in."""
     return [node.variable for node in topological_order([start] if start else []) if type(node) is Accumulator]
 
 
 def edges_behind(tensors: Iterable[torch.Tensor | None]) -> set[tuple[int, int]]:
     """The `edge_of` each tensor that these were computed from."""
-    roots = list({each.grad_fn for each in tensors if each is not None and each.grad_fn})
-    return {(id(each.metadata), nr) for node in topological_order(roots) for each, nr in node.next_functions if each}
+    roots = list({tensor.grad_fn for tensor in tensors if tensor is not None and tensor.grad_fn})
+    return {(id(child.metadata), nr) for node in topological_order(roots) for child, nr in node.next_functions if child}
 
 
-def zeros_for_edge(node: Any, index: int) -> torch.Tensor:
+def zeros_for_edge(node: AutogradNode, index: int) -> torch.Tensor:
     expected = node._input_metadata[index]
     return torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
 
 
-def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
+def topological_order(roots: Sequence[AutogradNode]) -> Iterator[AutogradNode]:
     """The autograd nodes behind `roots`, each before the nodes that it feeds."""
-    waiting: Counter[Any] = Counter()
+    waiting: Counter[AutogradNode] = Counter()
     stack, seen = list(roots), set(roots)
     while stack:
         for child, _ in stack.pop().next_functions:
@@ -243,7 +245,7 @@ def topological_order(roots: Sequence[Any]) -> Iterator[Any]:
                     stack.append(child)
 
 
-def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor) -> Sequence[Any]:
+def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor) -> Sequence[Value]:
     """`autograd.grad` between edges, as a part of the backward in progress. The engine has checked the tangent."""
     modes = graph_is_retained(), torch.is_grad_enabled()
     return torch.autograd.graph._engine_run_backward(
@@ -259,13 +261,13 @@ def vjp(
     batched: bool = False,
     create_graph: bool = False,
     whole: Container[int] = (),
-) -> Sequence[torch.Tensor | None]:
+) -> Sequence[Gradient]:
     """`autograd.grad`, with None for what is not reached. `batched` tangents have a leading dimension to map over.
 
     The outputs at the positions in `whole` get their own tangent and nothing from the other outputs.
     """
 
-    def grad(*row: torch.Tensor) -> Sequence[torch.Tensor | None]:
+    def grad(*row: torch.Tensor) -> Sequence[Gradient]:
         with contextlib.ExitStack() as stack:
             for position in filter(whole.__contains__, range(len(outputs))):
                 stack.enter_context(outputs[position].register_hook(lambda _, own=row[position]: own))

@@ -1,12 +1,13 @@
 """A tensor that asks for its values when they are first read. Its metadata, hooks and history need none.
 
 Private APIs:
-- `__torch_dispatch__`, `_make_wrapper_subclass`: a tensor without memory, whose operators come to us.
-- `_higher_order_ops`, `py_impl`, `sys._getframe`, `skip_code`: a rule for this class in each operator with subgraphs.
-- `CompileContext`: a compiler looks at its storage only to describe it.
+- `__torch_dispatch__`, `_make_wrapper_subclass`, `_disabled_torch_function_impl`, `OpOverload._schema`: a tensor
+  without memory, whose operators come to us.
+- `_higher_order_ops`, `py_impl`, `skip_code`: a rule for this class in each operator with subgraphs.
+- `CompileContext`, `torch._dynamo.disable`: a compiler looks at the storage only to describe it, and traces no read.
 - `_has_compatible_shallow_copy_type`: the one operator that `other.data = lazy` calls before it takes the storage.
 - `_set_throw_on_mutable_data_ptr`: if a read fails, native code gets an error and not a null pointer.
-- `_functionalize_unsafe_set`, `_ExcludeDispatchKeyGuard`: give it its memory without autograd noticing.
+- `_functionalize_unsafe_set`, `_ExcludeDispatchKeyGuard`: give the tensor its memory without autograd noticing.
 """
 
 import contextlib
@@ -16,24 +17,26 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, SupportsIndex
 
 import torch
 import torch._dynamo
 from torch._C import DispatchKey, DispatchKeySet
 from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lazybwd._torch.eager import addresses, thread_state
 from lazybwd.core.restride import restrided
+from lazybwd.core.values import Value
 from lazybwd.graph.specs import TensorSpec
 
 aten = torch.ops.aten
 
 Step = Callable[[torch.Tensor], torch.Tensor]
-"""From a source's values, which it may overwrite, to those of another."""
+"""From a source's values, which it may overwrite, to those of another source."""
 
 _ABOVE_THE_KERNEL = functools.reduce(
     DispatchKeySet.add,
@@ -55,7 +58,7 @@ class Source(Protocol):
         """The same tensor at every call, without a history."""
 
     def then(self, step: Step, *, in_place: bool) -> "Source | None":
-        """What will be computed from it, unless it has been read."""
+        """The source that `step` will compute from this one. None if this one has been read."""
 
     def on_traced(self) -> None:
         """A compiler has guarded on the tensor's type."""
@@ -64,11 +67,11 @@ class Source(Protocol):
 class _OnlyOnInstances:
     """The dispatcher looks for `__torch_dispatch__` on the tensor, and the compilers look on its class.
 
-    So they compile for a plain tensor, which it is as soon as their kernels take its address. Only the dispatcher of
-    operators with subgraphs looks on the class too.
+    So they compile for a plain tensor, which a lazy one becomes once their kernels take its address. Only the
+    dispatcher of operators with subgraphs looks on the class too.
     """
 
-    def __get__(self, tensor: Any, _: Any = None) -> Any:
+    def __get__(self, tensor: torch.Tensor | None, _: object = None) -> Any:
         is_a_dispatcher = tensor is not None or sys._getframe(1).f_globals is vars(torch._ops)
         return _dispatch if is_a_dispatcher else torch.Tensor.__torch_dispatch__
 
@@ -87,7 +90,7 @@ class LazyTensor(torch.Tensor):
     __torch_dispatch__: Any = _OnlyOnInstances()
     _source: Source | None
     _plain: torch.Tensor | None
-    """It has one or the other."""
+    """Exactly one of the two is set."""
 
     @staticmethod
     def of(source: Source | None, spec: TensorSpec) -> "LazyTensor":
@@ -101,20 +104,20 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def holding(values: torch.Tensor) -> "LazyTensor":
-        """One that has been read."""
+        """A lazy tensor that has been read already."""
         _take(lazy := LazyTensor.of(None, _spec(values)), values)
         return lazy
 
     @torch._dynamo.disable
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return repr(with_history(self))
 
     @torch._dynamo.disable
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _plain_alias(self).__reduce_ex__(protocol)
 
     @torch._dynamo.disable
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return copy.deepcopy(_plain_alias(self) if self.is_leaf else with_history(self), memo)
 
     @torch._dynamo.disable
@@ -136,7 +139,7 @@ class LazyTensor(torch.Tensor):
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """A view, a softmax or a pointwise operator of a lazy tensor is lazy too. Its other tensors are copied."""
+    """A view, a softmax or a pointwise operator of a lazy tensor is lazy too. The other operands are copied."""
     _thread.is_recording = True
     try:
         yield
@@ -145,15 +148,14 @@ def recording() -> Iterator[None]:
 
 
 @torch._dynamo.disable
-def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    kwargs, place = kwargs or {}, next((i for i, each in enumerate(args) if type(each) is LazyTensor), None)
+def _dispatch(operator: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs, place = kwargs or {}, next((i for i, arg in enumerate(args) if type(arg) is LazyTensor), None)
     if operator is aten.detach.default:
         return _detached(args[0])
     if place == 0 and operator.overloadpacket in _TAKE_ONLY_METADATA:
         return operator(_meta(args[0]), *args[1:], **kwargs | {"device": kwargs.get("device") or args[0].device})
-    is_recorded = _is_a_copy(operator, args, kwargs) or (
-        getattr(_thread, "is_recording", False) and _can_wait(operator)
-    )
+    is_recording = getattr(_thread, "is_recording", False)
+    is_recorded = _is_a_copy(operator, args, kwargs) or (is_recording and _can_wait(operator))
     if place is not None and is_recorded and (recorded := _recorded(operator, args, kwargs, place)) is not None:
         return recorded
     given: dict[int, LazyTensor] = {}
@@ -171,13 +173,13 @@ def _dispatch(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
     return tree_map(lambda value: given.get(id(value), value), result)
 
 
-def _can_wait(operator: Any) -> bool:
+def _can_wait(operator: OpOverload) -> bool:
     """A saved-tensor hook may call any other operator while some are recorded."""
     is_known = operator in (aten._log_softmax.default, aten._unsafe_view.default)
     return is_known or operator.is_view or torch.Tag.pointwise in operator.tags
 
 
-def _is_a_copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_a_copy(operator: OpOverload, args: Sequence[Value], kwargs: dict[str, Any]) -> bool:
     """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
     if operator not in (aten.clone.default, aten._to_copy.default):
         return False
@@ -187,8 +189,8 @@ def _is_a_copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return is_float and all(value in (None, False, same.get(name)) for name, value in options.items())
 
 
-def _recorded(operator: Any, args: Any, kwargs: dict[str, Any], place: int) -> LazyTensor | None:
-    """`place` is that of the lazy argument."""
+def _recorded(operator: OpOverload, args: Sequence[Value], kwargs: dict[str, Any], place: int) -> LazyTensor | None:
+    """The operator's result as a lazy tensor, if it can wait. `place` is the position of the lazy argument."""
     lazy, in_place = args[place], operator._schema.is_mutable
     if (source := lazy._source) is None or (in_place and place):
         return None
@@ -222,7 +224,7 @@ for _name in ("numpy", "tolist", "__dlpack__", "__format__", "apply_", "map_", "
     setattr(LazyTensor, _name, _on_a_plain_alias(_name))
 
 
-def _on_values(operator: Any) -> Callable[..., Any]:
+def _on_values(operator: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: operator(
         *tree_map_only(LazyTensor, _values, args), **tree_map_only(LazyTensor, _values, kwargs)
     )
@@ -235,7 +237,7 @@ for _operator in torch._ops._higher_order_ops.values():
 
 @functools.cache
 def prepare() -> addresses.AddressTrap:
-    """Covers the two ways to its memory that no operator of its own announces. May raise as `AddressTrap` does."""
+    """Covers the two ways to the memory that bypass `__torch_dispatch__`. May raise as `AddressTrap` does."""
     trap, name, key = addresses.AddressTrap(_on_access), "aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
     usual = torch.library.get_kernel(name, key)
 
@@ -256,7 +258,7 @@ def _on_access(key: int) -> bool:
     try:
         if source := (lazy := _unread[key])._source:
             source.on_traced() if CompileContext.try_get() else _values(lazy)
-    except BaseException:  # It cannot pass through the caller, which raises an error of its own.
+    except BaseException:  # An error cannot pass through the native caller, which raises its own.
         logging.getLogger("lazybwd").exception("Native code asked for lazy logits, and computing them failed.")
         return False
     return True
@@ -275,16 +277,16 @@ def _values(lazy: LazyTensor) -> torch.Tensor:
 
 
 def with_history(lazy: LazyTensor) -> torch.Tensor:
-    """A plain view of it, through which gradients reach it."""
+    """A plain view, through which gradients reach `lazy`."""
     return aten.alias.default(lazy)
 
 
-def plain(value: Any) -> Any:
+def plain(value: Value) -> Value:
     return with_history(value) if type(value) is LazyTensor else value
 
 
 def _take(lazy: LazyTensor, values: torch.Tensor) -> None:
-    """Each wrapper has an alias of its own, whose layout an operator may change."""
+    """Marks `lazy` as read. It gets its own alias of `values`, because an operator may change that alias's layout."""
     prepare().release(lazy)
     _follow(lazy, values)
     with torch.inference_mode(values.is_inference()):
@@ -292,7 +294,7 @@ def _take(lazy: LazyTensor, values: torch.Tensor) -> None:
 
 
 def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
-    """Gives it the memory and the layout of `values`."""
+    """Gives `lazy` the memory and the layout of `values`."""
     torch._functionalize_unsafe_set(lazy, values)
     if _spec(lazy) != _spec(values):
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNEL):
@@ -308,9 +310,8 @@ def _plain_alias(lazy: LazyTensor) -> torch.Tensor:
 
 
 def _spec(tensor: torch.Tensor, device: torch.device | None = None) -> TensorSpec:
-    return TensorSpec(
-        tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, device or tensor.device
-    )
+    device = device or tensor.device
+    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, device)
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -320,7 +321,7 @@ def _meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _detached(lazy: LazyTensor) -> LazyTensor:
-    """It must share the version counter of `lazy`, which a tensor that is made in inference mode cannot."""
+    """The result must share the version counter of `lazy`, which a tensor that is made in inference mode cannot."""
     with contextlib.ExitStack() as stack:
         if lazy.is_inference() != torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(lazy.is_inference()))

@@ -1,6 +1,7 @@
-"""Keeps the nodes that only our node leads the engine to from doing what eager, which never visits them, would not.
+"""Mutes the hooks and skips the custom Functions behind an input to which our node gives no gradient.
 
-Each is muted for the rest of one backward, and only if no gradient arrives there by another path after all.
+The engine visits those nodes, and eager would not. Each is muted for the rest of one backward, and only if no gradient
+arrives there by another path after all.
 
 Private APIs:
 - `Tensor._backward_hooks`, `Tensor._post_accumulate_grad_hooks`: a tensor's hooks.
@@ -9,14 +10,18 @@ Private APIs:
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from lazybwd._torch.eager import engine, hooks
-from lazybwd._torch.eager.hooks import Hooks
+from lazybwd._torch.eager.hooks import Hook, Hooks
+from lazybwd.core.values import AutogradNode, Gradient
+
+_ENTRIES = ("apply", "apply_boxed")
+"""The methods by which the engine enters a custom Function's node."""
 
 
 def note_added(leaves: Iterable[torch.Tensor]) -> None:
@@ -30,7 +35,7 @@ def mute_tensor(its_hooks: Hooks) -> None:
     _Muting.of_this_backward().wrap(its_hooks, lambda gradient: gradient is not None)
 
 
-def mute_node(node: Any) -> None:
+def mute_node(node: AutogradNode) -> None:
     if hooks.has_node_hook(node):
         muting, (before, after) = _Muting.of_this_backward(), hooks.of_node(node)
         muting.wrap(before, _any_is_defined)
@@ -45,12 +50,12 @@ def mute_node(node: Any) -> None:
         _Muting.of_this_backward().drop_results(node)
 
 
-def _any_is_defined(tangents: Sequence[Any]) -> bool:
-    return any(each is not None for each in tangents)
+def _any_is_defined(tangents: Sequence[Gradient]) -> bool:
+    return any(tangent is not None for tangent in tangents)
 
 
 class _Muting:
-    """Only the backward holds it, so all is put back when that ends, even if it raises. The hooks must not hold it."""
+    """Only the backward holds this object, and no hook may, so all is put back when the backward ends or raises."""
 
     def __init__(self) -> None:
         backward, self._undo = engine.current_backward(), contextlib.ExitStack()
@@ -65,53 +70,51 @@ class _Muting:
     def wrap(self, found: Hooks | None, is_reached: Callable[..., bool]) -> None:
         is_running = self._is_running
 
-        def muted(hook: Any) -> Any:
+        def muted(hook: Hook) -> Hook:
             return lambda *arguments: None if is_running() and not is_reached(*arguments) else hook(*arguments)
 
-        if found is None or isinstance(found, hooks.OutputHooks):  # Those look after themselves.
+        if found is None or isinstance(found, hooks.OutputHooks):  # `OutputHooks` skip themselves.
             return
         for key, hook in list(found.items()):
             if key not in hooks.OWN and not hooks.counts_its_calls(hook):
                 found[key] = muted(hook)
                 self._undo.callback(_put_back, found, key, found[key], hook)
 
-    def _on_tangents(self, node: Any, listen: Callable[[Sequence[Any]], None]) -> None:
+    def _on_tangents(self, node: AutogradNode, listen: Callable[[Sequence[Gradient]], None]) -> None:
         is_running = self._is_running
         self._undo.enter_context(node.register_prehook(lambda tangents: listen(tangents) if is_running() else None))
 
-    def mute_leaf(self, accumulator: Any) -> None:
+    def mute_leaf(self, accumulator: AutogradNode) -> None:
         leaf, arrived = accumulator.variable, list[bool]()
+
+        def has_gradient(leaf: torch.Tensor) -> bool:
+            return any(arrived) or id(leaf) in engine.backward_memo().get("added", ())
+
         self.wrap(leaf._backward_hooks, lambda gradient: gradient is not None)
-        self.wrap(
-            leaf._post_accumulate_grad_hooks,
-            lambda leaf: any(arrived) or id(leaf) in engine.backward_memo().get("added", ()),
-        )
+        self.wrap(leaf._post_accumulate_grad_hooks, has_gradient)
         self._on_tangents(accumulator, lambda tangents: arrived.append(_any_is_defined(tangents)))
 
     def skip_function(self, node: Any) -> None:
-        """The engine would give it zeros, which it would pass on."""
+        """The engine would give the Function zeros, and the Function would pass them on."""
         nothing = (None,) * len(node.needs_input_grad)
 
-        def skip(tangents: Sequence[Any]) -> None:
+        def skip(tangents: Sequence[Gradient]) -> None:
             if not _any_is_defined(tangents):
                 vars(node).update(dict.fromkeys(_ENTRIES, lambda *_: nothing))
 
         self._on_tangents(node, skip)
         self._undo.callback(lambda: [vars(node).pop(name, None) for name in _ENTRIES])
 
-    def drop_results(self, node: Any) -> None:
+    def drop_results(self, node: AutogradNode) -> None:
         """A Function in C++ cannot be skipped."""
         is_running = self._is_running
 
-        def drop(gradients: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        def drop(gradients: Sequence[Gradient], tangents: Sequence[Gradient]) -> tuple[None, ...] | None:
             return (None,) * len(gradients) if is_running() and not _any_is_defined(tangents) else None
 
         self._undo.enter_context(node.register_hook(drop))
 
 
-_ENTRIES = ("apply", "apply_boxed")
-
-
-def _put_back(found: Hooks, key: Any, wrapper: Any, hook: Any) -> None:
+def _put_back(found: Hooks, key: Hashable, wrapper: Hook, hook: Hook) -> None:
     if found.get(key) is wrapper:
         found[key] = hook

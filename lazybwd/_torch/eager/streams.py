@@ -9,10 +9,11 @@ from typing import Any
 
 from torch._dynamo.graph_bytecode_inputs import index_to_external_object_weakref
 
-Streams = list[tuple[int, Any]]
+Streams = list[tuple[int, object]]
 
 TABLE: Any = index_to_external_object_weakref
 _GONE = weakref.ref(set[None]())
+"""A dead reference, for the indices that hold nothing."""
 
 
 def current() -> Streams:

@@ -1,10 +1,11 @@
-"""Tangents that are more than a strided block of memory: what type each is, and the plain tensors inside it.
+"""Tensors that are more than a strided block of memory: what type each is, and the plain tensors inside it.
 
 Private APIs:
 - `_dispatch_keys`: one cheap call that tells an ordinary tensor from a negative view, a sparse or a vmapped one.
-- `torch._C._functorch`: whether a transform has wrapped a tensor.
-- `__tensor_flatten__`, `__coerce_same_metadata_as_tangent__`, `SubclassCreationMeta`,
-  `runtime_unwrap_tensor_subclasses`: the wrapper subclass protocol, and AOTAutograd's record of what it traced.
+- `torch._C._functorch`, `_is_zerotensor`, `AsyncCollectiveTensor`: what else a tensor may be.
+- `is_traceable_wrapper_subclass`, `__tensor_flatten__`, `__tensor_unflatten__`, `__coerce_same_metadata_as_tangent__`:
+  the wrapper subclass protocol.
+- `SubclassCreationMeta`, `PlainTensorMeta.unwrapped_idx`: AOTAutograd's record of what it traced.
 """
 
 import sys
@@ -15,12 +16,12 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, _functorch
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
-from torch._functorch._aot_autograd.subclass_utils import runtime_unwrap_tensor_subclasses
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lazybwd._torch.eager import lazy_tensor
+from lazybwd.core.values import Value
 
-is_wrapper: Callable[[Any], bool] = is_traceable_wrapper_subclass
+is_wrapper: Callable[[object], bool] = is_traceable_wrapper_subclass
 _keys = torch._C._dispatch_keys
 _ordinary_keys: set[int] = set()
 
@@ -58,7 +59,7 @@ def is_described_by_strides(example: torch.Tensor) -> bool:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether sizes and strides say all there is to say about how to read it."""
+    """Whether sizes and strides say all there is to say about how to read the tensor."""
     keys = _keys(tensor).raw_repr()
     if keys in _ordinary_keys:
         return True
@@ -74,7 +75,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a variant takes it as it is."""
+    """Whether a variant takes the tensor as it is."""
     return type(tensor) is torch.Tensor and (_keys(tensor).raw_repr() in _ordinary_keys or is_ordinary(tensor))
 
 
@@ -99,7 +100,7 @@ def simplify(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_conj().resolve_neg()
 
 
-def _describe(metadata: Any) -> str:
+def _describe(metadata: object) -> str:
     """The part of a subclass's metadata that changes the traced graph: neither strides nor `requires_grad`."""
     if isinstance(metadata, dict):
         return repr({key: value for key, value in metadata.items() if key != "requires_grad"})
@@ -111,12 +112,12 @@ def _describe(metadata: Any) -> str:
 
 
 def _is_cache(attribute: str) -> bool:
-    """A jagged tensor has these or not, depending on what was asked of it."""
+    """A jagged tensor caches its sequence lengths in these attributes, but only once it has been asked for them."""
     return attribute.endswith("_seqlen_tensor")
 
 
-def tangent_type(tensor: Any) -> Hashable:
-    """What a plan must be traced for to take it: PLAIN, a `Wrapper` or UNTRACEABLE."""
+def tangent_type(tensor: Value) -> Hashable:
+    """What a plan must be traced for to take the tensor: PLAIN, a `Wrapper` or UNTRACEABLE."""
     if not isinstance(tensor, torch.Tensor) or is_ordinary(tensor):
         return PLAIN
     if is_wrapper(tensor):
@@ -127,7 +128,7 @@ def tangent_type(tensor: Any) -> Hashable:
     return UNTRACEABLE
 
 
-def traced_type(traced: Any) -> Hashable:
+def traced_type(traced: object) -> Hashable:
     """`tangent_type` for one entry of AOTAutograd's `subclass_tangent_meta`."""
     if not isinstance(traced, SubclassCreationMeta):
         return PLAIN
@@ -135,19 +136,19 @@ def traced_type(traced: Any) -> Hashable:
     return Wrapper(traced.original_subclass_type, _describe(traced.meta), parts)  # type: ignore[arg-type]
 
 
-def _part(tensor: Any, name: str) -> Any:
+def _part(tensor: Value, name: str) -> Value:
     part = getattr(tensor, name, None)
     return simplify(part) if isinstance(part, torch.Tensor) else part
 
 
-def flatten(tensor: Any, traced: Any) -> list[Any]:
+def flatten(tensor: Value, traced: object) -> list[Value]:
     """What the backward graph takes for this tangent. Parts that it lacks are None, as are all those of None."""
     if not isinstance(traced, SubclassCreationMeta):
         return [tensor]
     return [leaf for name, part in traced.attrs.items() for leaf in flatten(_part(tensor, name), part)]
 
 
-def coerce(tensor: Any, traced: Any) -> torch.Tensor | None:
+def coerce(tensor: Value, traced: Any) -> torch.Tensor | None:
     """The tangent as the subclass that was traced, if its class knows how, as stock asks of it."""
     if not hasattr(tensor, "__coerce_same_metadata_as_tangent__"):
         return None
@@ -163,19 +164,14 @@ def flat_range(traced: Any) -> range:
     return range(traced.unwrapped_idx, traced.unwrapped_idx + 1)
 
 
-def flat_inputs(inputs: Sequence[Any], traced: list[Any]) -> list[Any]:
-    """What the flat forward takes for them."""
-    return runtime_unwrap_tensor_subclasses(list(inputs), subclass_metas=traced, append_symints=True)
-
-
-def unflatten(flat: Sequence[Any], traced: Any) -> Any:
+def unflatten(flat: Sequence[Value], traced: object) -> Value:
     first = flat[flat_range(traced)[0]]
     if first is None or not isinstance(traced, SubclassCreationMeta):
         return first
     return traced.creation_fn(flat, is_runtime=True)
 
 
-def plain_parts(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+def plain_parts(values: Sequence[Value]) -> Iterator[torch.Tensor]:
     for value in values:
         if is_wrapper(value):
             yield from plain_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])
@@ -183,22 +179,22 @@ def plain_parts(values: Sequence[Any]) -> Iterator[torch.Tensor]:
             yield value
 
 
-def _is_differentiable(value: Any) -> bool:
+def _is_differentiable(value: Value) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def is_structure(part: Any) -> bool:
+def is_structure(part: Value) -> bool:
     """Whether this part of a subclass holds no values, as jagged offsets and meshes do not."""
     return not (_is_differentiable(part) and part.numel())
 
 
-def differentiable_parts(tensor: Any) -> list[torch.Tensor]:
+def differentiable_parts(tensor: Value) -> list[torch.Tensor]:
     if not is_wrapper(tensor):
         return [tensor] if _is_differentiable(tensor) else []
     return [leaf for name in tensor.__tensor_flatten__()[0] for leaf in differentiable_parts(getattr(tensor, name))]
 
 
-def map_differentiable(fn: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> Any:
+def map_differentiable(fn: Callable[[torch.Tensor], torch.Tensor], tensor: Value) -> Value:
     if not is_wrapper(tensor):
         return fn(tensor) if _is_differentiable(tensor) else tensor
     names, metadata = tensor.__tensor_flatten__()

@@ -1,10 +1,11 @@
-"""The state that decides what an operator does: autocast, generators, modes and context variables.
+"""The state that decides what an operator does: autocast, precision, generators, modes and context variables.
 
 Private APIs:
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`.
 - `_get_dispatch_mode`: whether a compiler is running code on fake tensors.
-- `_get_obj_in_tls`: the caller's context on a device's thread.
-- `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction` and their like: put the user's state aside.
+- `_is_key_in_tls`, `_get_obj_in_tls`: the caller's context on a device's thread.
+- `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction`, `_disable_current_modes`,
+  `temporarily_clear_interpreter_stack`, `compiled_autograd._disable`: put the user's state aside.
 - `_ForceDispatchKeyGuard`: bring autograd back inside `__torch_dispatch__`.
 """
 
@@ -12,7 +13,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd
@@ -21,15 +21,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from lazybwd._torch.eager import cudagraphs
 from lazybwd.core.signature import Autocast
+from lazybwd.core.values import Value
 
 autocast_is_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 
-
 _SWITCH_LOCK = threading.Lock()
-
-
 _KEYS = torch._C.DispatchKey
 _INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
 _EXCLUDED = functools.reduce(
@@ -60,7 +58,7 @@ def autocast_set_to(state: Autocast, *, cached: bool | None = None) -> Iterator[
 
 @contextlib.contextmanager
 def summing_in_float32() -> Iterator[None]:
-    """PyTorch refuses a float32 result under `allow_fp16_accumulation`, and a float16 one might overflow.
+    """PyTorch refuses a float32 result under `allow_fp16_accumulation`, and a float16 result might overflow.
 
     The switch is the process's. Another thread's matmul that starts meanwhile is only more precise.
     """
@@ -82,7 +80,7 @@ def generator_state(device: torch.device) -> torch.Tensor | None:
     return torch.get_device_module(device).get_rng_state(device)
 
 
-def set_generator_state(device: torch.device, state: Any) -> None:
+def set_generator_state(device: torch.device, state: Value) -> None:
     if device.type == "cpu":
         torch.default_generator.set_state(state)
     else:

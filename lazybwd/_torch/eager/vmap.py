@@ -2,20 +2,22 @@
 
 Private APIs:
 - `torch._C._functorch`, `_add_batch_dim`, `_remove_batch_dim`: unwrap and rewrap, for the legacy vmap too.
-- `temporarily_clear_interpreter_stack`, the dispatch key `VmapMode`: run outside every transform.
+- `temporarily_clear_interpreter_stack`, `_ExcludeDispatchKeyGuard` on `VmapMode`: run outside every transform.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from lazybwd.core.values import Gradient
+
 outside_transforms = temporarily_clear_interpreter_stack
 _LEGACY_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
-"""While it is on, random operators raise. Unlike the level, it follows a backward to the device's thread."""
+"""While this key is on, random operators raise. Unlike the level, it follows a backward to the device's thread."""
 
 
 @contextlib.contextmanager
@@ -31,13 +33,13 @@ class Batch:
         self._legacy, self._level, self.size = legacy, level, size
 
     @staticmethod
-    def of(tangents: Sequence[torch.Tensor | None]) -> "Batch | None":
+    def of(tangents: Sequence[Gradient]) -> "Batch | None":
         for tangent in tangents:
             if tangent is None:
                 continue
             if _is_legacy(tangent):
-                # Its level is counted per thread, and a device's backward runs on another. So ask the tangents.
-                rows = [torch._remove_batch_dim(each, 1, 1, 0) for each in tangents if _is_legacy(each)]
+                # The level is counted per thread, and a device's backward has its own thread. So ask the tangents.
+                rows = [torch._remove_batch_dim(other, 1, 1, 0) for other in tangents if _is_legacy(other)]
                 return None if any(map(_is_legacy, rows)) else Batch(True, 1, rows[0].shape[0])
             if _functorch.is_batchedtensor(tangent) and len(_functorch.get_interpreter_stack() or ()) == 1:
                 size = _functorch.get_unwrapped(tangent).shape[_functorch.maybe_get_bdim(tangent)]
@@ -51,7 +53,7 @@ class Batch:
     def wrap(self, tensor: torch.Tensor) -> torch.Tensor:
         return (torch._add_batch_dim if self._legacy else _functorch._add_batch_dim)(tensor, 0, self._level)
 
-    def suspended(self) -> contextlib.AbstractContextManager[Any]:
+    def suspended(self) -> contextlib.AbstractContextManager[object]:
         return torch._C._ExcludeDispatchKeyGuard(_LEGACY_MODE) if self._legacy else outside_transforms()
 
 

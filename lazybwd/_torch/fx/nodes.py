@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from lazybwd._torch.fx.callees import pytorch_name
 from lazybwd._torch.fx.symbols import SYMBOLIC
+from lazybwd.core.values import Value
 
 aten = torch.ops.aten
 
@@ -32,15 +33,8 @@ UNSAFE_INDEX_PUT = aten._unsafe_index_put.default
 MASKED_SCATTER_ADD = aten._unsafe_masked_index_put_accumulate.default
 PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
 """The entries of `Node.meta` that Inductor reads, and that belong to no ShapeEnv."""
-_COLLECTIVES = {
-    "_c10d_functional",
-    "_c10d_functional_autograd",
-    "c10d_functional",
-    "c10d",
-    "_dtensor",
-    "symm_mem",
-    "fsdp",
-}
+_FUNCTIONAL_COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional"}
+_COLLECTIVES = _FUNCTIONAL_COLLECTIVES | {"c10d", "_dtensor", "symm_mem", "fsdp"}
 
 
 def overload_of(node: Node) -> OpOverload | None:
@@ -60,7 +54,7 @@ def mutates(node: Node) -> bool:
 
 
 def has_lowering(node: Node) -> bool:
-    """Whether Inductor generates its code, and does not call PyTorch's kernel."""
+    """Whether Inductor generates the node's code, and does not call PyTorch's kernel."""
     return node.target in lowering.lowerings and node.target not in lowering.fallbacks
 
 
@@ -69,12 +63,12 @@ def is_assertion(node: Node) -> bool:
 
 
 def is_inductor_rng(node: Node) -> bool:
-    """Inductor's own random numbers. Run outside Inductor, these operators draw other ones."""
+    """Inductor's own random numbers. Run outside Inductor, these operators draw different numbers."""
     return pytorch_name(node).startswith("inductor_rand")
 
 
 def argument(node: Node, name: str) -> Any:
-    """Of a node that calls an overload. None if that has no such argument."""
+    """The named argument of a node that calls an overload. None if the overload has no such argument."""
     for index, formal in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
         if formal.name == name:
             return node.args[index] if index < len(node.args) else node.kwargs.get(name, formal.default_value)
@@ -86,24 +80,24 @@ def is_collective(node: Node) -> bool:
 
 
 def orders_effects(node: Node) -> bool:
-    """Whether it runs an operator that has an ordered side effect, or ends a chain of those."""
+    """Whether the node runs an operator that has an ordered side effect, or ends a chain of such effects."""
     return pytorch_name(node) in ("with_effects", "_sink_tokens")
 
 
-def traced_value(node: Node) -> Any:
-    """Its fake result, in a graph from AOTAutograd or from Dynamo."""
+def traced_value(node: Node) -> Value:
+    """The node's fake result, in a graph from AOTAutograd or from Dynamo."""
     return node.meta.get("val", node.meta.get("example_value"))
 
 
-def eager_inputs(node: Node, describe: Callable[[Any], object]) -> Any:
-    """The arguments that it had in eager, each as `describe` gives it. None unless their strides matter to it."""
+def eager_inputs(node: Node, describe: Callable[[Value], object]) -> Any:
+    """The node's arguments in eager, as `describe` gives them. None unless its operator depends on their strides."""
     if "eager_input_vals" in node.meta:
         return tree_map_only((torch.Tensor, *SYMBOLIC), describe, node.meta["eager_input_vals"])
     return node.meta.get("traced_inputs")
 
 
 def decides_a_size(node: Node) -> bool:
-    """Whether its result's size, or the result itself, is a symbol that depends on data."""
+    """Whether the size of the node's result, or the result itself, is a symbol that depends on data."""
     return bool(node.meta.get("unbacked_bindings"))
 
 
@@ -115,7 +109,7 @@ def traced_node(tensor: torch.Tensor) -> Node | None:
 
 
 def operator_name(target: object) -> str | None:
-    """The name under which `operator_named` finds it in another process, if it is a registered operator."""
+    """The name under which `operator_named` finds a registered operator in another process."""
     if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
     return str(target) if isinstance(target, OpOverload) else None

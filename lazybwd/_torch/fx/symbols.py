@@ -1,7 +1,7 @@
 """Symbolic sizes as sympy expressions, which outlive the ShapeEnv that they were traced in.
 
 Private APIs:
-- `SymInt.node`, `torch.utils._sympy.interp`: read an expression, and evaluate it on ints, SymInts or FX proxies.
+- `SymInt.node`, `sympy_interp`, `PythonReferenceAnalysis`: read an expression, and evaluate it on any kind of number.
 - `PythonPrinter`, `SYMPY_INTERP`: turn expressions into Python code.
 - `ShapeEnv.var_to_range`, `.divisible`: what `mark_dynamic` and `torch._check` have said of a symbol.
 """
@@ -16,28 +16,31 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from lazybwd.core.values import Value
+
 Expr = Any
 """A Python number, or a sympy expression."""
 
-Bindings = Mapping[Any, Any]
+Bindings = Mapping[Expr, Value]
+"""The value of each symbol: an int, a SymInt or an FX proxy."""
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def expression(value: Any) -> Expr:
+def expression(value: Value) -> Expr:
     if not isinstance(value, SYMBOLIC):
         return value
     expr = value.node.expr
     return expr if expr.free_symbols else evaluate(expr, {})
 
 
-def hint(size: Any) -> int | None:
-    """What it is in the call being traced. None if it depends on data."""
+def hint(size: Value) -> int | None:
+    """The size's value in the call being traced. None if it depends on data."""
     return size.node.hint if hasattr(size, "node") else size
 
 
-def is_same_size(first: Any, second: Any) -> bool:
-    """If they are equal only in the call being traced, a guard keeps them so."""
+def is_same_size(first: Value, second: Value) -> bool:
+    """If the sizes are equal only in the call being traced, a guard keeps them so."""
     return hint(first) is not None and hint(first) == hint(second) and bool(first == second)
 
 
@@ -45,24 +48,24 @@ def new_symbol(name: str) -> Expr:
     return sympy.Symbol(name, integer=True, positive=True)
 
 
-def symbols_in(exprs: Iterable[Expr]) -> set[Any]:
+def symbols_in(exprs: Iterable[Expr]) -> set[Expr]:
     return {symbol for expr in exprs if isinstance(expr, sympy.Basic) for symbol in expr.free_symbols}
 
 
-def evaluate(expr: Expr, bindings: Bindings) -> Any:
+def evaluate(expr: Expr, bindings: Bindings) -> Value:
     if not isinstance(expr, sympy.Basic):
         return expr
     return bindings[expr] if expr in bindings else sympy_interp(PythonReferenceAnalysis, bindings, expr)  # type: ignore[arg-type]
 
 
-def evaluate_all(exprs: Iterable[Expr], bindings: Bindings) -> tuple[Any, ...]:
+def evaluate_all(exprs: Iterable[Expr], bindings: Bindings) -> tuple[Value, ...]:
     return tuple(evaluate(expr, bindings) for expr in exprs)
 
 
-def as_function(symbols: Sequence[Expr], exprs: Sequence[Any]) -> Callable[..., Any]:
+def as_function(symbols: Sequence[Expr], exprs: Sequence[Expr]) -> Callable[..., Any]:
     """A fast function from the values of `symbols` to those of `exprs`, each an expression or a tuple of them."""
 
-    def code(expr: Any) -> str:
+    def code(expr: Expr) -> str:
         if isinstance(expr, (tuple, list)):
             return f"({''.join(code(part) + ', ' for part in expr)})"
         return PythonPrinter().doprint(expr) if isinstance(expr, sympy.Basic) else repr(expr)
@@ -70,25 +73,28 @@ def as_function(symbols: Sequence[Expr], exprs: Sequence[Any]) -> Callable[..., 
     return eval(f"lambda {', '.join(map(str, symbols))}: {code(exprs)}", dict(SYMPY_INTERP))
 
 
-def known_facts(values: Iterable[Any]) -> list[Expr]:
+def known_facts(values: Iterable[Value]) -> list[Expr]:
     """The bounds and divisors that their ShapeEnv knows for the symbols in these fake tensors and scalars."""
-    sizes: list[Any] = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
     facts: dict[Expr, None] = {}
-    for node in (size.node for size in sizes if isinstance(size, torch.SymInt)):
-        env: Any = node.shape_env
+    for node in _symbolic_sizes(values):
+        env = node.shape_env
         for symbol in sorted(node.expr.free_symbols & env.var_to_range.keys(), key=str):
             bounds = env.var_to_range[symbol]
             if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 2:
                 facts[symbol >= bounds.lower] = None
             if isinstance(bounds.upper, sympy.Integer):
                 facts[symbol <= bounds.upper] = None
-            remainders = sorted((each for each in env.divisible if symbol in each.free_symbols), key=str)
+            remainders = sorted((expr for expr in env.divisible if symbol in expr.free_symbols), key=str)
             facts.update((sympy.Eq(remainder, 0), None) for remainder in remainders)
     return list(facts)
 
 
-def size_hints(values: Iterable[Any]) -> dict[Expr, int]:
+def size_hints(values: Iterable[Value]) -> dict[Expr, int]:
     """What the symbols in these fake tensors and scalars were when they were traced."""
-    sizes: list[Any] = [n for value in values for n in (value.shape if isinstance(value, torch.Tensor) else [value])]
-    nodes: list[Any] = [size.node for size in sizes if isinstance(size, torch.SymInt)]
-    return {node.expr: node.hint for node in nodes if node.expr.is_Symbol and node.hint is not None}
+    return {node.expr: node.hint for node in _symbolic_sizes(values) if node.expr.is_Symbol and node.hint is not None}
+
+
+def _symbolic_sizes(values: Iterable[Value]) -> list[Any]:
+    """The `SymNode` of each symbolic integer among the values and among their sizes."""
+    sizes = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
+    return [size.node for size in sizes if isinstance(size, torch.SymInt)]

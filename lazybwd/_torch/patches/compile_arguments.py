@@ -36,7 +36,7 @@ def stock_compile() -> FunctionType:
     if is_stock(unwrapped):
         return unwrapped
     # A wrapper without functools.wraps leaves no trail, but the original still refers to its module's globals.
-    # `gc.freeze()` hides it from that search, and then it is looked for among all that the wrapper can reach.
+    # `gc.freeze()` hides the original from that search, so the last resort is all that the wrapper can reach.
     for candidate in itertools.chain(gc.get_referrers(vars(torch)), _reachable_from(torch.compile)):
         if is_stock(candidate):
             return candidate
@@ -44,11 +44,11 @@ def stock_compile() -> FunctionType:
 
 
 def _reachable_from(start: object) -> Iterator[Any]:
-    """The nearest come first."""
+    """Every object that `start` refers to, directly or not, the nearest first."""
     found, seen = [start], {id(start)}
-    for each in found:
-        yield each
-        for referent in gc.get_referents(each):
+    for referrer in found:
+        yield referrer
+        for referent in gc.get_referents(referrer):
             if id(referent) not in seen:
                 seen.add(id(referent))
                 found.append(referent)
@@ -60,10 +60,10 @@ def keyword_names() -> list[str]:
 
 def checked_options(mode: str | None, options: Mapping[str, Any], dynamic: bool | None) -> dict[str, Any]:
     """One `options` dict that also says what `mode` says, since torch.compile refuses to take both."""
-    from lazybwd._torch.dynamo import stock  # It imports Dynamo, which `enable()` must not.
+    from lazybwd._torch.dynamo import stock  # This imports Dynamo, which `enable()` must not.
 
     _, theirs = split_options(options, [*stock.inductor_option_names(), *_TAKEN_BY_TORCH_COMPILE])
     taken = {name: theirs.pop(name) for name in _TAKEN_BY_TORCH_COMPILE if name in theirs}
-    # Only those that were given: the rest may yet come from `enable()`.
+    # Only the options that were given: the rest may yet come from `enable()`.
     ours = {name: value for spelled, value in options.items() if (name := spelled.replace("-", "_")) in NAMES}
     return {**torch._TorchCompileInductorWrapper(mode, theirs, dynamic).config, **taken, **ours}

@@ -35,7 +35,7 @@ class EnableRule:
     backend: str | None
     """None keeps the backend of the rules before this one."""
     default_only: bool
-    options: Mapping[str, Any]
+    options: Mapping[str, object]
 
 
 class _Default(str):
@@ -43,6 +43,7 @@ class _Default(str):
 
 
 _DEFAULT = _Default("inductor")
+_Options = dict[str, object] | None
 
 _lock = threading.RLock()
 _rules: list[EnableRule] = []
@@ -104,11 +105,11 @@ def _replacing_inductor(backend: str, default_only: bool) -> contextlib.Abstract
     original = torch._TorchCompileInductorWrapper.__init__
     compile_code = stock_compile().__code__
 
-    def init(self: Any, mode: str | None, options: Any, dynamic: bool | None, *rest: Any, **keywords: Any) -> None:
+    def init(self: Any, mode: str | None, options: _Options, dynamic: bool | None, *rest: Any, **kwargs: Any) -> None:
         # Anyone but torch.compile wants Inductor itself: AOTInductor's subclass, or lazybwd checking options.
         caller = sys._getframe(1)
         if caller.f_code is not compile_code or (default_only and caller.f_locals["backend"] is not _DEFAULT):
-            original(self, mode, options, dynamic, *rest, **keywords)
+            original(self, mode, options, dynamic, *rest, **kwargs)
             return
         checked_options(mode, options or {}, dynamic)
         self.__class__ = torch._TorchCompileWrapper
@@ -119,13 +120,13 @@ def _replacing_inductor(backend: str, default_only: bool) -> contextlib.Abstract
     return _replacing_init(torch._TorchCompileInductorWrapper, init)
 
 
-def _adding_options(defaults: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+def _adding_options(defaults: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
     original = torch._TorchCompileWrapper.__init__
 
-    def init(self: Any, backend: Any, mode: str | None, options: Any, *rest: Any, **keywords: Any) -> None:
+    def init(self: Any, backend: Any, mode: str | None, options: _Options, *rest: Any, **kwargs: Any) -> None:
         if defaults and backend in BACKENDS:
             options = {**defaults, **(options or {})}
-        original(self, backend, mode, options, *rest, **keywords)
+        original(self, backend, mode, options, *rest, **kwargs)
 
     return _replacing_init(torch._TorchCompileWrapper, init)
 
