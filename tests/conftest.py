@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch._inductor.config
-from support.collector import collect_seldom
+from support.haste import compile_with_haste, reset_compiler
 from support.thresholds import SIZE_THRESHOLDS
 
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
@@ -16,7 +16,7 @@ torch.set_num_threads(1)
 if os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1") == "1":
     torch._inductor.config.cpp.vec_isa_ok = True
 
-collect_seldom()
+compile_with_haste()
 
 
 def pytest_configure(config):
@@ -38,10 +38,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    torch.compiler.reset()
+    reset_compiler()
     torch.manual_seed(0)
     yield
-    torch.compiler.reset()
+    reset_compiler()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ The whole backward always stays. What only a lost bet needs is recomputed, and t
 import operator
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx
 from torch.fx import Graph, Node
@@ -34,7 +34,7 @@ class Chooser:
     bet: Bet | None
     private: Private
 
-    def __call__(self, traced: Graph, metadata: object) -> cutting.Choose:
+    def __call__(self, traced: Graph, metadata: Any) -> cutting.Choose:
         inputs, eager = Inputs.of(metadata), exposure.eager_reads(traced)
 
         def choose(graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:

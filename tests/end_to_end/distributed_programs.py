@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, mlp, operators_run
-from support.collector import collect_seldom
+from support.haste import compile_with_haste
 from support.language_models import LanguageModel
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
@@ -349,7 +349,7 @@ ON_INDUCTOR = [a_region_with_collectives_takes_any_placement, ranks_that_use_dif
 CASES = [(p, "lazybwd_eager") for p in PROGRAMS] + [(p, "lazybwd") for p in ON_INDUCTOR]
 
 if __name__ == "__main__":
-    collect_seldom()
+    compile_with_haste()
     rank, store = int(sys.argv[1]), sys.argv[2]
     warnings.simplefilter("error", lazybwd.FallbackWarning)
     timeout = datetime.timedelta(seconds=240)

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 from filelock import FileLock
-from support.collector import collect_seldom
+from support.haste import compile_with_haste
 
 _HERE = Path(__file__).parent
 
@@ -51,7 +51,7 @@ def write_report(cases):
 
     The command line is the report's path, then any cases to run in place of all.
     """
-    collect_seldom()
+    compile_with_haste()
     output, *chosen = sys.argv[1:]
     results = {}
     for name in chosen or cases:
