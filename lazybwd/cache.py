@@ -21,7 +21,8 @@ from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Ints, Variant
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.records import Feature, PlanRecord, RegionRecord
-from lazybwd.core.signature import InputMask, Signature, TangentMask, bits
+from lazybwd.core.signature import Signature
+from lazybwd.core.values import InputMask, TangentMask, bits
 
 _NOT_ALLOWED = "compiling was not allowed"
 _NOT_ADDING = "the backward that would add them did not compile: {}"

@@ -15,31 +15,30 @@ from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import cudagraphs, subclasses, thread_state
 from lazybwd.cache import VariantCache
-from lazybwd.compiler import autotune, input_layouts
+from lazybwd.compiler import input_layouts
 from lazybwd.compiler.backward_args import SavedMetadata, now
 from lazybwd.compiler.general import GeneralBackward, Restride
 from lazybwd.compiler.input_layouts import InputLayout
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.clock import CLOCK
-from lazybwd.core.picking import Pick, picker
+from lazybwd.core.layout import copied, restrided
 from lazybwd.core.records import PlanRecord, RegionRecord, Traffic
-from lazybwd.core.restride import copied, restrided
-from lazybwd.core.signature import (
+from lazybwd.core.signature import HookedOutputs, Scope, Signature, Staging
+from lazybwd.core.values import (
     ALL,
     ArgIndex,
-    HookedOutputs,
+    Gradient,
     InputMask,
+    Pick,
     SavedIndex,
     SavedMask,
-    Scope,
-    Signature,
-    Staging,
     TangentMask,
+    Value,
     bits,
     mask_of,
+    picker,
 )
-from lazybwd.core.values import Gradient, Value
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -270,9 +269,9 @@ class Dispatcher:
         forced = {tensor.arg for tensor in real if input_layouts.must_be_copied(tensor, call)}
         free = [tensor for tensor in real if tensor.layout and tensor.arg not in forced]
         worth_timing = free and self._cache.has_room_for(reading(free)) and logs.optional_compiles_allowed()
-        if worth_timing and autotune.can_time(plan, call):
+        if worth_timing and input_layouts.can_time(plan, call):
             try:
-                return forced, dense if autotune.copying_wins(plan, reading(free), call) else reading(free)
+                return forced, dense if input_layouts.copying_wins(plan, reading(free), call) else reading(free)
             except Exception as error:
                 self._region_record.fall_back(f"copying was chosen by rule, because timing it failed: {error}")
         in_place = [tensor for tensor in free if not input_layouts.is_better_copied(plan.args, tensor, call)]

@@ -10,8 +10,8 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses
 from lazybwd.compiler.plan import Pipeline, Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
-from lazybwd.core.signature import ALL, NO_BACKWARD, Scope
-from lazybwd.core.values import Value
+from lazybwd.core.signature import NO_BACKWARD, Scope
+from lazybwd.core.values import ALL, Value
 from lazybwd.cut.saved_values import Bet, Chooser
 
 

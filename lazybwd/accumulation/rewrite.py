@@ -12,11 +12,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from lazybwd.core.signature import bits
+from lazybwd.core.values import bits
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import TensorSpec
-from lazybwd.passes.draft import Draft
+from lazybwd.graph.specs import TensorSpec, spec
+from lazybwd.passes.build import Draft
 
 aten = torch.ops.aten
 

@@ -13,8 +13,7 @@ from lazybwd.accumulation.rewrite import grad_spec
 from lazybwd.compiler.backward_args import Late
 from lazybwd.core.layout import ALIGNMENT
 from lazybwd.core.records import Feature, RegionRecord
-from lazybwd.core.signature import InputMask, bits
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, bits
 from lazybwd.forward.backward import Partial
 from lazybwd.forward.parts import InputsPart, NextFunctions
 from lazybwd.forward.state import ForwardState

@@ -10,10 +10,9 @@ import torch
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.symbols import Expr
-from lazybwd.core.signature import ArgIndex, SavedIndex, Scope
-from lazybwd.core.values import Gradient, Value
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import SymbolTable, TensorSpec
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import ArgIndex, Gradient, SavedIndex, Value
+from lazybwd.graph.specs import SymbolTable, TensorSpec, spec
 
 
 class Late(NamedTuple):

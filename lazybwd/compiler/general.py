@@ -12,8 +12,8 @@ from lazybwd._torch.aot.inductor import Boxed
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Ints
-from lazybwd.core.signature import ALL, ArgIndex, InputMask, Signature, TangentMask
-from lazybwd.core.values import Value
+from lazybwd.core.signature import Signature
+from lazybwd.core.values import ALL, ArgIndex, InputMask, TangentMask, Value
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes import masking
 from lazybwd.passes.prune import prune

@@ -10,25 +10,23 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses, thread_state
 from lazybwd.compiler.backward_args import BackwardArgs, SavedAliases, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
-from lazybwd.core.signature import (
+from lazybwd.core.signature import HookedOutputs, Scope
+from lazybwd.core.values import (
     ALL,
     ArgIndex,
-    HookedOutputs,
+    AutogradNode,
     InputMask,
     SavedIndex,
     SavedMask,
-    Scope,
     TangentMask,
+    Value,
     bits,
     mask_of,
 )
-from lazybwd.core.values import AutogradNode, Value
 from lazybwd.cut.exposure import Source
-from lazybwd.graph.spec_graph import RECOMPUTED_FROM, SpecGraph
-from lazybwd.graph.specs import TensorSpec
-from lazybwd.passes.draft import CompileGraph, Draft, GraphPass
-from lazybwd.passes.prune import Pruned, prune
-from lazybwd.passes.reach import Reach, Slots
+from lazybwd.graph.specs import RECOMPUTED_FROM, SpecGraph, TensorSpec
+from lazybwd.passes.build import CompileGraph, Draft, GraphPass
+from lazybwd.passes.prune import Pruned, Reach, Slots, prune
 
 Results = tuple[Sequence[Value], list[Value], SavedMetadata]
 """A forward's outputs, its saved values, and the rest of what its backward needs."""

@@ -9,7 +9,7 @@ from lazybwd._torch.dynamo import as_eager, frame, functions
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.symbols import Bindings, known_facts
-from lazybwd.core.restride import copied
+from lazybwd.core.layout import copied
 from lazybwd.core.values import Value
 from lazybwd.graph.specs import SymbolTable, spec_of
 

@@ -1,7 +1,7 @@
-"""A plan's backward, compiled for one signature."""
+"""A plan's backward, compiled for one signature, with what the report is told of it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lazybwd._torch.aot import inductor
@@ -9,15 +9,17 @@ from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes, Guard
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.fx.nodes import is_inductor_rng
-from lazybwd.compiler import backward_costs
 from lazybwd.compiler.plan import Plan
+from lazybwd.core.costs import Amount, BackwardCost, PlanCost
 from lazybwd.core.layout import Layout
 from lazybwd.core.records import VariantRecord
-from lazybwd.core.signature import ArgIndex, Signature, bits
+from lazybwd.core.signature import Signature
+from lazybwd.core.values import ALL, ArgIndex, InputMask, TangentMask, bits
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph
+from lazybwd.graph.specs import SpecGraph
+from lazybwd.graph.work import bytes_of, work_of
 from lazybwd.passes import eager_strides
-from lazybwd.passes.draft import Draft
+from lazybwd.passes.build import Draft
 from lazybwd.passes.prune import Pruned
 
 Ints = tuple[int, ...]
@@ -109,7 +111,7 @@ def _record(plan: Plan, signature: Signature, call: Call, compile_seconds: float
         added_in_place=[names[index] for index in bits(signature.added, len(names))],
         stages=len(signature.staging.gradients) if signature.staging else 1,
         watched_outputs=[slots[slot].name(names) for slot in bits(hooked, len(slots))] + views,
-        cost=backward_costs.of_variant(plan, signature, call.pruned),
+        cost=_cost_of_variant(plan, signature, call.pruned),
     )
 
 
@@ -117,3 +119,38 @@ def needs_inductor(backward: SpecGraph) -> bool:
     """A checkpointed dropout draws its mask again in the backward, and only Inductor's kernels draw the same mask."""
     rng_ops = (rng_op for node in backward.graph.nodes for rng_op in operators.rng_ops(node, backward.attributes))
     return any(map(is_inductor_rng, rng_ops))
+
+
+def cost_of_plan(plan: Plan) -> PlanCost:
+    traced, inputs = plan.traced, plan.traced.backward.inputs
+    long_lived = traced.parameters | traced.leaves
+    saved = {
+        traced.forward.bases[plan.args.forward_outputs[arg]]: inputs[arg]  # Views of one tensor count once.
+        for arg in plan.args.saved
+        if plan.input_aliased_by(arg) not in long_lived
+    }
+    whole = _cost_of_backward(plan, traced.backward, ALL, 0)
+    return PlanCost(bytes_of(saved.values()), whole, tuple(plan.args.symbols.symbols))
+
+
+def _cost_of_variant(plan: Plan, signature: Signature, pruned: Pruned) -> BackwardCost:
+    # A variant that leaves nothing out must cost exactly what the whole backward does.
+    graph = pruned.graph if pruned.operators_removed or plan.hooked else plan.traced.backward
+    return _cost_of_backward(plan, graph, signature.defined_tangents, signature.added)
+
+
+def _cost_of_backward(plan: Plan, backward: SpecGraph, defined_tangents: TangentMask, added: InputMask) -> BackwardCost:
+    inputs, outputs, parts = plan.traced.backward.inputs, backward.outputs, plan.args.parts
+    leaves = plan.traced.leaves if plan.gives_inputs_gradients else set()
+
+    def gradients(indices: Iterable[int]) -> Amount:
+        positions = (position for index in indices for position in plan.gradient_outputs[index])
+        return bytes_of(outputs[position] for position in positions if position < len(outputs))
+
+    ends = [*(node for node in backward.inputs if node.users), *outputs]
+    return BackwardCost(
+        work=work_of(backward.graph.nodes, backward.attributes, ends),
+        tangents=bytes_of(inputs[arg] for slot in bits(defined_tangents, len(parts)) for arg in parts[slot]),
+        gradients=gradients(leaves),
+        added=gradients(bits(added, plan.traced.num_inputs)),
+    )

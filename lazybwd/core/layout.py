@@ -1,7 +1,9 @@
-"""Canonical tensor layouts: two tensors that a kernel reads the same way compare equal."""
+"""Strides: a canonical layout, equal for tensors that a kernel reads the same way, and copies into other strides."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from lazybwd.core.values import Expr
 
@@ -65,3 +67,23 @@ class Layout:
         if not self.aligned:
             words.append("misaligned")
         return ", ".join(words) or "contiguous"
+
+
+def restrided(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+    """The tensor itself, a view of it if only strides that are never stepped along differ, or else a copy."""
+    actual = tensor.stride()
+    if actual == stride:
+        return tensor
+    if all(size == 1 or have == want for size, have, want in zip(tensor.shape, actual, stride)):
+        return tensor.as_strided(tensor.shape, stride)
+    return copied(tensor, stride)
+
+
+def copied(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+    """A copy with these strides. Along a stride of 0 it takes only the first element."""
+    expanded = [dim for dim, size in enumerate(tensor.shape) if size > 1 and stride[dim] == 0]
+    distinct = tensor
+    for dim in expanded:
+        distinct = distinct.narrow(dim, 0, 1)
+    copy = torch.empty_strided(distinct.shape, stride, dtype=tensor.dtype, device=tensor.device).copy_(distinct)
+    return copy.expand(tensor.shape) if expanded else copy

@@ -1,41 +1,16 @@
 """What a backward call asks for, as cache keys, and how two keys differ."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, NewType
+from typing import NamedTuple
 
 import torch
 
 from lazybwd.core.layout import Layout
+from lazybwd.core.values import ALL, ArgIndex, InputMask, OutputMask, TangentMask
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 """The device types that autocast is on for, each with its dtype."""
-
-ArgIndex = NewType("ArgIndex", int)
-"""A position among the arguments of a plan's backward graph, before any is pruned."""
-SavedIndex = NewType("SavedIndex", int)
-"""A position among the values that a forward saves, scalars aside."""
-
-TangentMask = int
-"""A bit for each tangent slot: each output of a region's autograd node that can get a gradient."""
-OutputMask = int
-"""As `TangentMask`, with higher bits for the outputs that are views, which have no tangent of their own."""
-InputMask = int
-"""A bit for each input of a region, or for its gradient."""
-SavedMask = int
-"""A bit for each `SavedIndex`."""
-
-ALL = -1
-"""The mask with every bit set."""
-
-
-def bits(mask: int, count: int) -> Iterator[int]:
-    """The positions below `count` whose bit is set."""
-    return (index for index in range(count) if mask >> index & 1)
-
-
-def mask_of(positions: Iterable[int]) -> int:
-    return sum(1 << position for position in set(positions))
 
 
 class HookedOutputs(NamedTuple):

@@ -20,7 +20,7 @@ from lazybwd._torch.aot.cutting import Inputs
 from lazybwd._torch.dynamo.settings import Private
 from lazybwd.cut.joint_graph import JointGraph, Uses
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import RECOMPUTED_FROM
+from lazybwd.graph.specs import RECOMPUTED_FROM
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from lazybwd._torch.aot import cutting
-from lazybwd.core.signature import bits, mask_of
+from lazybwd.core.values import bits, mask_of
 from lazybwd.graph.walks import ancestors, descendants
-from lazybwd.passes.reach import tangent_masks
+from lazybwd.passes.prune import tangent_masks
 
 Uses = int
 """A set of pairs of a tangent and a gradient, as a bit mask. Each tangent has a run of bits, one for each result."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from lazybwd._torch.eager import engine, streams
-from lazybwd.core.signature import ALL, InputMask, Scope
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import ALL, AutogradNode, Gradient, InputMask, Value
 from lazybwd.dispatch import Dispatcher, PreparedCall
 from lazybwd.forward.parts import InputsPart
 from lazybwd.forward.state import ForwardState

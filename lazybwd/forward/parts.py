@@ -6,8 +6,8 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from lazybwd.core.signature import SavedMask, Staging
-from lazybwd.core.values import AutogradNode, Value
+from lazybwd.core.signature import Staging
+from lazybwd.core.values import AutogradNode, SavedMask, Value
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.region_state import RegionState
 

@@ -1,6 +1,11 @@
-"""Saved tensors that outlive a partial backward, and those that a backward in stages reads while hooks run."""
+"""Saved tensors that need care: those that outlive a partial backward, that stages read late, or that are sources.
+
+A source is a large input or output from which a backward recomputes. Eager saves it too, but also the values that are
+recomputed here. A copy would cost the memory that this is meant to save, so a fingerprint shows a change instead.
+"""
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -8,11 +13,14 @@ from typing import NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lazybwd._torch.eager import engine
+from lazybwd._torch.eager import cudagraphs, engine
 from lazybwd.compiler.backward_args import Late
-from lazybwd.core.restride import restrided
-from lazybwd.core.signature import SavedMask
-from lazybwd.core.values import AutogradNode, Value
+from lazybwd.compiler.plan import Plan
+from lazybwd.core.fingerprint import fingerprint, sample
+from lazybwd.core.layout import restrided
+from lazybwd.core.values import AutogradNode, SavedIndex, SavedMask, Value
+
+CHANGED = "has changed since the forward, perhaps through .data, NumPy or a fused optimiser"
 
 
 class Held(NamedTuple):
@@ -68,3 +76,29 @@ def _checked(value: torch.Tensor, versions: Sequence[tuple[torch.Tensor, int]]) 
     for tensor, version in versions:
         engine.check_version(tensor, version, "a tensor that a later stage of the backward reads")
     return value
+
+
+class Sources:
+    def __init__(self, plan: Plan, saved: Sequence[Value], expects_a_check: bool) -> None:
+        self._plan, self._expects_a_check = plan, expects_a_check
+        self._before = {
+            index: (weakref.ref(saved[index].untyped_storage()), self._fingerprint(index, saved[index]))
+            for index in plan.sources
+        }
+
+    def _fingerprint(self, index: SavedIndex, tensor: torch.Tensor) -> torch.Tensor:
+        """What stock recomputes too is bound by memory, so a pass over its source at every step would lose to stock."""
+        is_whole = self._expects_a_check or self._plan.sources[index].for_a_lost_bet
+        return fingerprint(tensor) if is_whole else sample(tensor)
+
+    def changed(self, saved: Sequence[Value], among: Iterable[SavedIndex]) -> list[str]:
+        """The names of the changed sources, after a wait for the device. A saved-tensor hook's copy cannot change."""
+        if cudagraphs.is_capturing():
+            return []
+        names = {alias: self._plan.input_names[index] for alias, index in self._plan.aliases.inputs}
+        found = []
+        for index in among:
+            storage, before = self._before[index]
+            if saved[index].untyped_storage() is storage() and not before.equal(self._fingerprint(index, saved[index])):
+                found.append(names.get(index, "an output"))
+        return found

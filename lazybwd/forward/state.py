@@ -10,14 +10,13 @@ import torch
 from lazybwd._torch.eager import engine, streams, thread_state
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
-from lazybwd.core.restride import restrided
-from lazybwd.core.signature import ALL, SavedIndex, SavedMask, Scope, TangentMask, bits, mask_of
-from lazybwd.core.values import AutogradNode, Value
+from lazybwd.core.layout import restrided
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import ALL, AutogradNode, SavedIndex, SavedMask, TangentMask, Value, bits, mask_of
 from lazybwd.forward import saved_tensors
 from lazybwd.forward.parts import InputsT, NextFunctions, Start
 from lazybwd.forward.region_state import Expect
-from lazybwd.forward.saved_tensors import Held, Leftovers
-from lazybwd.forward.sources import CHANGED, Sources
+from lazybwd.forward.saved_tensors import CHANGED, Held, Leftovers, Sources
 
 
 class ForwardState(Generic[InputsT]):

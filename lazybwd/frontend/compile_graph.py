@@ -18,12 +18,12 @@ from lazybwd.core.activity import Kind
 from lazybwd.core.clock import CLOCK, OnForward, Run
 from lazybwd.core.costs import ForwardCost
 from lazybwd.core.failures import Failure, attempt
+from lazybwd.core.layout import restrided
 from lazybwd.core.options import Options
-from lazybwd.core.restride import restrided
 from lazybwd.core.values import Value
 from lazybwd.graph.work import bytes_of, work_of
 from lazybwd.logits.heads import Compile, Heads, casts_in_eager
-from lazybwd.planning.compile_budget import Role
+from lazybwd.planning.planner import Role
 from lazybwd.region.region import compile_region
 from lazybwd.report import naming
 

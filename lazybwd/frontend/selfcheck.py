@@ -93,9 +93,8 @@ def _train_a_region() -> None:
     from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
     from lazybwd._torch.dynamo.settings import Settings
     from lazybwd._torch.fx.symbols import new_symbol
-    from lazybwd.graph.spec_graph import module_calling
-    from lazybwd.graph.specs import TensorSpec
-    from lazybwd.planning.compile_budget import Role
+    from lazybwd.graph.specs import TensorSpec, module_calling
+    from lazybwd.planning.planner import Role
     from lazybwd.region.region import compile_region
 
     def two_outputs(rows: int, x: torch.Tensor, y: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:

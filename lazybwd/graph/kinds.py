@@ -9,7 +9,7 @@ import enum
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.nodes import pytorch_name
 
 
 class Kind(enum.Enum):

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from lazybwd._torch.fx import nodes
-from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd.graph.kinds import VIEWS, Kind, kind_of
 
 aten = torch.ops.aten

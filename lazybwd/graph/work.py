@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from lazybwd._torch.fx.callees import callee
-from lazybwd._torch.fx.nodes import is_higher_order, traced_value
+from lazybwd._torch.fx.nodes import callee, is_higher_order, traced_value
 from lazybwd._torch.fx.symbols import SYMBOLIC, expression
 from lazybwd.core.costs import Amount, Number, Operation, Shape, Work
 from lazybwd.graph.kinds import Kind, any_overload_has, kind_of, operator_of
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import ScalarSpec, TensorSpec
+from lazybwd.graph.specs import ScalarSpec, TensorSpec, spec
 
 
 def bytes_of(nodes: Iterable[object]) -> Amount:

@@ -12,12 +12,10 @@ from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
 from lazybwd.core.values import Value
-from lazybwd.higher_order.from_residuals import ResidualForm
 from lazybwd.higher_order.recomputed import CompileRegion, Derivative, RecomputedForm
-from lazybwd.higher_order.residuals import CannotCut
+from lazybwd.higher_order.residuals import CannotCut, ResidualForm
 from lazybwd.planning import savings
-from lazybwd.planning.compile_budget import Role
-from lazybwd.planning.planner import Planner
+from lazybwd.planning.planner import Planner, Role
 
 
 class Derivatives:

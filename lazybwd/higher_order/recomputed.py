@@ -15,13 +15,12 @@ from lazybwd._torch.eager import engine, hooks, subclasses, thread_state, vmap
 from lazybwd._torch.fx.symbols import Bindings, symbols_in
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph, with_mutated_copied
-from lazybwd.core.signature import HookedOutputs, Scope, bits
-from lazybwd.core.values import Gradient, Value
+from lazybwd.core.signature import HookedOutputs, Scope
+from lazybwd.core.values import Gradient, Value, bits
 from lazybwd.forward.region_state import RunRegion
-from lazybwd.graph.spec_graph import module_calling
-from lazybwd.graph.specs import TensorSpec, spec_of
+from lazybwd.graph.specs import TensorSpec, module_calling, spec_of
 from lazybwd.higher_order import linearity
-from lazybwd.planning.compile_budget import Role
+from lazybwd.planning.planner import Role
 
 CompileRegion = Callable[[Role, GraphModule, Sequence[Value], Settings], tuple[RunRegion, Plan | None]]
 """Takes the new region's role, graph, example inputs and settings."""

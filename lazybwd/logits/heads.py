@@ -21,11 +21,9 @@ from lazybwd.core.values import Value
 from lazybwd.graph.kinds import Kind, kind_of
 from lazybwd.graph.walks import ancestors
 from lazybwd.logits.analysis import finding, matching
-from lazybwd.logits.analysis.examples import Unsupported
-from lazybwd.logits.analysis.finding import Logits
-from lazybwd.logits.analysis.layers import Linear
+from lazybwd.logits.analysis.finding import Logits, Room
+from lazybwd.logits.analysis.layers import Linear, Unsupported
 from lazybwd.logits.analysis.matching import Head
-from lazybwd.logits.analysis.room import Room
 from lazybwd.logits.chunked import rewriting
 from lazybwd.logits.lazy import layer
 from lazybwd.logits.lazy.split import Split, operands_of
@@ -63,7 +61,9 @@ class Heads(NamedTuple):
             holding = [head for head in chunked if _holds_the_logits_gradient(head, copy, examples)]
             numbers = {} if settings.cudagraphs else {logits.head: n for n, logits in enumerate(lazy) if logits.head}
             nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
-            return Heads(rewriting.by_chunks(copy, chunked, settings, nodes, outputs, holding, numbers), chunked, split)
+            return Heads(
+                rewriting.with_chunked_heads(copy, chunked, settings, nodes, outputs, holding, numbers), chunked, split
+            )
 
         found = attempt(rewrite)
         if isinstance(found, Failure):

@@ -14,8 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, subclasses
-from lazybwd.core.signature import ALL, OutputMask, mask_of
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import ALL, AutogradNode, Gradient, OutputMask, Value, mask_of
 from lazybwd.output_hooks.marks import OutputLevels
 
 _NO_HOOKS: Any = weakref.ref(set[None]())

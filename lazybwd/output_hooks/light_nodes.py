@@ -15,12 +15,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lazybwd._torch.aot import calls
+from lazybwd._torch.aot import forward
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, vmap
-from lazybwd.core.signature import HookedOutputs, OutputMask, mask_of
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.signature import HookedOutputs
+from lazybwd.core.values import AutogradNode, Gradient, OutputMask, Value, mask_of
 from lazybwd.forward.parts import InputsPart
 from lazybwd.forward.region_state import RunRegion
 from lazybwd.forward.state import ForwardState
@@ -141,7 +141,7 @@ def finish(node: AutogradNode, tangents: list[Gradient]) -> Sequence[Gradient]:
         return node.links.serve(node, tangents, HookedOutputs(arrived.whole) if arrived.whole else None)
 
 
-@calls.entered_directly
+@forward.entered_directly
 class CompiledOutputs(torch.autograd.Function):
     """A light node. It takes the outputs of its level, and then that level's feeders."""
 

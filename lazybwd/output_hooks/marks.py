@@ -13,8 +13,9 @@ from torch.fx import Node
 from lazybwd._torch.aot.joint import WHOLE
 from lazybwd._torch.aot.traced import View
 from lazybwd.compiler.plan import Plan
-from lazybwd.core.signature import HookedOutputs, bits
-from lazybwd.graph.spec_graph import SpecGraph, spec
+from lazybwd.core.signature import HookedOutputs
+from lazybwd.core.values import bits
+from lazybwd.graph.specs import SpecGraph, spec
 from lazybwd.passes import build
 
 aten = torch.ops.aten

@@ -12,8 +12,7 @@ from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.eager import engine, hooks, subclasses
-from lazybwd.core.signature import ALL
-from lazybwd.core.values import Gradient, Value
+from lazybwd.core.values import ALL, Gradient, Value
 from lazybwd.forward.region_state import RunRegion
 from lazybwd.output_hooks.hooked_outputs import OutputRef
 

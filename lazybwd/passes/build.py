@@ -1,17 +1,43 @@
-"""The few nodes that the passes add to a graph."""
+"""What a variant's passes work on, and the few nodes that they add to its graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.fx.nodes import FORCE_STRIDES
-from lazybwd._torch.fx.symbols import Expr, evaluate
-from lazybwd.graph.specs import ScalarSpec, TensorSpec
+from lazybwd._torch.fx.symbols import Bindings, Expr, evaluate
+from lazybwd.core.signature import Signature
+from lazybwd.core.values import ArgIndex
+from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec
 
 aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A variant's graph, which each pass rewrites in place, and all that the passes may know."""
+
+    backward: SpecGraph
+    signature: Signature
+    leaves: Mapping[int, TensorSpec]
+    """The leaf inputs, each by the position of its gradient among the graph's outputs."""
+    num_args: int
+    """How many arguments the plan's backward has. A new tensor input is numbered after those."""
+    saved: Container[ArgIndex]
+    inputs_by_arg: Mapping[int, int]
+    """The arguments that share memory with an input of the region, each with that input."""
+    sizes: Bindings
+    strides: Mapping[ArgIndex, Sequence[int]]
+    """`sizes` and `strides` are those of the first call, so they may only choose among rewrites that are all right."""
+
+
+GraphPass = Callable[[Draft], None]
+CompileGraph = Callable[[SpecGraph], Boxed]
 
 
 def symbol_input(graph: Graph, name: str, symbol: Expr) -> Node:

@@ -12,10 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import TensorSpec, spec
 from lazybwd.graph.walks import ancestors
-from lazybwd.passes.draft import Draft
+from lazybwd.passes.build import Draft
 
 aten = torch.ops.aten
 

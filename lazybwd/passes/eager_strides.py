@@ -11,13 +11,12 @@ from torch.fx import Node
 
 from lazybwd._torch.fx.nodes import mutates
 from lazybwd._torch.fx.symbols import symbols_in
-from lazybwd.core.restride import restrided
+from lazybwd.core.layout import restrided
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import SpecGraph, TensorSpec, spec
 from lazybwd.graph.walks import ancestors
 from lazybwd.passes import build
-from lazybwd.passes.draft import Draft
+from lazybwd.passes.build import Draft
 
 
 def restore(draft: Draft) -> None:

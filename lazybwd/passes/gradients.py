@@ -7,10 +7,9 @@ import torch
 from torch.fx import Node
 
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import TensorSpec, spec
 from lazybwd.passes import build
-from lazybwd.passes.draft import Draft
+from lazybwd.passes.build import Draft
 
 aten = torch.ops.aten
 

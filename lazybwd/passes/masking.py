@@ -13,12 +13,10 @@ from torch.fx import Node
 
 from lazybwd._torch.fx.nodes import ASSERT_TENSOR
 from lazybwd._torch.fx.symbols import Expr
-from lazybwd.core.signature import TangentMask
+from lazybwd.core.values import TangentMask
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
-from lazybwd.graph.specs import TensorSpec
-from lazybwd.passes.prune import Flow
-from lazybwd.passes.reach import GradientOutputs, Slots, value_sources
+from lazybwd.graph.specs import SpecGraph, TensorSpec, spec
+from lazybwd.passes.prune import Flow, GradientOutputs, Slots, value_sources
 
 aten = torch.ops.aten
 

@@ -8,8 +8,7 @@ from torch.fx import Node, map_arg
 
 from lazybwd._torch.fx.symbols import Bindings, evaluate, evaluate_all
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
-from lazybwd.graph.specs import ScalarSpec
+from lazybwd.graph.specs import ScalarSpec, SpecGraph, spec
 from lazybwd.graph.walks import descendants
 
 aten = torch.ops.aten

@@ -13,11 +13,11 @@ from torch.fx import Node
 
 from lazybwd._torch.fx.symbols import Bindings, evaluate, new_symbol
 from lazybwd.core.layout import FREE, Layout
-from lazybwd.core.signature import ArgIndex
+from lazybwd.core.values import ArgIndex
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import spec
+from lazybwd.graph.specs import spec
 from lazybwd.passes import build
-from lazybwd.passes.draft import Draft
+from lazybwd.passes.build import Draft
 from lazybwd.passes.readers import fused_with, input_at, reads_of, takes_strides
 
 aten = torch.ops.aten

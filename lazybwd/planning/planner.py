@@ -1,25 +1,75 @@
 """A region's plans, each in its dispatcher: which runs the next forward or a replay, and when another is compiled."""
 
-from collections.abc import Sequence
+import enum
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from lazybwd import partition
 from lazybwd._torch.dynamo import logs
-from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import cudagraphs, engine
-from lazybwd.compiler import backward_costs
+from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
+from lazybwd._torch.eager import cudagraphs, engine, subclasses
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace
+from lazybwd.compiler.variant import cost_of_plan
+from lazybwd.core import failures
+from lazybwd.core.failures import Failure
 from lazybwd.core.records import RegionRecord
-from lazybwd.core.signature import ALL, Scope
-from lazybwd.core.values import Gradient, Value
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import ALL, Gradient, Value
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
-from lazybwd.planning.compile_budget import CompileBudget, Role
 from lazybwd.planning.history import REMEMBERED_SCOPES, History
 from lazybwd.planning.region_info import RegionInfo
 
+LIMIT = 8
+"""Attempts for each role."""
+
+T = TypeVar("T")
 _MAX_OPTIONAL_PLANS = 5
 """The rest of `compile_budget.LIMIT` is left for replays, which cannot do without their plan."""
+
+
+class Role(enum.Enum):
+    """What is compiled. The value is its name in logs and reports."""
+
+    REGION = "region"
+    PLAN = "plan"
+    DERIVATIVE = "derivative"
+    RESIDUAL_FORWARD = "forward with residuals"
+    RESIDUAL_DERIVATIVE = "derivative of residuals"
+
+
+class CompileBudget:
+    """A region's compiles after its first: each is announced, bounded in number, and not retried if it fails."""
+
+    def __init__(self, record: RegionRecord, full_scope: Scope) -> None:
+        self._record, self._full_scope = record, full_scope
+        self._attempts = Counter([Role.PLAN])
+        self._failures: dict[tuple[Role, Scope], str] = {}
+
+    def attempt(self, role: Role, scope: Scope, find: Callable[[], T | None], build: Callable[[], T]) -> T:
+        """What another thread has just built, or else `build()`. Raises CannotTrace if that fails, now or before."""
+        if not all(subclasses.is_traceable(type_) for _, type_ in scope.tangent_types):
+            raise CannotTrace("a tangent is of a kind that PyTorch cannot trace")
+        with COMPILE_LOCK:
+            if found := find():
+                return found
+            if (role, scope) in self._failures:
+                raise CannotTrace(self._failures[role, scope])
+            if cudagraphs.is_capturing():
+                raise CannotTrace(cudagraphs.NOT_WARMED_UP)
+            if self._attempts[role] >= LIMIT:
+                raise CannotTrace(f"the region has used up its {LIMIT} compiles of a {role.value}")
+            serves = scope.describe(self._full_scope)
+            logs.report_recompile(f"lazybwd compiles a {role.value} for {self._record.title}: {serves}.")
+            built = failures.attempt(build)
+            self._attempts[role] += 1
+            if not isinstance(built, Failure):
+                return built
+            is_expected = isinstance(built.error, CannotTrace)
+            self._failures[role, scope] = str(built.error) if is_expected else f"a {role.value} failed: {built}"
+            raise CannotTrace(self._failures[role, scope]) from built.error
 
 
 class Planner:
@@ -127,6 +177,6 @@ class Planner:
         return self._all[-1]
 
     def _dispatcher(self, plan: Plan) -> Dispatcher:
-        serves, cost = plan.scope.describe(self._full_scope), backward_costs.of_plan(plan)
+        serves, cost = plan.scope.describe(self._full_scope), cost_of_plan(plan)
         record = self._record.add_plan(serves, plan.forward.compile_seconds, cost)
         return Dispatcher(plan, self._record, record, self._max_variants)

@@ -9,11 +9,10 @@ import torch
 from lazybwd._torch.aot.joint import WHOLE
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import RegionGraph
-from lazybwd.core.picking import picker
-from lazybwd.core.signature import ALL, Autocast, InputMask, Scope, TangentMask, bits, mask_of
+from lazybwd.core.signature import Autocast, Scope
+from lazybwd.core.values import ALL, InputMask, TangentMask, bits, mask_of, picker
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import TensorSpec, spec
 
 
 class RegionInfo:

@@ -8,8 +8,7 @@ from torch.fx import Node
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.signature import Scope
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import spec
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import TensorSpec, spec
 from lazybwd.graph.walks import descendants
 
 LEAST_SAVED, LEAST_SHARE = 32 * 1024, 0.03

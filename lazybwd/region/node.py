@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazybwd._torch.aot import calls
+from lazybwd._torch.aot import forward
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, hooks
 from lazybwd.accumulation import pooled_grads
@@ -36,7 +36,7 @@ def apply(region: RegionState, features: Features, dispatcher: Dispatcher, argum
     return outputs
 
 
-@calls.entered_directly
+@forward.entered_directly
 @hooks.noting_hooks
 class CompiledFunction(torch.autograd.Function):
     """Named as stock's is, since profiles and tools look for that name. Its node, the `ctx`, has these attributes:

@@ -22,9 +22,8 @@ from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.output_hooks.light_nodes import OutputLinks
 from lazybwd.output_hooks.marks import OutputLevels
 from lazybwd.output_hooks.nested_views import NestedViews
-from lazybwd.planning.compile_budget import Role
 from lazybwd.planning.history import HORIZON, History
-from lazybwd.planning.planner import Planner
+from lazybwd.planning.planner import Planner, Role
 from lazybwd.planning.region_info import RegionInfo
 from lazybwd.region import node, serving
 from lazybwd.region.features import PIPELINE, Features

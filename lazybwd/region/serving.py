@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 
 from lazybwd._torch.eager import engine, subclasses, thread_state, vmap
-from lazybwd.core.signature import ALL, NO_BACKWARD, HookedOutputs, Scope
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.signature import NO_BACKWARD, HookedOutputs, Scope
+from lazybwd.core.values import ALL, AutogradNode, Gradient, Value
 from lazybwd.forward import backward
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.planning.region_info import RegionInfo

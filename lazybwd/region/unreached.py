@@ -10,8 +10,7 @@ from types import NoneType
 import torch
 
 from lazybwd._torch.eager import engine, hooks, muting
-from lazybwd.core.signature import InputMask
-from lazybwd.core.values import AutogradNode, Gradient
+from lazybwd.core.values import AutogradNode, Gradient, InputMask
 from lazybwd.forward.backward import Partial
 from lazybwd.replay.kept_inputs import Forward
 

@@ -6,8 +6,7 @@ import torch
 
 from lazybwd._torch.eager import subclasses
 from lazybwd.core.fingerprint import fingerprint
-from lazybwd.core.signature import bits
-from lazybwd.core.values import Value
+from lazybwd.core.values import Value, bits
 
 Fingerprints = dict[int, list[torch.Tensor]]
 """By a value's position, one for each of its plain tensors."""

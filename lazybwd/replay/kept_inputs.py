@@ -14,12 +14,10 @@ from torch import Tensor
 from lazybwd._torch.eager import cudagraphs, engine, hooks, subclasses, thread_state
 from lazybwd.compiler.backward_args import Late, now
 from lazybwd.compiler.region_graph import duplicate
-from lazybwd.core.picking import picker
-from lazybwd.core.signature import ALL, InputMask, SavedMask, mask_of
-from lazybwd.core.values import Value
+from lazybwd.core.values import ALL, InputMask, SavedMask, Value, mask_of, picker
 from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.dispatch import Dispatcher
-from lazybwd.forward.sources import CHANGED
+from lazybwd.forward.saved_tensors import CHANGED
 from lazybwd.forward.state import ForwardState
 from lazybwd.planning.history import History
 from lazybwd.planning.region_info import RegionInfo

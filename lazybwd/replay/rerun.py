@@ -14,10 +14,10 @@ from lazybwd._torch.eager import cudagraphs, streams, vmap
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Results
 from lazybwd.compiler.region_graph import CannotTrace, with_mutated_copied
-from lazybwd.core.signature import InputMask, Scope, bits
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, bits
 from lazybwd.dispatch import Dispatcher
-from lazybwd.forward.sources import CHANGED
+from lazybwd.forward.saved_tensors import CHANGED
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.higher_order.recomputed import RecomputedForm
 from lazybwd.output_hooks import hooked_outputs

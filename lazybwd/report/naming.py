@@ -15,8 +15,8 @@ from types import CodeType
 import torch
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.dynamo import frame, origins, output_paths
-from lazybwd._torch.dynamo.output_paths import OutputPath
+from lazybwd._torch.dynamo import frame, origins
+from lazybwd._torch.dynamo.origins import OutputPath
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.records import RegionRecord
 
@@ -105,7 +105,7 @@ def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord
 
 def _output_names(module: GraphModule, function: CodeType | None) -> dict[int, str]:
     """By the outputs' indices. `function` is the user's outermost function, which a wrapper may have called."""
-    found = output_paths.at_the_end()
+    found = origins.at_the_end()
     returned = found.returned
     if function and any(not path or isinstance(path[0], int) for path in returned.values()):
         variables = _returned_variables(function, found.line if function is found.code else None, found.num_parts)

@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from lazybwd._torch.fx.symbols import symbols_in
 from lazybwd.compiler.plan import Plan
-from lazybwd.core.signature import ALL, Staging
+from lazybwd.core.signature import Staging
+from lazybwd.core.values import ALL
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
-from lazybwd.graph.specs import ScalarSpec, TensorSpec
+from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec, spec
 from lazybwd.stages.staged import is_repeated, is_tuple, values_read
 
 SMALLEST_STAGE, STAGE_SHARE = 256 * 1024, 1 / 16

@@ -14,10 +14,9 @@ from lazybwd._torch.eager import engine, hooks, streams, subclasses, thread_stat
 from lazybwd.accumulation.safe_grads import Additions
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.activity import Kind
-from lazybwd.core.picking import picker
 from lazybwd.core.records import Feature, RegionRecord
-from lazybwd.core.signature import InputMask, Staging
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.signature import Staging
+from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, picker
 from lazybwd.dispatch import PreparedCall
 from lazybwd.forward.backward import Partial
 from lazybwd.forward.parts import InputsPart, NextFunctions

@@ -19,14 +19,13 @@ from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.fx.symbols import Expr, as_function
 from lazybwd.compiler.backward_args import now
-from lazybwd.core.restride import restrided
+from lazybwd.core.layout import restrided
 from lazybwd.core.signature import Staging
 from lazybwd.core.values import Gradient, Value
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
-from lazybwd.graph.specs import ScalarSpec, TensorSpec
+from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec, spec
 from lazybwd.passes import build
-from lazybwd.passes.draft import CompileGraph, Draft
+from lazybwd.passes.build import CompileGraph, Draft
 
 aten = torch.ops.aten
 

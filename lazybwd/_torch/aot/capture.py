@@ -35,7 +35,7 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
-from lazybwd._torch.aot import calls, cutting, joint
+from lazybwd._torch.aot import cutting, forward, joint
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
@@ -45,8 +45,7 @@ from lazybwd._torch.fx.symbols import known_facts, size_hints
 from lazybwd.core.signature import Scope
 from lazybwd.core.values import Value
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph, spec
-from lazybwd.graph.specs import TensorSpec, spec_of
+from lazybwd.graph.specs import SpecGraph, TensorSpec, spec, spec_of
 
 
 class StockOnly(Exception):
@@ -199,8 +198,8 @@ def _replacing_apply(node: list[Apply]) -> Iterator[list[Traced]]:
             wrapper.indices_of_inps_to_detach = []
         wrapped.append(bool(uncompiled) or not wrapper.trace_joint)
         run = post_compile(wrapper, apply, *args, **kwargs)
-        is_idle = uncompiled and calls.wrapper_is_idle(wrapper, kwargs["runtime_metadata"])
-        return calls.past_idle_wrapper(run, node) if is_idle else run
+        is_idle = uncompiled and forward.wrapper_is_idle(wrapper, kwargs["runtime_metadata"])
+        return forward.past_idle_wrapper(run, node) if is_idle else run
 
     with mock.patch.object(RuntimeWrapper, "post_compile", wrap_ours):
         yield traces

@@ -35,8 +35,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx.nodes import traced_node
-from lazybwd.core.signature import Scope, bits
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import AutogradNode, Gradient, Value, bits
 from lazybwd.graph.specs import TensorSpec, spec_of
 
 

@@ -23,11 +23,9 @@ from lazybwd._torch.dynamo.probe import tensors_in
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.nodes import is_inductor_rng
 from lazybwd._torch.fx.symbols import Expr
-from lazybwd.core.signature import InputMask
-from lazybwd.core.values import Value
+from lazybwd.core.values import InputMask, Value
 from lazybwd.graph import operators
-from lazybwd.graph.spec_graph import SpecGraph
-from lazybwd.graph.specs import spec_of
+from lazybwd.graph.specs import SpecGraph, spec_of
 
 _META = torch.device("meta")
 

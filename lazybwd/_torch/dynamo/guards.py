@@ -19,7 +19,7 @@ from torch._dynamo.source import GlobalStateSource
 from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd.core.values import Value
 
 Key = tuple[str, int | None]

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from lazybwd._torch.eager import engine, subclasses
-from lazybwd._torch.fx.callees import callee, home_of
+from lazybwd._torch.fx.nodes import callee, home_of
 from lazybwd.core.signature import Autocast
 from lazybwd.core.values import Value
 from lazybwd.graph.specs import TensorSpec, spec_of

@@ -27,8 +27,7 @@ from typing import Any
 import torch
 
 from lazybwd._torch.fx.nodes import UNSAFE_VIEW
-from lazybwd.core.signature import InputMask
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value
 
 Tensors = Sequence[torch.Tensor]
 Edge = tuple[AutogradNode, int]

@@ -29,7 +29,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lazybwd._torch.eager import addresses, thread_state
-from lazybwd.core.restride import restrided
+from lazybwd.core.layout import restrided
 from lazybwd.core.values import Value
 from lazybwd.graph.specs import TensorSpec
 

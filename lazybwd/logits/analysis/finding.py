@@ -1,7 +1,12 @@
-"""Finds the logits that a region returns, and the nodes around them that must run after its body."""
+"""Finds the logits that a region returns, the nodes that must run after its body, and the room for lazy ones.
+
+Stock's backward begins with the activations, the logits, their gradient and the weight's. It ends with the logits and
+every gradient. Lazy logits hold the weight's copy until then, and beside their values if they are read after an update.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -9,13 +14,22 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.eager import engine
-from lazybwd._torch.fx.callees import pytorch_name
+from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import hint
 from lazybwd.graph.kinds import SAME_VALUES, SCALINGS, VIEWS, Kind, kind_of, operator_of
-from lazybwd.graph.walks import descendants
-from lazybwd.logits.analysis import examples, layers
-from lazybwd.logits.analysis.examples import Unsupported, elements, has_history, is_simple, is_size, name_of
-from lazybwd.logits.analysis.layers import Linear, from_a_linear
+from lazybwd.graph.walks import ancestors, descendants
+from lazybwd.logits.analysis import layers
+from lazybwd.logits.analysis.layers import (
+    Linear,
+    Unsupported,
+    elements,
+    from_a_linear,
+    has_history,
+    is_simple,
+    is_size,
+    is_tensor,
+    name_of,
+)
 from lazybwd.logits.analysis.matching import Head
 from lazybwd.logits.chunked.kernel import CAPS
 
@@ -72,7 +86,7 @@ def _are_still_logits(logits: Logits) -> bool:
     for source, node in zip(logits.chain, logits.finishing):
         kind, value = kind_of(node), example(node)
         if kind in SCALINGS or kind is Kind.SUM:
-            is_known = all(elements(other) <= classes for other in examples.other_tensors(node, source))
+            is_known = all(elements(other) <= classes for other in layers.other_tensors(node, source))
             is_capped = False
         elif operator_of(node) in CAPS or pytorch_name(node) == "log_softmax":
             is_known = is_capped = True
@@ -109,3 +123,45 @@ def check_can_be_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head]
         is_small = all(size <= max(rows, linear.classes) for size in sizes)
         if is_another_heads or not (is_small and is_simple(node)):
             raise Unsupported(f"its loss goes on into {name_of(node)}")
+
+
+class Room(NamedTuple):
+    """How many bytes lazy logits may own, so that a step stays under stock's peak. It is an estimate from the graph."""
+
+    has_a_tangent: bool = False
+    """Whether stock holds a gradient of the logits, even if it is all zeros."""
+    weights: tuple[Node, ...] = ()
+    """The trained inputs behind the layer's weight."""
+    has_a_spare_gradient: bool = False
+    """Whether stock holds one gradient of the weight more than lazybwd: a second for a tied weight, or zeros."""
+    other_gradients: int = 0
+    activations: float = 0
+    """Bytes per byte of logits."""
+
+    @staticmethod
+    def of(logits: Logits, module: GraphModule) -> "Room":
+        linear, graph = logits.linear, module.graph
+        others = [node for node in frame.outputs_of(module) if is_tensor(node) and node is not logits.node]
+        if not (has_history(linear.node) and any(map(has_history, others))):
+            return Room()
+        inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+        trained = {node for node in inputs if example(node).requires_grad}
+        own = trained & ancestors([linear.weight])
+        is_spare = bool(own) and not (logits.head and own.isdisjoint(ancestors([linear.hidden])))
+        # Stock saves at least as many bytes as the matmuls' results take.
+        products = [node for node in graph.nodes if kind_of(node) is Kind.MATMUL and has_history(node)]
+        activations = sum(map(_bytes, products)) / max(1, _bytes(linear.node)) - 1
+        return Room(True, tuple(own), is_spare, sum(map(_bytes, trained - own)), activations)
+
+    def beside(self, logits: int, is_accumulating: bool) -> float:
+        """The room beside `logits` bytes. A copy of over twice that size would take about as long as the matmul."""
+        if not self.has_a_tangent:
+            return logits
+        if self.has_a_spare_gradient or is_accumulating:
+            return 2 * logits
+        spare = max(0, logits * (1 + self.activations) - self.other_gradients)
+        return min(2 * logits, spare if self.weights else logits + spare)
+
+
+def _bytes(node: Node) -> int:
+    return elements(node) * example(node).element_size()

@@ -11,16 +11,22 @@ from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.dynamo.probe import example
-from lazybwd._torch.fx.callees import home_of, pytorch_name
+from lazybwd._torch.fx.nodes import home_of, pytorch_name
 from lazybwd._torch.fx.symbols import hint
 from lazybwd.core.costs import HeadCost
 from lazybwd.graph.kinds import COPIES, SCALINGS, Kind, is_in_place, kind_of, operator_of
 from lazybwd.graph.walks import ancestors, descendants
 from lazybwd.logits.analysis import layers
-from lazybwd.logits.analysis.examples import Unsupported, is_size, is_tensor, name_of, other_tensors
-from lazybwd.logits.analysis.layers import Linear, from_a_linear
-from lazybwd.logits.analysis.steps import Path
-from lazybwd.logits.analysis.writes import check_unchanged
+from lazybwd.logits.analysis.layers import (
+    Linear,
+    Unsupported,
+    from_a_linear,
+    is_size,
+    is_tensor,
+    name_of,
+    other_tensors,
+)
+from lazybwd.logits.analysis.steps import Path, check_unchanged
 
 _LOSSES = ("cross_entropy", "nll_loss")
 _SOFTMAXES = ("log_softmax", "logsumexp")

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lazybwd._torch.eager import cudagraphs
-from lazybwd._torch.fx.callees import home_of
-from lazybwd._torch.fx.nodes import decides_a_size, traced_node
+from lazybwd._torch.fx.nodes import decides_a_size, home_of, traced_node
 from lazybwd.graph import operators
 from lazybwd.graph.walks import ancestors
 

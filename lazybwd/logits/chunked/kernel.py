@@ -11,8 +11,7 @@ from lazybwd._torch.aot import capture
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes, Guard
 from lazybwd._torch.dynamo.settings import Settings, stateless
 from lazybwd.core.values import Value
-from lazybwd.graph.spec_graph import module_calling
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import TensorSpec, module_calling
 
 CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
     "tanh": (torch.tanh, lambda value: 1 - value * value),

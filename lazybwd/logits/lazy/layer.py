@@ -17,12 +17,10 @@ from lazybwd.core.clock import CLOCK
 from lazybwd.core.records import Feature, RegionRecord
 from lazybwd.core.values import AutogradNode, Gradient
 from lazybwd.graph.specs import TensorSpec
-from lazybwd.logits.analysis.examples import has_history
-from lazybwd.logits.analysis.finding import Logits
-from lazybwd.logits.analysis.layers import TOO_SMALL, Exposed, Linear
-from lazybwd.logits.analysis.room import Room
+from lazybwd.logits.analysis.finding import Logits, Room
+from lazybwd.logits.analysis.layers import TOO_SMALL, Exposed, Linear, has_history
 from lazybwd.logits.lazy.recipe import Factors, Listener, Original, Pending, Recipe, copy_of
-from lazybwd.logits.lazy.tail import Values
+from lazybwd.logits.lazy.split import Values
 
 _READS = 3
 """Once the lazy logits of this many forwards in a row have been read, the head pauses: it computes logits at once."""

@@ -15,13 +15,12 @@ from torch.fx import Node
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, thread_state
-from lazybwd.core.signature import ALL
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import ALL, AutogradNode, Gradient, Value
 from lazybwd.logits.analysis.layers import Exposed
 from lazybwd.logits.chunked import silent_writes
 from lazybwd.logits.lazy.layer import WithHistoryOf
 from lazybwd.logits.lazy.recipe import Factors
-from lazybwd.logits.lazy.tail import Part, Values
+from lazybwd.logits.lazy.split import Part, Values
 from lazybwd.output_hooks.hooked_outputs import OutputRef
 
 
