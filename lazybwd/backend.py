@@ -7,10 +7,9 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import stock
 from lazybwd.core import records
-from lazybwd.core.clock import Run
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import split_options
-from lazybwd.core.values import Value
+from lazybwd.core.values import Run, Value
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.report.explain import tell_of_attempts
 

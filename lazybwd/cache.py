@@ -29,11 +29,9 @@ _NOT_ADDING = "the backward that would add them did not compile: {}"
 
 
 class VariantCache:
-    def __init__(
-        self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int, may_compile: bool
-    ) -> None:
+    def __init__(self, plan: Plan, record: RegionRecord, plan_record: PlanRecord, limit: int, compiles: bool) -> None:
         self._plan, self._record, self._plan_record = plan, record, plan_record
-        self._limit, self._may_compile = limit, may_compile
+        self._limit, self._may_compile = limit, compiles
         self._used_up = f"max_variants={limit} is used up"
         self._variants: tuple[Variant, ...] = ()
         self._failures: dict[Signature, str] = {}
@@ -142,7 +140,7 @@ class VariantCache:
     def _find(self, signature: Signature, call: Call) -> Variant | None:
         for built in self._variants:
             if built.signature == signature and built.accepts(call.symbols_for(signature)):
-                self._record.count(hits=1)
+                self._record.count("hits")
                 return built
         return None
 

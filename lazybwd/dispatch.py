@@ -5,7 +5,7 @@ Recent calls are remembered by their raw strides, so the usual one builds no sig
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -24,29 +24,14 @@ from lazybwd.compiler.variant import Call, Variant
 from lazybwd.core.clock import CLOCK
 from lazybwd.core.layout import copied, restrided
 from lazybwd.core.records import PlanRecord, RegionRecord, Traffic
-from lazybwd.core.signature import HookedOutputs, Scope, Signature, Staging
-from lazybwd.core.values import (
-    ALL,
-    ArgIndex,
-    Gradient,
-    InputMask,
-    Pick,
-    SavedIndex,
-    SavedMask,
-    TangentMask,
-    Value,
-    bits,
-    mask_of,
-    picker,
-)
+from lazybwd.core.signature import ArgIndex, HookedOutputs, SavedIndex, Scope, Signature, Staging
+from lazybwd.core.values import ALL, InputMask, SavedMask, TangentMask, Value, Values, bits, mask_of, picker
 
 K = TypeVar("K")
 V = TypeVar("V")
 _REMEMBERED = 256
 _Key = tuple[TangentMask, InputMask, SavedMask, Hashable]
 """The defined tangents, the needed gradients, the saved values to keep, and all else that decides a call."""
-_Grads = Sequence[torch.Tensor]
-"""The `.grad`s that a variant adds into."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +42,7 @@ class PreparedCall:
     run: Boxed
     """`variant.run`, which is wrapped if the variant is the general one."""
     symbols: list[int]
-    pick_reads: Pick
+    pick_reads: Callable[[Values], Values]
     saved_reads: list[SavedIndex]
     restrides: list[Restride]
     traffic: Traffic
@@ -86,9 +71,7 @@ class Dispatcher:
         self._copy_decisions: dict[Hashable, tuple[set[ArgIndex], Signature]] = {}
         self._seen_masks: dict[tuple[TangentMask, InputMask], None] = {}
 
-    def measure(
-        self, saved: Sequence[Value], inputs: Sequence[Value], metadata: SavedMetadata, stock_saves: int | None
-    ) -> None:
+    def measure(self, saved: Values, inputs: Values, metadata: SavedMetadata, stock_saves: int | None) -> None:
         """Call this when the plan's forward first runs. A replay gives no `stock_saves`, so its size is provisional."""
         self.first_symbols, self.is_measured = self.first_symbols or metadata.symbols, stock_saves is not None
         self.saved_bytes = self.plan.bytes_held(saved[: self.plan.args.num_checked], inputs)
@@ -113,7 +96,7 @@ class Dispatcher:
         self,
         scope: Scope,
         metadata: SavedMetadata,
-        tangents: Sequence[Gradient],
+        tangents: Values,
         kept: SavedMask,
         may_borrow: bool = True,
         staging: Staging | None = None,
@@ -148,17 +131,17 @@ class Dispatcher:
         return call
 
     def run(
-        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: _Grads = ()
-    ) -> Sequence[Gradient]:
+        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: Values = ()
+    ) -> Values:
         """Each input's gradient. Both lists are emptied, so that each tensor is freed after its last use."""
         flat = call.run(self.begin(call, metadata, saved, tangents, grads))
         subclass_grads = self.plan.subclass_gradients
         return [subclasses.unflatten(flat, gradient) for gradient in subclass_grads] if subclass_grads else flat
 
     def begin(
-        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: _Grads
+        self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: Values
     ) -> list[Value]:
-        """Counts the call, and returns the variant's arguments."""
+        """Counts the call, and returns the variant's arguments. `grads` are the `.grad`s that it adds into."""
         args = self.plan.args
         values = [*metadata.scalars, *saved, *(tangents if args.plain else args.flatten(tangents, metadata))]
         saved.clear()
@@ -185,9 +168,7 @@ class Dispatcher:
     def _general_backward(self) -> GeneralBackward:
         return GeneralBackward(self.plan, self._cache.general)
 
-    def _general(
-        self, scope: Scope, gradients: InputMask, metadata: SavedMetadata, parts: Sequence[Value]
-    ) -> PreparedCall | None:
+    def _general(self, scope: Scope, wanted: InputMask, metadata: SavedMetadata, parts: Values) -> PreparedCall | None:
         """None if the general variant does not compile, or has assumed other sizes and there is no room for another."""
         backward = self._general_backward
         if not backward.can_run:
@@ -196,7 +177,7 @@ class Dispatcher:
         variant, _ = self._cache.serve(self._cache.general, call)
         if variant is None:
             return None
-        run = functools.partial(backward.run, variant.run, call, scope.defined_tangents, gradients)
+        run = functools.partial(backward.run, variant.run, call, scope.defined_tangents, wanted)
         symbols, pick, restrides = list(call.symbols), picker(backward.reads), backward.restrides(call, metadata, parts)
         traffic = Traffic(copies=len(restrides))
         return PreparedCall(variant, run, symbols, pick, backward.saved_reads, restrides, traffic, borrowed=True)
@@ -205,7 +186,7 @@ class Dispatcher:
         self,
         scope: Scope,
         metadata: SavedMetadata,
-        parts: Sequence[Value],
+        parts: Values,
         kept: SavedMask,
         may_borrow: bool,
         staging: Staging | None,

@@ -1,17 +1,15 @@
 """Region graph + scope -> plan: the whole joint graph, cut so that the backward for that scope is the cheap one."""
 
-from collections.abc import Callable, Sequence
-
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot.capture import CompiledForward, compile_forward
 from lazybwd._torch.aot.joint import UntraceableBackward
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses
-from lazybwd.compiler.plan import Pipeline, Plan
+from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
 from lazybwd.core.signature import NO_BACKWARD, Scope
-from lazybwd.core.values import ALL, Value
+from lazybwd.core.values import ALL, Run, Values
 from lazybwd.cut.saved_values import Bet, Chooser
 
 
@@ -19,9 +17,7 @@ class NoGain(Exception):
     """With its frontier, the plan for a bet would hold as much as the first plan does."""
 
 
-def first_plan(
-    graph: RegionGraph, module: GraphModule, examples: Sequence[Value], settings: Settings, pipeline: Pipeline
-) -> Plan | Callable[..., Value]:
+def first_plan(graph: RegionGraph, module: GraphModule, examples: Values, settings: Settings) -> Plan | Run:
     """A region that needs no backward has no plan, only a compiled function."""
     scope, chooser = Scope(), Chooser(None, settings.private)
     try:
@@ -32,19 +28,12 @@ def first_plan(
         forward = compile_forward(graph.copy_to_compile(), examples, settings, scope, {}, chooser)
     if not isinstance(forward, CompiledForward):
         return forward
-    return Plan(graph, scope, scope, settings, forward, None, pipeline)
+    return Plan(graph, scope, scope, settings, forward, None)
 
 
-def later_plan(
-    graph: RegionGraph,
-    first: Plan,
-    scope: Scope,
-    inputs: Sequence[Value],
-    tangents: Sequence[Value],
-    settings: Settings,
-) -> Plan:
+def later_plan(first: Plan, scope: Scope, inputs: Values, tangents: Values, settings: Settings) -> Plan:
     """`tangents` are only read where `scope.tangent_types` names a subclass. May raise NoGain."""
-    is_whole = first.has_backward and not scope.tangent_types
+    graph, is_whole = first.graph, first.has_backward and not scope.tangent_types
     serves = Scope(ALL, ALL, scope.autocast) if is_whole else scope
     chooser = Chooser(Bet(*first.in_joint_graph(scope)) if serves != scope else None, settings.private)
     shapes, _, examples = graph.examples(inputs)
@@ -54,7 +43,7 @@ def later_plan(
         forward = compile_forward(graph.copy_to_compile(), examples, settings, serves, fakes, chooser)
     if not isinstance(forward, CompiledForward):
         raise CannotTrace("traced again, it needs no backward")
-    plan = Plan(graph, scope, serves, settings, forward, graph.check(shapes), first.pipeline)
+    plan = Plan(graph, scope, serves, settings, forward, graph.check(shapes))
     if plan.is_bet and first.serves.covers(scope) and _saved_names(plan) == _saved_names(first):
         raise NoGain
     return plan

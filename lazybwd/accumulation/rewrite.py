@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
+from lazybwd._torch.fx.nodes import aten
 from lazybwd.core.values import bits
 from lazybwd.graph import operators
 from lazybwd.graph.specs import TensorSpec, spec
+from lazybwd.passes import build
 from lazybwd.passes.build import Draft
-
-aten = torch.ops.aten
 
 
 def _add_matmul(total: torch.Tensor, order: list[int], left: torch.Tensor, right: torch.Tensor) -> None:
@@ -127,7 +127,7 @@ def _indices_and_values(scatter: Node) -> tuple[Argument, Argument]:
         return arguments[1:3]
     # A masked scatter has no in-place operator. Where its mask is false, its indices may be out of range.
     (_, mask, indices, values), call, layout = arguments, scatter.graph.call_function, spec(scatter)
-    zero = call(aten.full.default, ([], 0), {"dtype": layout.dtype, "device": layout.device})
+    zero = build.constant(scatter.graph, 0, layout.dtype, layout.device)
     clamped = [
         index and call(aten.clamp_max.default, (call(aten.clamp_min.default, (index, -size)), size - 1))
         for index, size in zip(indices, layout.size)

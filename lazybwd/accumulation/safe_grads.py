@@ -13,9 +13,9 @@ from lazybwd.accumulation.rewrite import grad_spec
 from lazybwd.compiler.backward_args import Late
 from lazybwd.core.layout import ALIGNMENT
 from lazybwd.core.records import Feature, RegionRecord
-from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, bits
+from lazybwd.core.values import AutogradNode, Gradients, InputMask, Tangents, Values, bits
 from lazybwd.forward.backward import Partial
-from lazybwd.forward.parts import InputsPart, NextFunctions
+from lazybwd.forward.parts import NextFunctions
 from lazybwd.forward.state import ForwardState
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.planning import savings
@@ -66,7 +66,7 @@ class Accumulation:
         self._transient = [index for index in info.unmutated if index not in first.traced.leaves]
 
     def find(
-        self, ctx: AutogradNode, forward: ForwardState[InputsPart], needed: InputMask, tangents: list[Gradient]
+        self, ctx: AutogradNode, forward: ForwardState, needed: InputMask, tangents: Tangents
     ) -> "Additions | None":
         edges = forward.next_functions(ctx)
         if self._looks_left:
@@ -155,7 +155,7 @@ def _may_have_rivals(found: Iterable[_Target]) -> bool:
     return not accumulators.is_engines_thread() or any(target.grad.is_cpu for target in found)
 
 
-def _storages(values: Sequence[Value]) -> set[int]:
+def _storages(values: Values) -> set[int]:
     return {part.untyped_storage().data_ptr() for part in subclasses.plain_parts(values)}
 
 
@@ -187,7 +187,7 @@ class Additions:
                 self._is_alone = stack.enter_context(accumulators.closed_to_other_threads(nodes))
             yield
 
-    def run(self, variant: Callable[[list[torch.Tensor]], Sequence[Gradient]], added: InputMask) -> Partial:
+    def run(self, variant: Callable[[list[torch.Tensor]], Gradients], added: InputMask) -> Partial:
         """Calls `variant` with the `.grad`s of the inputs in `added`, which it adds into."""
         indices = list(bits(added, added.bit_length()))
         with self.exclusively():
@@ -215,5 +215,5 @@ class Additions:
         muting.note_added(target.node.variable for target in added)
         if on_device := [target.node for target in added if not target.grad.is_cpu]:
             accumulators.follow_this_stream(on_device)
-        self._record.count_added(sum(target.leaf.nbytes for target in added))
+        self._record.count("bytes_added_in_place", sum(target.leaf.nbytes for target in added))
         return {index: self._stand_ins.pop(index) for index in indices if index in self._stand_ins}

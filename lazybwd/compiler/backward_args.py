@@ -9,9 +9,8 @@ import torch
 
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.eager import subclasses
-from lazybwd._torch.fx.symbols import Expr
-from lazybwd.core.signature import Scope
-from lazybwd.core.values import ArgIndex, Gradient, SavedIndex, Value
+from lazybwd.core.signature import ArgIndex, SavedIndex, Scope
+from lazybwd.core.values import Expr, Gradients, Value, Values
 from lazybwd.graph.specs import SymbolTable, TensorSpec, spec
 
 
@@ -28,7 +27,7 @@ def now(value: Value) -> Value:
 class SavedMetadata(NamedTuple):
     """What the backward needs of one forward besides its saved values. It is empty for static, plain tensors."""
 
-    scalars: Sequence[Value] = ()
+    scalars: Values = ()
     symbols: tuple[int, ...] = ()
     """The values of the plan's symbols. They are read in the forward, because a tangent that has one may never come."""
     strides: tuple[tuple[int, ...], ...] = ()
@@ -76,13 +75,13 @@ class BackwardArgs:
     def saved_among(self, args: Iterable[ArgIndex]) -> list[SavedIndex]:
         return [SavedIndex(self.saved.index(arg)) for arg in args if arg in self.saved]
 
-    def read_metadata(self, scalars: Sequence[Value], saved: list[Value], outputs: Sequence[Value]) -> SavedMetadata:
+    def read_metadata(self, scalars: Values, saved: list[Value], outputs: Values) -> SavedMetadata:
         values = [*scalars, *saved, *self._shaped_like_tangents(outputs)]
         strides = tuple([values[arg].stride() for arg in self.dynamic_saved])
         parts = () if self.plain else tuple((a, values[a]) for a in self.tangents if subclasses.is_structure(values[a]))
         return SavedMetadata(scalars, self.symbols.read(values), strides, parts)
 
-    def _shaped_like_tangents(self, outputs: Sequence[Value]) -> list[Value]:
+    def _shaped_like_tangents(self, outputs: Values) -> list[Value]:
         types, parts = dict(self._scope.tangent_types), []
         for index, (slot, traced) in enumerate(zip(self._traced.slots, self._traced.tangents)):
             output, type_ = outputs[slot.position], types.get(index)
@@ -94,7 +93,7 @@ class BackwardArgs:
                 parts += [None] * len(self.parts[index])  # Traced with static sizes, so it has no symbol to read.
         return parts
 
-    def flatten(self, tangents: Sequence[Gradient], metadata: SavedMetadata) -> list[Value]:
+    def flatten(self, tangents: Gradients, metadata: SavedMetadata) -> list[Value]:
         parts = [part for pair in zip(tangents, self._traced.tangents) for part in subclasses.flatten(*pair)]
         stand_ins = dict(metadata.output_parts)
         return [stand_ins.get(arg) if part is None else part for arg, part in zip(self.tangents, parts)]
@@ -127,9 +126,7 @@ class SavedAliases:
                 self._outputs += [(saved, index) for index in sorted(returned.get(base, ()))]
         self.exposed = sorted({saved for saved, _ in (*self.inputs, *self._outputs)})
 
-    def version_sentinels(
-        self, saved: Sequence[Value], inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> list[tuple[SavedIndex, torch.Tensor]]:
+    def version_sentinels(self, saved: Values, inputs: Values, outputs: Values) -> list[tuple[SavedIndex, Value]]:
         """The user's tensors that are not saved themselves, each with the saved tensor that aliases it."""
         found = []
         for values, pairs in (inputs, self.inputs), (outputs, self._outputs):

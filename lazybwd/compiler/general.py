@@ -12,8 +12,8 @@ from lazybwd._torch.aot.inductor import Boxed
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Ints
-from lazybwd.core.signature import Signature
-from lazybwd.core.values import ALL, ArgIndex, InputMask, TangentMask, Value
+from lazybwd.core.signature import ArgIndex, Signature
+from lazybwd.core.values import ALL, InputMask, TangentMask, Value, Values
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.passes import masking
 from lazybwd.passes.prune import prune
@@ -64,7 +64,7 @@ class GeneralBackward:
     def call(self, symbols: Sequence[int]) -> Call:
         return Call(self._pruned, symbols, dict(zip(self._tangents, self._shapes(symbols))))
 
-    def restrides(self, call: Call, metadata: SavedMetadata, parts: Sequence[Value]) -> list[Restride]:
+    def restrides(self, call: Call, metadata: SavedMetadata, parts: Values) -> list[Restride]:
         args, found = self._plan.args, []
         for arg, part in zip(args.tangents, parts):
             if part is not None and arg in call.shapes:
@@ -76,16 +76,14 @@ class GeneralBackward:
             found += [(arg, traced, False) for arg, real, traced in strides if real != traced and arg in self.reads]
         return found
 
-    def run(
-        self, compiled: Boxed, call: Call, defined: TangentMask, gradients: InputMask, values: list[Value]
-    ) -> list[Value]:
+    def run(self, run: Boxed, call: Call, defined: TangentMask, gradients: InputMask, values: list[Value]) -> Values:
         """Calls `compiled` with zeros for the tangents that are None among `values`, and returns only `gradients`."""
         for arg, position in self._tangents.items():
             if values[position] is None:
                 spec = self._plan.args.specs[arg]
                 values[position] = torch.empty_strided(*call.shapes[arg], dtype=spec.dtype, device=spec.device).zero_()
         values += [true if tangents & defined else false for tangents, (false, true) in self._flags]
-        return [output if owner & gradients else None for output, owner in zip(compiled(values), self._owners)]
+        return [output if owner & gradients else None for output, owner in zip(run(values), self._owners)]
 
 
 def _false_and_true(device: torch.device) -> list[torch.Tensor]:

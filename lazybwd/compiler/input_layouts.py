@@ -22,11 +22,11 @@ from lazybwd.compiler.backward_args import BackwardArgs, SavedMetadata
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.variant import Call, Ints, Variant
 from lazybwd.core.layout import ALIGNMENT, PACKED, Layout, copied
-from lazybwd.core.signature import Signature
-from lazybwd.core.values import ArgIndex, Value
+from lazybwd.core.signature import ArgIndex, Signature
+from lazybwd.core.values import Values
 from lazybwd.graph import operators
 from lazybwd.graph.specs import TensorSpec, spec
-from lazybwd.passes.readers import fused_with, input_at, reads_of, takes_strides
+from lazybwd.passes.tangent_layout import fused_with, input_at, reads_of, takes_strides
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class InputLayout:
         return self.arg, self.layout, bool(self.offset), self.aligned, self.rows_aligned
 
 
-def of_call(
-    args: BackwardArgs, reads: list[ArgIndex], metadata: SavedMetadata, parts: Sequence[Value]
-) -> list[InputLayout]:
+def of_call(args: BackwardArgs, reads: list[ArgIndex], metadata: SavedMetadata, parts: Values) -> list[InputLayout]:
     """The layout of each tangent in `reads`, and of each saved tensor there whose strides are not the traced ones."""
     read, found = set(reads), []
     traced_strides = args.dynamic_saved_strides(metadata.symbols)

@@ -1,48 +1,24 @@
 """A plan: one compiled forward, and its backward as a graph that variants are made from."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from lazybwd._torch.aot.capture import CompiledForward
-from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses, thread_state
 from lazybwd.compiler.backward_args import BackwardArgs, SavedAliases, SavedMetadata
 from lazybwd.compiler.region_graph import Check, RegionGraph
-from lazybwd.core.signature import HookedOutputs, Scope
-from lazybwd.core.values import (
-    ALL,
-    ArgIndex,
-    AutogradNode,
-    InputMask,
-    SavedIndex,
-    SavedMask,
-    TangentMask,
-    Value,
-    bits,
-    mask_of,
-)
+from lazybwd.core.signature import ArgIndex, HookedOutputs, SavedIndex, Scope
+from lazybwd.core.values import ALL, AutogradNode, InputMask, SavedMask, TangentMask, Value, Values, bits, mask_of
 from lazybwd.cut.exposure import Source
-from lazybwd.graph.specs import RECOMPUTED_FROM, SpecGraph, TensorSpec
-from lazybwd.passes.build import CompileGraph, Draft, GraphPass
+from lazybwd.graph.specs import RECOMPUTED_FROM, TensorSpec
 from lazybwd.passes.prune import Pruned, Reach, Slots, prune
 
-Results = tuple[Sequence[Value], list[Value], SavedMetadata]
+Results = tuple[Values, list[Value], SavedMetadata]
 """A forward's outputs, its saved values, and the rest of what its backward needs."""
 
 _PRUNED_GRAPHS = 8
 _NO_METADATA = SavedMetadata()
-
-
-class Pipeline(NamedTuple):
-    """How a plan's backward becomes a variant. The engine is given this, and so need not know the features in it."""
-
-    cut_at_outputs: Callable[[SpecGraph, HookedOutputs, Sequence[ArgIndex]], SpecGraph]
-    """Makes the whole backward begin or end at hooked outputs. It is also given the arguments that are tangents."""
-    passes: Sequence[GraphPass]
-    """They run in this order on the pruned backward."""
-    lower: Callable[[Draft, CompileGraph, Settings], Boxed]
 
 
 class Plan:
@@ -54,14 +30,12 @@ class Plan:
         settings: Settings,
         forward: CompiledForward,
         accepts: Check | None,
-        pipeline: Pipeline,
         hooked: HookedOutputs | None = None,
     ) -> None:
         """`accepts` is for a plan that may assume more of the region's inputs than Dynamo's guards do."""
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
-        self._graph, self.pipeline, self.hooked = graph, pipeline, hooked
-        self.serves = serves
-        """The scope that the backward can serve. For more than `scope`, it recomputes a part of the forward."""
+        self.graph, self.pipeline, self.hooked, self.serves = graph, graph.pipeline, hooked, serves
+        """`serves` is the scope that the backward can serve. For more than `scope`, it recomputes a part of the forward."""
         self.is_bet = scope != serves
         self.traced = traced = forward.traced
         self.has_backward = bool(serves.defined_tangents)
@@ -84,7 +58,7 @@ class Plan:
         }
         self.backward = traced.backward
         if hooked:
-            self.backward = pipeline.cut_at_outputs(traced.backward, hooked, self.args.tangents)
+            self.backward = self.pipeline.cut_at_outputs(traced.backward, hooked, self.args.tangents)
         self.gives_inputs_gradients = not (hooked and hooked.asked)
         self.subclass_gradients = self.gives_inputs_gradients and traced.gradients
         count = hooked.asked.bit_length() if hooked and hooked.asked else traced.num_inputs
@@ -100,9 +74,7 @@ class Plan:
 
     def with_hooked(self, hooked: HookedOutputs) -> "Plan":
         """The same forward, with a backward that begins or ends at those outputs. Its tangents must be plain."""
-        return Plan(
-            self._graph, self.scope, self.serves, self.settings, self.forward, self.accepts, self.pipeline, hooked
-        )
+        return Plan(self.graph, self.scope, self.serves, self.settings, self.forward, self.accepts, hooked)
 
     @functools.cached_property
     def leaves(self) -> dict[int, TensorSpec]:
@@ -142,7 +114,7 @@ class Plan:
 
         return [index for index, source in self.sources.items() if read >> index & 1 and is_beyond(source)]
 
-    def run_forward(self, ctx: AutogradNode, inputs: Sequence[Value]) -> Results:
+    def run_forward(self, ctx: AutogradNode, inputs: Values) -> Results:
         outputs, scalars, saved = self.traced.run_forward(ctx, inputs)
         metadata = self.args.read_metadata(scalars, saved, outputs) if self.args.need_metadata else _NO_METADATA
         return outputs, saved, metadata
@@ -154,7 +126,7 @@ class Plan:
                 "Turn it on before the forward."
             )
 
-    def bytes_held(self, saved: Sequence[Value], inputs: Sequence[Value]) -> int:
+    def bytes_held(self, saved: Values, inputs: Values) -> int:
         """How much memory `saved` holds, beyond the inputs that live on anyway."""
         sizes: dict[int, int] = {}
         for part in subclasses.plain_parts(saved):

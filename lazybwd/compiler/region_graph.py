@@ -1,29 +1,57 @@
 """A region's graph and what its inputs are like: enough to trace it again, long after Dynamo has finished."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
+from lazybwd._torch.aot.inductor import Boxed
 from lazybwd._torch.dynamo import as_eager, frame, functions
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
+from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.symbols import Bindings, known_facts
 from lazybwd.core.layout import copied
-from lazybwd.core.values import Value
-from lazybwd.graph.specs import SymbolTable, spec_of
+from lazybwd.core.options import Options
+from lazybwd.core.records import RegionRecord
+from lazybwd.core.signature import ArgIndex, HookedOutputs
+from lazybwd.core.values import Value, Values
+from lazybwd.graph.specs import SpecGraph, SymbolTable, spec_of
+from lazybwd.passes.build import CompileGraph, Draft, GraphPass
 
-Check = Callable[[Sequence[Value]], bool]
+Check = Callable[[Values], bool]
 
 
 class CannotTrace(Exception):
     """The region cannot be traced for this call. The message says why."""
 
 
+class Pipeline(NamedTuple):
+    """How a plan's backward becomes a variant. The engine is given this, and so need not know the features in it."""
+
+    cut_at_outputs: Callable[[SpecGraph, HookedOutputs, Sequence[ArgIndex]], SpecGraph]
+    """Makes the whole backward begin or end at hooked outputs. It is also given the arguments that are tangents."""
+    passes: Sequence[GraphPass]
+    """They run in this order on the pruned backward."""
+    lower: Callable[[Draft, CompileGraph, Settings], Boxed]
+
+
+class Captured(NamedTuple):
+    """A graph that is about to become a region."""
+
+    module: GraphModule
+    examples: Values
+    input_names: Sequence[str]
+    settings: Settings
+    options: Options
+    record: RegionRecord
+
+
 class RegionGraph:
-    def __init__(self, module: GraphModule, examples: Sequence[Value], input_names: Sequence[str]) -> None:
-        self.module, self.input_names = frame.copy_for_later(module), input_names
-        examples = frame.traced_inputs(module, examples)
+    def __init__(self, captured: Captured, pipeline: Pipeline) -> None:
+        module, examples = captured.module, frame.traced_inputs(captured.module, captured.examples)
+        self.module, self.input_names, self.pipeline = frame.copy_for_later(module), captured.input_names, pipeline
         self.tensors = [index for index, value in enumerate(examples) if isinstance(value, torch.Tensor)]
         special = {index for index in self.tensors if not subclasses.is_described_by_strides(examples[index])}
         self._specs = [None if index in special else spec_of(value) for index, value in enumerate(examples)]
@@ -38,14 +66,14 @@ class RegionGraph:
     def __len__(self) -> int:
         return len(self._specs)
 
-    def run_as_eager(self, *inputs: Value) -> Sequence[Value]:
+    def run_as_eager(self, *inputs: Value) -> Values:
         """Unlike the module itself, this can be differentiated to any order, and outside a compile."""
         return as_eager.run(self.module, *inputs)
 
     def copy_to_compile(self) -> GraphModule:
         return frame.copy_for_later(self.module)
 
-    def examples(self, inputs: Sequence[Value]) -> tuple[FreshShapes, Bindings, list[Value]]:
+    def examples(self, inputs: Values) -> tuple[FreshShapes, Bindings, list[Value]]:
         """Fake inputs as dynamic as the first ones were, in a new ShapeEnv with the sizes of `inputs`."""
         if not self.traceable:
             raise CannotTrace("one of its inputs is a tensor subclass of dynamic size")
@@ -71,7 +99,7 @@ class RegionGraph:
         return lambda inputs: guard(read(inputs))
 
 
-def with_mutated_copied(inputs: Sequence[Value], mutated: Sequence[int]) -> list[Value]:
+def with_mutated_copied(inputs: Values, mutated: Sequence[int]) -> list[Value]:
     """When a region runs again, its mutations must go to copies."""
     mutated_set = set(mutated)
     return [duplicate(value) if index in mutated_set else value for index, value in enumerate(inputs)]

@@ -13,8 +13,8 @@ from lazybwd.compiler.plan import Plan
 from lazybwd.core.costs import Amount, BackwardCost, PlanCost
 from lazybwd.core.layout import Layout
 from lazybwd.core.records import VariantRecord
-from lazybwd.core.signature import Signature
-from lazybwd.core.values import ALL, ArgIndex, InputMask, TangentMask, bits
+from lazybwd.core.signature import ArgIndex, Signature
+from lazybwd.core.values import ALL, InputMask, TangentMask, bits
 from lazybwd.graph import operators
 from lazybwd.graph.specs import SpecGraph
 from lazybwd.graph.work import bytes_of, work_of

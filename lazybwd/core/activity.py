@@ -16,7 +16,7 @@ _EVENTS_KEPT = 4096
 """The bound for one region in one pass, since a loop without a backward is one pass that never ends."""
 
 
-class Kind(enum.Enum):
+class EventKind(enum.Enum):
     """The docstrings say what follows the kind in an event."""
 
     FORWARD = enum.auto()
@@ -43,7 +43,7 @@ class Kind(enum.Enum):
 
 
 Event = tuple[Any, ...]
-_FORWARD, _BACKWARD = Kind.FORWARD, Kind.BACKWARD
+_FORWARD, _BACKWARD = EventKind.FORWARD, EventKind.BACKWARD
 _running: list["Activity"] = []
 """The activity of the region that began a forward or a backward last. Empty before the first."""
 
@@ -76,4 +76,4 @@ class Activity:
 def note_chunks(flops: int, written: int, held: int) -> None:
     """Notes the event for the running region, because a head's operator does not know its own."""
     for activity in _running:
-        activity.note(Kind.CHUNKS, flops, written, held)
+        activity.note(EventKind.CHUNKS, flops, written, held)

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Run = Callable[..., Any]
-"""Runs a graph from Dynamo."""
 OnForward = Callable[[Sequence[object], bool], None]
 """Is told a forward's inputs, and whether that forward runs inside a backward."""
 
@@ -15,7 +13,9 @@ class Clock:
     def __init__(self) -> None:
         self.step, self._backward_ran = 0, False
 
-    def counting(self, run: Run, backward_id: Callable[[], int], on_forward: OnForward) -> Run:
+    def counting(
+        self, run: Callable[..., Any], backward_id: Callable[[], int], on_forward: OnForward
+    ) -> Callable[..., Any]:
         """Wraps `run`, so that the first forward after a backward begins a step."""
 
         def count_and_run(*inputs: Any) -> Any:

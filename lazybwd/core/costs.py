@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:
-    import torch
+from lazybwd.core.values import Values
 
+if TYPE_CHECKING:
     from lazybwd.core.values import Expr, Value
 
 
@@ -32,26 +32,11 @@ class Amount:
         return sum(number * math.prod(map(value_of, symbolic)) for number, symbolic in self.terms)
 
 
-@dataclass(frozen=True)
-class Shape:
-    """Stands for a tensor among an operation's arguments."""
-
-    size: tuple[Expr, ...]
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Number:
-    """Stands for a number among an operation's arguments, which may be symbolic."""
-
-    value: Expr
-
-
 class Operation(NamedTuple):
-    """A call that may be a matmul, a convolution or attention, or be made of those."""
+    """A call that may be a matmul, a convolution or attention, or be made of those. Specs stand for its inputs."""
 
     function: Callable[..., Value]
-    args: Sequence[Value]
+    args: Values
     kwargs: Mapping[str, Value]
     results: Amount
     """In bytes."""

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lazybwd.core.activity import Activity, Kind
+from lazybwd.core.activity import Activity, EventKind
 from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost
 
 INTERNAL = {"internal": True}
 """Marks the fields that `Report.regions` leaves out."""
+_TOTALS = ["hits", "misses", "copies", "replays", "bytes_not_copied", "zero_bytes_not_allocated"]
+_TOTALS += ["bytes_added_in_place", "staged_backwards", "deferred_forwards", "deferred_computed", "chunked_forwards"]
 _OUTPUT = re.compile(r"^(the base of )?output (\d+)")
 
 
@@ -158,7 +160,7 @@ class RegionRecord:
 
     def count_forward(self, plan: PlanRecord, symbols: Sequence[int]) -> None:
         plan.forwards += 1
-        self.activity.note(Kind.PLAN, plan.cost, symbols)
+        self.activity.note(EventKind.PLAN, plan.cost, symbols)
 
     def count_call(
         self, plan: PlanRecord, variant: VariantRecord, symbols: Sequence[int], is_hit: bool, traffic: Traffic
@@ -169,42 +171,32 @@ class RegionRecord:
         self.copies += traffic.copies
         self.bytes_not_copied += traffic.bytes_not_copied
         self.zero_bytes_not_allocated += traffic.zero_bytes
-        self.activity.note(Kind.BACKWARD, variant.cost, plan.cost, symbols, traffic.bytes_not_copied)
+        self.activity.note(EventKind.BACKWARD, variant.cost, plan.cost, symbols, traffic.bytes_not_copied)
 
     def note_compile_time(self, seconds: float) -> None:
         """Counts only for a region without plans, since each plan has its own time."""
         self.compile_seconds = 0 if self.plans else seconds
 
-    def count(self, *, hits: int = 0, replays: int = 0, beyond_stock: int = 0) -> None:
-        self.hits += hits
-        self.replays += replays
-        self.beyond_stock += beyond_stock
+    def count(self, counter: str, amount: int = 1) -> None:
+        """`counter` is the name of a field."""
+        setattr(self, counter, getattr(self, counter) + amount)
 
     def note_zeros(self, names: Iterable[str], size: int) -> None:
         """The variant that has just run had no gradient for these inputs."""
-        self.activity.note(Kind.ZEROS, size)
+        self.activity.note(EventKind.ZEROS, size)
         for name in names:
             if self._latest_variant:
                 self._latest_variant.note_zeros(name)
-
-    def count_added(self, size: int) -> None:
-        self.bytes_added_in_place += size
-
-    def count_staged(self) -> None:
-        self.staged_backwards += 1
 
     def why_not(self, feature: Feature, reason: str, names: Iterable[str] = ()) -> None:
         reasons = self.reasons.setdefault(feature, {})
         reasons[reason] = list(dict.fromkeys([*reasons.get(reason, ()), *names]))
 
     def count_deferred(self, output: str, owned_bytes: int) -> None:
-        self.activity.note(Kind.DEFERRED, owned_bytes)
+        self.activity.note(EventKind.DEFERRED, owned_bytes)
         self.deferred_forwards += 1
         if output not in self.deferred_outputs:
             self.deferred_outputs.append(output)
-
-    def count_read(self) -> None:
-        self.deferred_computed += 1
 
     def count_chunked(self, heads: list[str]) -> None:
         self.chunked_forwards += 1
@@ -252,19 +244,9 @@ def stats() -> dict[str, Any]:
     plans = [plan for region in regions for plan in region.plans]
     return {
         "regions": len(regions),
-        "hits": sum(region.hits for region in regions),
-        "misses": sum(region.misses for region in regions),
-        "variants": sum(len(plan.variants) for plan in plans),
-        "copies": sum(region.copies for region in regions),
-        "fallbacks": sum(sum(region.fallbacks.values()) for region in regions),
         "plans": len(plans),
-        "replays": sum(region.replays for region in regions),
+        "variants": sum(len(plan.variants) for plan in plans),
+        "fallbacks": sum(sum(region.fallbacks.values()) for region in regions),
         "saved_bytes": [plan.saved_bytes for plan in plans],
-        "bytes_not_copied": sum(region.bytes_not_copied for region in regions),
-        "zero_bytes_not_allocated": sum(region.zero_bytes_not_allocated for region in regions),
-        "bytes_added_in_place": sum(region.bytes_added_in_place for region in regions),
-        "staged_backwards": sum(region.staged_backwards for region in regions),
-        "deferred_forwards": sum(region.deferred_forwards for region in regions),
-        "deferred_computed": sum(region.deferred_computed for region in regions),
-        "chunked_forwards": sum(region.chunked_forwards for region in regions),
+        **{counter: sum(getattr(region, counter) for region in regions) for counter in _TOTALS},
     }

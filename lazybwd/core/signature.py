@@ -2,15 +2,19 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NewType
 
 import torch
 
 from lazybwd.core.layout import Layout
-from lazybwd.core.values import ALL, ArgIndex, InputMask, OutputMask, TangentMask
+from lazybwd.core.values import ALL, InputMask, OutputMask, TangentMask
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 """The device types that autocast is on for, each with its dtype."""
+ArgIndex = NewType("ArgIndex", int)
+"""A position among the arguments of a plan's backward graph, before any is pruned."""
+SavedIndex = NewType("SavedIndex", int)
+"""A position among the values that a forward saves, scalars aside."""
 
 
 class HookedOutputs(NamedTuple):

@@ -18,11 +18,10 @@ from torch.fx import Graph, Node
 from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
 from lazybwd._torch.dynamo.settings import Private
+from lazybwd._torch.fx.nodes import aten
 from lazybwd.cut.joint_graph import JointGraph, Uses
 from lazybwd.graph import operators
 from lazybwd.graph.specs import RECOMPUTED_FROM
-
-aten = torch.ops.aten
 
 SMALL_BYTES = 32 * 1024
 """A bias, a gain or a statistic. Copying one costs next to nothing, so the backward recomputes from a copy."""

@@ -15,8 +15,7 @@ from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
 from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.fx.nodes import decides_a_size, is_inductor_rng, mutates
-from lazybwd.cut import exposure
-from lazybwd.cut.exposure import Exposure
+from lazybwd.cut.exposure import Exposure, eager_reads
 from lazybwd.cut.joint_graph import JointGraph
 from lazybwd.graph import operators
 from lazybwd.graph.walks import ancestors
@@ -35,7 +34,7 @@ class Chooser:
     private: Private
 
     def __call__(self, traced: Graph, metadata: Any) -> cutting.Choose:
-        inputs, eager = Inputs.of(metadata), exposure.eager_reads(traced)
+        inputs, eager = Inputs.of(metadata), eager_reads(traced)
 
         def choose(graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:
             joint = JointGraph(graph, num_outputs)

@@ -1,18 +1,17 @@
 """The usual way to run a backward: from the tensors that its forward saved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from lazybwd._torch.eager import engine, streams
+from lazybwd._torch.eager import engine, thread_state
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import ALL, AutogradNode, Gradient, InputMask, Value
+from lazybwd.core.values import ALL, AutogradNode, Gradient, Gradients, InputMask, Tangents, Value
 from lazybwd.dispatch import Dispatcher, PreparedCall
-from lazybwd.forward.parts import InputsPart
 from lazybwd.forward.state import ForwardState
 
 
 def from_saved(
-    ctx: AutogradNode, forward: ForwardState[InputsPart], scope: Scope, tangents: list[Gradient], retain: bool = False
-) -> Sequence[Gradient]:
+    ctx: AutogradNode, forward: ForwardState, scope: Scope, tangents: Tangents, retain: bool = False
+) -> Gradients:
     """Every gradient, at once. With `retain`, the saved tensors stay even if the graph is not retained."""
     dispatcher, call, saved = prepare(ctx, forward, scope, tangents, retain=retain)
     return dispatcher.run(call, forward.metadata, saved, tangents)
@@ -20,9 +19,9 @@ def from_saved(
 
 def prepare(
     ctx: AutogradNode,
-    forward: ForwardState[InputsPart],
+    forward: ForwardState,
     scope: Scope,
-    tangents: list[Gradient],
+    tangents: Tangents,
     addable: InputMask = 0,
     in_stages: bool = False,
     retain: bool = False,
@@ -53,14 +52,14 @@ def prepare(
             may_borrow = False  # The scope's own variant may not read the tensor that has changed.
         else:
             if forward.streams:
-                streams.restore(forward.streams)
+                thread_state.restore_streams(forward.streams)
             return dispatcher, call, saved
 
 
 class Partial(list[Gradient]):
     """Gradients among which None may also stand for one that has been added to `.grad`, or that a later stage gives."""
 
-    def __init__(self, gradients: Sequence[Gradient], further: Mapping[int, Gradient], delivered: InputMask) -> None:
+    def __init__(self, gradients: Gradients, further: Mapping[int, Gradient], delivered: InputMask) -> None:
         super().__init__(map(further.get, range(len(gradients)), gradients))
         self.delivered = delivered
         """The inputs for which None does not mean that there is no gradient."""

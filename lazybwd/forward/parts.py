@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 from lazybwd.core.signature import Staging
-from lazybwd.core.values import AutogradNode, SavedMask, Value
+from lazybwd.core.values import AutogradNode, SavedMask, Value, Values
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.region_state import RegionState
 
@@ -23,10 +23,10 @@ class InputsPart(Protocol):
     def alive(self, index: int) -> Value:
         """That input, or None if it has died."""
 
-    def on_partial_backward(self, unpacked: Sequence[Value] | None) -> None:
+    def on_partial_backward(self, unpacked: Values | None) -> None:
         """`unpacked` is what autograd gave back of `Start.inputs_to_save`, or None if the inputs must not be held."""
 
-    def before_saved_are_freed(self, saved: Sequence[Value], among: SavedMask) -> None:
+    def before_saved_are_freed(self, saved: Values, among: SavedMask) -> None:
         """A later backward may need the saved values in `among` again."""
 
     def release(self) -> None:
@@ -52,7 +52,7 @@ class Start(Generic[InputsT]):
 
     region: RegionState
     dispatcher: Dispatcher
-    arguments: Sequence[Value]
+    arguments: Values
     inputs: InputsT
     inputs_to_save: Sequence[torch.Tensor]
     """Autograd holds them, after the plan's own saved tensors."""

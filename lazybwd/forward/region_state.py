@@ -7,19 +7,14 @@ the whole run.
 
 import enum
 import weakref
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
-from lazybwd.core.values import Value
 from lazybwd.planning.history import HORIZON, History
 from lazybwd.planning.planner import Planner
 from lazybwd.planning.region_info import RegionInfo
-
-RunRegion = Callable[..., Sequence[Value]]
-"""Takes a region's inputs, and returns its outputs."""
 
 
 class Lingering(Protocol):

@@ -18,7 +18,8 @@ from lazybwd.compiler.backward_args import Late
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.fingerprint import fingerprint, sample
 from lazybwd.core.layout import restrided
-from lazybwd.core.values import AutogradNode, SavedIndex, SavedMask, Value
+from lazybwd.core.signature import SavedIndex
+from lazybwd.core.values import AutogradNode, SavedMask, Value, Values
 
 CHANGED = "has changed since the forward, perhaps through .data, NumPy or a fused optimiser"
 
@@ -79,7 +80,7 @@ def _checked(value: torch.Tensor, versions: Sequence[tuple[torch.Tensor, int]]) 
 
 
 class Sources:
-    def __init__(self, plan: Plan, saved: Sequence[Value], expects_a_check: bool) -> None:
+    def __init__(self, plan: Plan, saved: Values, expects_a_check: bool) -> None:
         self._plan, self._expects_a_check = plan, expects_a_check
         self._before = {
             index: (weakref.ref(saved[index].untyped_storage()), self._fingerprint(index, saved[index]))
@@ -91,7 +92,7 @@ class Sources:
         is_whole = self._expects_a_check or self._plan.sources[index].for_a_lost_bet
         return fingerprint(tensor) if is_whole else sample(tensor)
 
-    def changed(self, saved: Sequence[Value], among: Iterable[SavedIndex]) -> list[str]:
+    def changed(self, saved: Values, among: Iterable[SavedIndex]) -> list[str]:
         """The names of the changed sources, after a wait for the device. A saved-tensor hook's copy cannot change."""
         if cudagraphs.is_capturing():
             return []

@@ -7,16 +7,15 @@ from typing import Generic
 
 import torch
 
-from lazybwd._torch.eager import engine, streams, thread_state
+from lazybwd._torch.eager import engine, thread_state
 from lazybwd._torch.eager.cudagraphs import Graphed
 from lazybwd.compiler.plan import Results
 from lazybwd.core.layout import restrided
-from lazybwd.core.signature import Scope
-from lazybwd.core.values import ALL, AutogradNode, SavedIndex, SavedMask, TangentMask, Value, bits, mask_of
-from lazybwd.forward import saved_tensors
+from lazybwd.core.signature import SavedIndex, Scope
+from lazybwd.core.values import ALL, AutogradNode, SavedMask, TangentMask, Value, Values, bits, mask_of
 from lazybwd.forward.parts import InputsT, NextFunctions, Start
 from lazybwd.forward.region_state import Expect
-from lazybwd.forward.saved_tensors import CHANGED, Held, Leftovers, Sources
+from lazybwd.forward.saved_tensors import CHANGED, Held, Leftovers, Sources, check_when_read, unpacked_when_read
 
 
 class ForwardState(Generic[InputsT]):
@@ -36,7 +35,7 @@ class ForwardState(Generic[InputsT]):
         self.inputs, self.chain = start.inputs, start.chain
         outputs, saved, self.metadata = results
         self._graphed, self._in_first_step = graphed, region.history.before_first_backward
-        self.streams = streams.current() if streams.TABLE else []
+        self.streams = thread_state.streams_in_use() if thread_state.STREAMS else []
         self.outputs = list(map(weakref.ref, region.info.pick_slots(outputs)))
         """The outputs that have a tangent, by their slots."""
 
@@ -66,7 +65,7 @@ class ForwardState(Generic[InputsT]):
         """The edges to the inputs' own nodes."""
         return self.chain.next_functions(ctx) if self.chain else ctx.next_functions
 
-    def on_outputs_replaced(self, outputs: Sequence[Value]) -> None:
+    def on_outputs_replaced(self, outputs: Values) -> None:
         """The user gets these outputs in place of the node's own."""
         self.outputs = list(map(weakref.ref, self.region.info.pick_slots(outputs)))
 
@@ -134,7 +133,7 @@ class ForwardState(Generic[InputsT]):
         stays_packed = late and is_packed and not (hold or to_check or self.finished_backwards or self._unpacked)
         tensors: list[Value]
         if stays_packed:
-            tensors, unchecked = saved_tensors.unpacked_when_read(ctx, self._strides), self._unchecked
+            tensors, unchecked = unpacked_when_read(ctx, self._strides), self._unchecked
         elif reads or hold or self._is_at_hand:
             tensors, unchecked = self._unpack(ctx, reads)
         else:
@@ -147,10 +146,10 @@ class ForwardState(Generic[InputsT]):
         if not retained:
             self._release(ctx, scope, hold, tensors, unchecked)
         if late and not is_packed and tensors:
-            saved_tensors.check_when_read(saved, zip(self._indices(), tensors), plan.aliases.exposed)
+            check_when_read(saved, zip(self._indices(), tensors), plan.aliases.exposed)
         return saved
 
-    def _check_sources(self, sources: Sources, saved: Sequence[Value], among: Iterable[SavedIndex]) -> None:
+    def _check_sources(self, sources: Sources, saved: Values, among: Iterable[SavedIndex]) -> None:
         self.region.history.on_sources_checked()
         if not (changed := sources.changed(saved, among)):
             return

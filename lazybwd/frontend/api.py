@@ -52,14 +52,14 @@ def compile(model: Callable[..., Any] | None = None, **keywords: Unpack[CompileK
         return model  # As with torch.compile, the outer compile covers it.
 
     from lazybwd._torch import plain_keys
-    from lazybwd._torch.patches import compile_arguments
+    from lazybwd._torch.patches import reroute
 
     arguments: dict[str, Any] = dict(keywords)
-    _check_keywords("compile", arguments, [*NAMES, *compile_arguments.keyword_names()])
+    _check_keywords("compile", arguments, [*NAMES, *reroute.keyword_names()])
     backend = arguments.pop("backend", None)
     backend = "lazybwd" if backend in (None, "inductor") else _checked_backend(backend)
     ours = {name: arguments.pop(name) for name in NAMES if name in arguments}
-    options = compile_arguments.checked_options(
+    options = reroute.checked_options(
         arguments.pop("mode", None), {**(arguments.pop("options", None) or {}), **ours}, arguments.get("dynamic")
     )
 

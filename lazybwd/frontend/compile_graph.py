@@ -13,32 +13,29 @@ from lazybwd._torch.dynamo import as_eager, frame, functions, guards, origins, p
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import engine, lazy_tensor
 from lazybwd._torch.fx.symbols import expression, symbols_in
+from lazybwd.compiler.region_graph import Captured
 from lazybwd.core import records
-from lazybwd.core.activity import Kind
-from lazybwd.core.clock import CLOCK, OnForward, Run
+from lazybwd.core.activity import EventKind
+from lazybwd.core.clock import CLOCK, OnForward
 from lazybwd.core.costs import ForwardCost
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.layout import restrided
 from lazybwd.core.options import Options
-from lazybwd.core.values import Value
+from lazybwd.core.values import Run, Value, Values
 from lazybwd.graph.work import bytes_of, work_of
-from lazybwd.logits.heads import Compile, Heads, casts_in_eager
+from lazybwd.logits.heads import casts_in_eager, with_heads
 from lazybwd.planning.planner import Role
 from lazybwd.region.region import compile_region
 from lazybwd.report import naming
 
+_Diagnose = Callable[[], str | None]
+"""If a failure is due to PyTorch's private APIs, it warns of that and returns the cause."""
 _forward_numbers = itertools.count()
 
 
 def compile_graph(
-    module: GraphModule,
-    examples: list[Value],
-    settings: Settings,
-    options: Options,
-    name: str | None,
-    diagnose: Callable[[], str | None],
+    module: GraphModule, examples: Values, settings: Settings, options: Options, name: str | None, diagnose: _Diagnose
 ) -> Run:
-    """If a failure is due to PyTorch's private APIs, `diagnose` warns of that and returns the cause."""
     if guards.is_under_forward_ad():
         records.register(record := naming.describe_region(module, name))
         record.fall_back("it runs uncompiled under forward-mode AD, whose tangents a compiled graph would drop")
@@ -55,7 +52,7 @@ def compile_graph(
         return uncompiled
     start, record = time.perf_counter(), naming.describe_region(module, name)
 
-    input_names = origins.input_names(module)
+    captured = Captured(module, examples, origins.input_names(module), settings, options, record)
 
     def stock(module: GraphModule, reason: str | None = None, *, warn: bool = True) -> Run:
         run = capture.compile_stock(module, examples, settings)
@@ -64,23 +61,17 @@ def compile_graph(
             record.leave_to_stock(reason, warn=warn)
         return run
 
-    def with_heads(compile_body: Compile) -> Run:
-        heads = Heads.of(module, examples, input_names, settings, options, record)
-        return heads.compile(compile_body, settings, record)
-
-    def region(module: GraphModule, settings: Settings, idle_inputs: Sequence[int]) -> Run:
-        return compile_region(module, examples, input_names, settings, options, record, Role.REGION, idle_inputs)[0]
-
     def region_or_stock() -> Run:
+        reason = frame.why_stock_only(examples)
         if not _needs_gradients(module, examples):
-            return stock(module) if frame.why_stock_only(examples) else with_heads(lambda module, *_: stock(module))
-        if reason := frame.why_stock_only(examples):
+            return stock(module) if reason else with_heads(captured, lambda body, _: stock(body.module))
+        if reason:
             return stock(module, reason)
         functions.trace_again_if_unrecorded(module)
         guards.leave_earlier_graphs_their_calls()
         frame.keep_lstms_differentiable(module)
         spare = frame.copy_for_later(module)
-        run = attempt(lambda: with_heads(region), passes_on=frame.is_for_dynamo)
+        run = attempt(lambda: with_heads(captured, _region), passes_on=frame.is_for_dynamo)
         if not isinstance(run, Failure):
             return run
         if isinstance(run.error, capture.StockOnly):
@@ -99,7 +90,11 @@ def compile_graph(
     return _with_traced_strides(run, relaxed) if relaxed else run
 
 
-def _meter(module: GraphModule, examples: Sequence[Value], record: records.RegionRecord) -> OnForward:
+def _region(body: Captured, idle_inputs: Sequence[int]) -> Run:
+    return compile_region(body, Role.REGION, idle_inputs)[0]
+
+
+def _meter(module: GraphModule, examples: Values, record: records.RegionRecord) -> OnForward:
     """Notes what the forward costs in stock, and returns what notes each call. Call it before compiling."""
     inputs, outputs = module.graph.find_nodes(op="placeholder"), frame.outputs_of(module)
     values = [probe.example(node) for node in inputs]
@@ -118,14 +113,20 @@ def _meter(module: GraphModule, examples: Sequence[Value], record: records.Regio
     weight = max(weights, key=lambda index: probe.rough_bytes(inputs[index]), default=None)
     positions, note = list(symbols.values()), record.activity.note
 
-    def on_forward(arguments: Sequence[Value], in_backward: bool) -> None:
+    def on_forward(arguments: Values, in_backward: bool) -> None:
         sizes = tuple(map(arguments.__getitem__, positions)) if positions else ()
-        note(Kind.FORWARD, next(_forward_numbers), sizes, 0 if weight is None else id(arguments[weight]), in_backward)
+        note(
+            EventKind.FORWARD,
+            next(_forward_numbers),
+            sizes,
+            0 if weight is None else id(arguments[weight]),
+            in_backward,
+        )
 
     return on_forward
 
 
-def _needs_gradients(module: GraphModule, examples: list[Value]) -> bool:
+def _needs_gradients(module: GraphModule, examples: Values) -> bool:
     tensors = [*module.parameters(), *(value for value in examples if isinstance(value, torch.Tensor))]
     return any(tensor.requires_grad for tensor in tensors)
 

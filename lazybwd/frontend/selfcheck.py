@@ -93,6 +93,7 @@ def _train_a_region() -> None:
     from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
     from lazybwd._torch.dynamo.settings import Settings
     from lazybwd._torch.fx.symbols import new_symbol
+    from lazybwd.compiler.region_graph import Captured
     from lazybwd.graph.specs import TensorSpec, module_calling
     from lazybwd.planning.planner import Role
     from lazybwd.region.region import compile_region
@@ -108,7 +109,7 @@ def _train_a_region() -> None:
     try:
         with settings.compiling(shapes, "self_check"):
             module, names = module_calling(two_outputs, 4, 2), ["rows", "x", "y", "z"]
-            region, _ = compile_region(module, examples, names, settings, Options(), record, Role.REGION)
+            region, _ = compile_region(Captured(module, examples, names, settings, Options(), record), Role.REGION)
         got, want = (
             torch.autograd.grad(run(2, *inputs)[1], inputs, tangent.detach(), allow_unused=True)
             for run in (region, two_outputs)

@@ -11,10 +11,11 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
 
 from lazybwd._torch.fx.nodes import PORTABLE_META, eager_inputs, mutates, operator_name, operator_named, traced_value
-from lazybwd._torch.fx.symbols import Bindings, Expr, as_function, evaluate, expression, symbols_in
-from lazybwd.core.values import Value
+from lazybwd._torch.fx.symbols import Bindings, as_function, evaluate, expression, symbols_in
+from lazybwd.core.values import Expr, Run, Value, Values
 from lazybwd.graph import operators
 
 RECOMPUTED_FROM = "lazybwd_recomputed_from"
@@ -114,7 +115,7 @@ class SymbolTable:
                 self._places.setdefault(expr, (index, attribute, dim))
         self.symbols = list(self._places)
 
-    def read(self, values: Sequence[Value]) -> tuple[int, ...]:
+    def read(self, values: Values) -> tuple[int, ...]:
         return tuple([_read(values[index], attribute, dim) for index, attribute, dim in self._places.values()])
 
     def knows(self, spec: TensorSpec) -> bool:
@@ -125,7 +126,7 @@ class SymbolTable:
         function = as_function(self.symbols, exprs)
         return lambda values: function(*values)
 
-    def bind(self, values: Sequence[Value]) -> dict[Expr, Value]:
+    def bind(self, values: Values) -> dict[Expr, Value]:
         return dict(zip(self.symbols, values))
 
 
@@ -193,9 +194,8 @@ class SpecGraph:
     @property
     def is_pure(self) -> bool:
         """Whether running it once more, on other values, can do no harm."""
-        return not any(
-            operators.is_opaque(node) or (node.op == "call_function" and node.is_impure()) for node in self.graph.nodes
-        )
+        calls = (node for node in self.graph.nodes if node.op == "call_function")
+        return not any(operators.is_opaque(node) or node.is_impure() for node in calls)
 
     def copy(self) -> "SpecGraph":
         graph = Graph()
@@ -223,9 +223,7 @@ class SpecGraph:
         return _unpickle, (buffer.getvalue(), self.attributes)
 
 
-def module_calling(
-    function: Callable[..., Sequence[object]], inputs: int, outputs: int, *constants: Any
-) -> GraphModule:
+def module_calling(function: Run, inputs: int, outputs: int, *constants: Any) -> GraphModule:
     """A graph that AOTAutograd traces by running `function`, on `constants` and then on its inputs."""
     graph = Graph()
     placeholders = [graph.placeholder(f"input_{index}") for index in range(inputs)]
@@ -250,9 +248,7 @@ def _unpickle(data: bytes, attributes: dict[str, Any]) -> SpecGraph:
     graph = Graph()
     nodes: dict[str, Node] = {}
     for op, target, args, kwargs, name, meta in pickle.loads(data):
-        args, kwargs = torch.fx.node.map_aggregate(
-            (args, kwargs), lambda arg: nodes[arg.name] if isinstance(arg, _Name) else arg
-        )
+        args, kwargs = map_aggregate((args, kwargs), lambda arg: nodes[arg.name] if isinstance(arg, _Name) else arg)
         nodes[name] = graph.create_node(op, target, args, kwargs, name)
         nodes[name].meta = meta
     return SpecGraph(graph, attributes)

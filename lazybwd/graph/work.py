@@ -1,22 +1,21 @@
 """Reads what a graph's cost depends on from the shapes that it was traced with, in Dynamo's graphs and ATen graphs."""
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from lazybwd._torch.fx.nodes import callee, is_higher_order, traced_value
-from lazybwd._torch.fx.symbols import SYMBOLIC, expression
-from lazybwd.core.costs import Amount, Number, Operation, Shape, Work
-from lazybwd.graph.kinds import Kind, any_overload_has, kind_of, operator_of
-from lazybwd.graph.specs import ScalarSpec, TensorSpec, spec
+from lazybwd.core.costs import Amount, Operation, Work
+from lazybwd.graph.operators import Kind, any_overload_has, kind_of, operator_of
+from lazybwd.graph.specs import ScalarSpec, TensorSpec, spec, spec_of
 
 
 def bytes_of(nodes: Iterable[object]) -> Amount:
-    shapes = (shape for node in nodes if isinstance(node, Node) for shape in _shapes(node))
-    return Amount.of((shape.dtype.itemsize, *shape.size) for shape in shapes)
+    specs = (found for node in nodes if isinstance(node, Node) for found in _specs(node))
+    return Amount.of((tensor.dtype.itemsize, *tensor.size) for tensor in specs if isinstance(tensor, TensorSpec))
 
 
 def work_of(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object], ends: Iterable[object]) -> Work:
@@ -27,13 +26,12 @@ def work_of(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object
 def _operations(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object]) -> Iterator[Operation]:
     for node in nodes:
         if _may_multiply(node):
-            args, kwargs = map_arg((node.args, node.kwargs), _stand_in)  # type: ignore[misc]
+            specs: Any = {source: next(iter(_specs(source)), None) for source in node.all_input_nodes}
+            args, kwargs = map_arg((node.args, node.kwargs), specs.get)  # type: ignore[misc]
             yield Operation(callee(node), args, kwargs, bytes_of([node]))
             continue
         names = (str(source.target) for source in node.all_input_nodes if source.op == "get_attr")
-        found = (
-            attributes[n] if isinstance(attributes, Mapping) else operator.attrgetter(n)(attributes) for n in names
-        )
+        found = (attributes[n] if isinstance(attributes, Mapping) else attrgetter(n)(attributes) for n in names)
         # The first subgraph is a custom Function's forward, or one branch of a `cond`.
         if subgraph := next((value for value in found if isinstance(value, GraphModule)), None):
             yield from _operations(subgraph.graph.nodes, subgraph)
@@ -45,25 +43,13 @@ def _may_multiply(node: Node) -> bool:
         return kind_of(node) is Kind.MATMUL or operator_of(node).startswith("flex_attention")
     sources: list[Node] = []
     map_arg((node.args, node.kwargs), sources.append)
-    takes_two = operator_of(node) and sum(len(_shapes(source)) for source in sources) >= 2
+    takes_two = operator_of(node) and sum(type(s) is TensorSpec for source in sources for s in _specs(source)) >= 2
     return bool(takes_two) and "device" not in node.kwargs and not any_overload_has(node, torch.Tag.pointwise)
 
 
-def _stand_in(node: Node) -> Any:
-    if isinstance(spec(node), ScalarSpec):
-        return Number(spec(node).expr)
-    if isinstance(value := traced_value(node), (*SYMBOLIC, int, float)):
-        return Number(expression(value))
-    return next(iter(_shapes(node)), None)
-
-
-def _shapes(node: Node) -> list[Shape]:
-    """The shape of each tensor that the node returns."""
-    if isinstance(spec(node), TensorSpec):
-        return [Shape(spec(node).size, spec(node).dtype)]
+def _specs(node: Node) -> list[TensorSpec | ScalarSpec]:
+    """Of each tensor or number that the node returns."""
     value = traced_value(node)
-    return [
-        Shape(tuple(map(expression, tensor.shape)), tensor.dtype)
-        for tensor in (value if isinstance(value, (tuple, list)) else [value])
-        if isinstance(tensor, torch.Tensor) and not tensor.is_nested
-    ]
+    values = value if isinstance(value, (tuple, list)) else [value]
+    found = [spec(node), *(spec_of(part) for part in values if not getattr(part, "is_nested", False))]
+    return list(filter(None, found))

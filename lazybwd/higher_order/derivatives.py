@@ -4,43 +4,39 @@ The residual form takes more compiles, and repays them: on the runner's three hi
 is 1.3 to 2.3 times as fast. The recomputed form returns once a forward's first backward is an ordinary one.
 """
 
-from collections.abc import Callable, Sequence
-
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.eager import engine
-from lazybwd.compiler.region_graph import CannotTrace, RegionGraph
+from lazybwd.compiler.region_graph import CannotTrace
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import Value
-from lazybwd.higher_order.recomputed import CompileRegion, Derivative, RecomputedForm
+from lazybwd.core.values import Values
+from lazybwd.higher_order.recomputed import Accepts, CompileRegion, Derivative, RecomputedForm
 from lazybwd.higher_order.residuals import CannotCut, ResidualForm
 from lazybwd.planning import savings
 from lazybwd.planning.planner import Planner, Role
 
 
 class Derivatives:
-    def __init__(
-        self, graph: RegionGraph, planner: Planner, record: RegionRecord, compile: CompileRegion, after: int | None
-    ) -> None:
+    def __init__(self, planner: Planner, record: RegionRecord, compile: CompileRegion, after: int | None) -> None:
         """The residual form takes over once `streak` reaches `after`, and never if that is None."""
-        self._graph, self._planner, self._record = graph, planner, record
+        self._planner, self._record = planner, record
         self._compile, self._streak_needed = compile, after
         self.streak = 0
         """How many forwards in a row have had `create_graph=True` in their first backward."""
-        self._derivatives: list[tuple[Scope, Derivative, Callable[..., bool]]] = []
+        self._derivatives: list[tuple[Scope, Derivative, Accepts]] = []
         self._residual_form: ResidualForm | None = None
         self._last_scope = Scope()
 
     def on_first_backward(self, create_graph: bool) -> None:
         self.streak = self.streak + 1 if create_graph else 0
 
-    def recomputed_for(self, scope: Scope, inputs: Sequence[Value], tangents: Sequence[Value]) -> Derivative:
+    def recomputed_for(self, scope: Scope, inputs: Values, tangents: Values) -> Derivative:
         def find() -> Derivative | None:
             served = (run for key, run, accepts in self._derivatives if key == scope and accepts(inputs, tangents))
             return next(served, None)
 
         def build() -> Derivative:
-            form = RecomputedForm(self._graph, self._planner.first.plan, scope)
+            form = RecomputedForm(self._planner.first.plan, scope)
             run, accepts = form.compiled(inputs, tangents, self._compile)
             self._derivatives.append((scope, run, accepts))
             return run
@@ -48,7 +44,7 @@ class Derivatives:
         self._last_scope = scope
         return find() or self._planner.budget.attempt(Role.DERIVATIVE, scope, find, build)
 
-    def residual_form_for(self, inputs: Sequence[Value]) -> ResidualForm | None:
+    def residual_form_for(self, inputs: Values) -> ResidualForm | None:
         if self._streak_needed is None or self.streak < self._streak_needed or engine.saved_tensor_hooks():
             return None
         scope, saved_bytes = self._last_scope, self._planner.stock_saves
@@ -57,9 +53,9 @@ class Derivatives:
             self._compile_residual_form(scope, inputs)
         return self._residual_form if self._residual_form and self._residual_form.accepts(inputs) else None
 
-    def _compile_residual_form(self, scope: Scope, inputs: Sequence[Value]) -> None:
+    def _compile_residual_form(self, scope: Scope, inputs: Values) -> None:
         def build() -> ResidualForm:
-            self._residual_form = ResidualForm(self._graph, self._planner, self._compile, scope, inputs)
+            self._residual_form = ResidualForm(self._planner, self._compile, scope, inputs)
             return self._residual_form
 
         try:

@@ -4,17 +4,14 @@ A derivative has its own copy of the forward. So a later backward that comes thr
 adds two results of each Function's backward, where eager adds the two tangents first. Clipping would show that.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.dynamo import probe
 from lazybwd._torch.dynamo.functions import TracedFunction
-from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo.probe import example, is_alias
 from lazybwd._torch.eager import engine
-from lazybwd.core.values import Gradient, Value
-from lazybwd.graph.kinds import Kind, any_overload_has, kind_of, operator_of
+from lazybwd.core.values import Gradient, Values
+from lazybwd.graph.operators import Kind, any_overload_has, kind_of, operator_of
 
 _SUMS = (Kind.SUM, Kind.DIFFERENCE)
 _LINEAR = {"neg", "where", "masked_fill", "addcmul", "addcdiv", "lerp"}
@@ -64,7 +61,7 @@ def _memory(node: Node) -> Node:
     """The first node that has the same memory as `node`."""
     # A tangent's example is its output's, which may be saved too. So a view is followed to its input, not its memory.
     for source in node.all_input_nodes[:1]:
-        if probe.is_alias(example(source), example(node)):
+        if is_alias(example(source), example(node)):
             return _memory(source)
     return node
 
@@ -73,7 +70,7 @@ def _buffers(node: Node) -> list[Node]:
     return [source for source in node.all_input_nodes if _memory(source).op != "placeholder"]
 
 
-def differentiable_only_alone(gradients: Sequence[Value], name: str) -> list[Gradient]:
+def differentiable_only_alone(gradients: Values, name: str) -> list[Gradient]:
     """Call this in a region's backward. Differentiating the results raises if another copy of `name` takes part."""
     region, this_copy = engine.current_node(), object()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,35 +14,35 @@ from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import engine, hooks, subclasses, thread_state, vmap
 from lazybwd._torch.fx.symbols import Bindings, symbols_in
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.region_graph import CannotTrace, RegionGraph, with_mutated_copied
+from lazybwd.compiler.region_graph import CannotTrace, with_mutated_copied
 from lazybwd.core.signature import HookedOutputs, Scope
-from lazybwd.core.values import Gradient, Value, bits
-from lazybwd.forward.region_state import RunRegion
+from lazybwd.core.values import Gradient, Gradients, Run, Value, Values, bits
 from lazybwd.graph.specs import TensorSpec, module_calling, spec_of
 from lazybwd.higher_order import linearity
 from lazybwd.planning.planner import Role
 
-CompileRegion = Callable[[Role, GraphModule, Sequence[Value], Settings], tuple[RunRegion, Plan | None]]
+Accepts = Callable[[Values, Values], bool]
+CompileRegion = Callable[[Role, GraphModule, Values, Settings], tuple[Run, Plan | None]]
 """Takes the new region's role, graph, example inputs and settings."""
 
 
 class Derived(NamedTuple):
     gradients: list[Gradient]
-    results: Sequence[Value]
+    results: Values
     """The forward's results as they were computed again. Empty unless the forward uses a generator."""
     passed: Collection[int]
     """The outputs, by their slots and as views, that eager's backward of these gradients would pass through."""
 
 
-Derivative = Callable[[Sequence[Value], Sequence[Gradient]], Derived]
+Derivative = Callable[[Values, Gradients], Derived]
 """Takes the region's inputs, and its tangents by their slots."""
 
 
 class RecomputedForm:
-    def __init__(self, graph: RegionGraph, first: Plan, scope: Scope) -> None:
-        self._graph, self._first, self._scope = graph, first, scope
+    def __init__(self, first: Plan, scope: Scope) -> None:
+        self._graph, self._first, self._scope = first.graph, first, scope
         self._defined = list(bits(scope.defined_tangents, len(first.traced.slots)))
-        self._needed = sorted(first.traced.requires_grad.intersection(bits(scope.needed_grads, len(graph))))
+        self._needed = sorted(first.traced.requires_grad.intersection(bits(scope.needed_grads, len(first.graph))))
         hooked = scope.hooked or HookedOutputs()
         self._whole = [position for position, slot in enumerate(self._defined) if hooked.whole >> slot & 1]
         self._asked = list(bits(hooked.asked, hooked.asked.bit_length()))
@@ -57,7 +57,7 @@ class RecomputedForm:
         """The name of a custom Function whose backward is not linear in its tangents."""
         return next((function.name for function in self._graph.functions if not linearity.is_linear(function)), None)
 
-    def eagerly(self, inputs: Sequence[Value], tangents: Sequence[Value]) -> Derived:
+    def eagerly(self, inputs: Values, tangents: Values) -> Derived:
         create_graph = torch.is_grad_enabled()
         inputs = list(inputs)
         with torch.enable_grad(), vmap.outside_transforms():
@@ -67,7 +67,7 @@ class RecomputedForm:
                 inputs[index] = inputs[index][...] if connected else inputs[index].detach().requires_grad_()
         return self._spread(self._evaluate(inputs, [tangents[slot] for slot in self._defined], create_graph))
 
-    def _evaluate(self, inputs: Sequence[Value], tangents: Sequence[Value], create_graph: bool) -> tuple[Value, ...]:
+    def _evaluate(self, inputs: Values, tangents: Values, create_graph: bool) -> tuple[Value, ...]:
         """The needed gradients, and then the results that `Derived` has."""
         traced = self._first.traced
         with self._first.settings.as_in_the_forward(), vmap.outside_transforms():
@@ -90,7 +90,7 @@ class RecomputedForm:
         results = traced.results(copies, outputs) if traced.forward.generators else ()
         return (*gradients, *(value.detach() if isinstance(value, torch.Tensor) else None for value in results))
 
-    def _spread(self, values: Sequence[Value]) -> Derived:
+    def _spread(self, values: Values) -> Derived:
         found, results = values[: len(self._returned)], values[len(self._returned) :]
         if name := self._not_linear:
             found = linearity.differentiable_only_alone(found, name)
@@ -99,9 +99,7 @@ class RecomputedForm:
             gradients[index] = gradient
         return Derived(gradients, results, self._passed)
 
-    def compiled(
-        self, inputs: Sequence[Value], tangents: Sequence[Value], compile_region: CompileRegion
-    ) -> tuple[Derivative, Callable[..., bool]]:
+    def compiled(self, inputs: Values, tangents: Values, compile: CompileRegion) -> tuple[Derivative, Accepts]:
         """The derivative as a region of its own, and the check of the inputs and tangents that it serves."""
         graph, first, defined = self._graph, self._first, self._defined
         for function in graph.functions:
@@ -113,19 +111,19 @@ class RecomputedForm:
         needs_grad = [tangents[slot].requires_grad for slot in defined]
         settings = first.settings.for_derivative()
         with settings.compiling(shapes, "derivative"), settings.as_in_the_forward():
-            run, plan = compile_region(Role.DERIVATIVE, self._module(), [*examples, *fakes], settings)
+            run, plan = compile(Role.DERIVATIVE, self._module(), [*examples, *fakes], settings)
         if plan and not first.traced.forward.same_rng_ops(plan.traced.forward):
             raise CannotTrace("its derivative would draw other random numbers than its forward did")
         check = graph.check(shapes)
 
-        def accepts(inputs: Sequence[Value], tangents: Sequence[Value]) -> bool:
+        def accepts(inputs: Values, tangents: Values) -> bool:
             return (
                 needs_grad == [tangents[slot].requires_grad for slot in defined]
                 and all(tangents[slot].shape == shape for slot, shape in fixed.items())
                 and check(inputs)
             )
 
-        def call(inputs: Sequence[Value], tangents: Sequence[Value]) -> Derived:
+        def call(inputs: Values, tangents: Values) -> Derived:
             first.check_determinism()
             return self._spread(run(*inputs, *[contiguous(tangents[slot]) for slot in defined]))
 

@@ -24,10 +24,9 @@ from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx.nodes import mutates, traced_value
 from lazybwd._torch.fx.symbols import evaluate, expression, symbols_in
-from lazybwd.compiler.region_graph import CannotTrace, Check, RegionGraph
+from lazybwd.compiler.region_graph import CannotTrace, Check
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import AutogradNode, Gradient, TangentMask, Value, bits, mask_of
-from lazybwd.forward.region_state import RunRegion
+from lazybwd.core.values import AutogradNode, Gradient, Gradients, Run, TangentMask, Value, Values, bits, mask_of
 from lazybwd.graph import operators
 from lazybwd.graph.specs import TensorSpec, module_calling
 from lazybwd.graph.walks import ancestors
@@ -46,7 +45,7 @@ class CannotCut(CannotTrace):
 class Cut:
     """One run of the function. `values` are its outputs, then the residuals that are not among them."""
 
-    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def __init__(self, inputs: Values, outputs: Values) -> None:
         self.values = list(outputs)
         self.structure: list[tuple[object, ...]] = []
         """Two runs that agree on this have the same residuals in the same order."""
@@ -61,7 +60,7 @@ class Cut:
             if hasattr(node, "saved_tensors") or "CppNode" in node.name() or node.name().endswith("CopySlices"):
                 raise CannotCut(f"{node.name()} may keep tensors that cannot be found")
             for name, site, tensor in tracing.saved_by(node):
-                views_an_input = id(tracing.base_of(tensor)) in given and tensor.requires_grad == _has_history(tensor)
+                views_an_input = id(tracing.viewed_by(tensor)) in given and tensor.requires_grad == _has_history(tensor)
                 if id(tensor) in given or views_an_input or _is_number(tensor):
                     continue
                 key = engine.gradient_edge(tensor) if _has_history(tensor) else site
@@ -86,19 +85,16 @@ def _is_number(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and not tensor.dim()  # A Python scalar; all else is fake here.
 
 
-def cut_with_fakes(function: RunRegion, examples: Sequence[Value], shapes: FreshShapes) -> Cut:
+def cut_with_fakes(function: Run, examples: Values, shapes: FreshShapes) -> Cut:
     with tracing.on_fakes(shapes):
         cut = Cut(examples, function(*examples))
-    if tracing.has_data_dependent_sizes(cut.values):
+    if tracing.has_data_dependent_sizes([value for value in cut.values if isinstance(value, torch.Tensor)]):
         raise CannotCut("a size depends on data")
     return cut
 
 
 def trace_backward(
-    forward: Callable[..., Cut],
-    differentiate: Callable[[Cut, Sequence[Value], Sequence[Value]], Sequence[Value]],
-    examples: tuple[Sequence[Value], Sequence[Value], Sequence[Value]],
-    shapes: FreshShapes,
+    forward: Callable[..., Cut], differentiate: Run, examples: tuple[Values, Values, Values], shapes: FreshShapes
 ) -> GraphModule:
     """A graph from inputs, residuals and tangents, as in `examples`, to `differentiate(cut, inputs, tangents)`."""
     inputs, residuals, tangents = examples
@@ -166,13 +162,12 @@ def _overwrites_a_temporary(node: Node, in_forward: set[Node]) -> bool:
 
 
 class ResidualForm:
-    def __init__(
-        self, graph: RegionGraph, planner: Planner, compile: CompileRegion, scope: Scope, inputs: Sequence[Value]
-    ) -> None:
+    def __init__(self, planner: Planner, compile: CompileRegion, scope: Scope, inputs: Values) -> None:
         """Raises CannotCut unless the backward for `scope` can be traced as a function of the residuals."""
         self._first = first = planner.first.plan
+        graph = first.graph
         self._graph, self._compile, self._budget = graph, compile, planner.budget
-        self._backwards: list[tuple[tuple[Scope, TangentMask], RunRegion, Check]] = []
+        self._backwards: list[tuple[tuple[Scope, TangentMask], Run, Check]] = []
         shapes, _, examples = graph.examples(inputs)
         with first.settings.compiling(shapes, "derivative"), first.settings.as_in_the_forward():
             cut = cut_with_fakes(graph.run_as_eager, examples, shapes)
@@ -205,16 +200,14 @@ class ResidualForm:
             for value in cut.values[self._count :]
         ]
 
-    def __call__(self, inputs: Sequence[Value], on_first_backward: OnFirstBackward) -> list[Value]:
+    def __call__(self, inputs: Values, on_first_backward: OnFirstBackward) -> list[Value]:
         values = list(self._forward(*inputs))
-        passed = _ResidualsFunction.apply(
-            (self, on_first_backward), *inputs, *[values[index] for index in self._passed]
-        )
+        passed = _ResidualsFunction.apply((self, on_first_backward), *inputs, *[values[i] for i in self._passed])
         for index, value in zip(self._passed, passed):
             values[index] = value
         return values[: self._count]
 
-    def pass_and_save(self, ctx: AutogradNode, arguments: Sequence[Value]) -> tuple[torch.Tensor, ...]:
+    def pass_and_save(self, ctx: AutogradNode, arguments: Values) -> tuple[torch.Tensor, ...]:
         count = len(self._graph)
         passed = {index: value.detach() for index, value in zip(self._passed, arguments[count:])}
         ctx.mark_non_differentiable(*[passed[index] for index in self._passed if index not in self._differentiable])
@@ -222,7 +215,7 @@ class ResidualForm:
         ctx.others = [None if isinstance(value, torch.Tensor) else value for value in arguments[:count]]
         return tuple(passed.values())
 
-    def backward(self, ctx: AutogradNode, grads: Sequence[Gradient]) -> Sequence[Gradient]:
+    def backward(self, ctx: AutogradNode, grads: Gradients) -> Gradients:
         """With `create_graph`, the inputs get their gradients from here. Otherwise the forward's own node does it."""
         count, tangents = len(self._graph), {i: grad for i, grad in zip(self._passed, grads) if grad is not None}
         to_forward_node = [*[None] * count, *grads]
@@ -245,14 +238,14 @@ class ResidualForm:
         found = iter(run(*inputs, *saved, *map(contiguous, tangents.values())))
         return [*[next(found) if scope.needed_grads >> i & 1 else None for i in range(count)], *[None] * len(grads)]
 
-    def _backward_for(self, scope: Scope, needs_grad: TangentMask, inputs: Sequence[Value]) -> RunRegion:
+    def _backward_for(self, scope: Scope, needs_grad: TangentMask, inputs: Values) -> Run:
         """`needs_grad` has a bit for each tangent that itself requires a gradient."""
         key = scope, needs_grad
 
-        def find() -> RunRegion | None:
+        def find() -> Run | None:
             return next((run for known, run, accepts in self._backwards if known == key and accepts(inputs)), None)
 
-        def build() -> RunRegion:
+        def build() -> Run:
             shapes, _, examples = self._graph.examples(inputs)
             saved_by_eager = Private(inputs=range(len(examples) + len(self._residuals)))
             settings = self._first.settings.for_derivative().with_private(saved_by_eager)
@@ -266,13 +259,13 @@ class ResidualForm:
         return find() or self._budget.attempt(Role.RESIDUAL_DERIVATIVE, scope, find, build)
 
     def _trace(
-        self, scope: Scope, needs_grad: TangentMask, examples: Sequence[Value], shapes: FreshShapes
+        self, scope: Scope, needs_grad: TangentMask, examples: Values, shapes: FreshShapes
     ) -> tuple[torch.fx.GraphModule, list[Value]]:
         def like(value: torch.Tensor, requires_grad: bool, dense: bool) -> torch.Tensor:
             fake = shapes.empty_like(value, contiguous=dense)
             return shapes.differentiable(fake, leaf=False) if requires_grad else fake
 
-        def differentiate(cut: Cut, inputs: Sequence[Value], tangents: Sequence[Value]) -> Sequence[Gradient]:
+        def differentiate(cut: Cut, inputs: Values, tangents: Values) -> Gradients:
             wanted = [inputs[index] for index in bits(scope.needed_grads, len(inputs))]
             with thread_state.autocast_set_to(()):
                 return engine.vjp([cut.values[index] for index in used], wanted, tangents, create_graph=True)

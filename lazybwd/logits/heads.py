@@ -9,102 +9,83 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.probe import example
-from lazybwd._torch.dynamo.settings import Private, Settings
+from lazybwd._torch.dynamo.settings import Private
 from lazybwd._torch.eager import lazy_tensor, thread_state
-from lazybwd._torch.eager.lazy_tensor import LazyTensor
 from lazybwd._torch.fx.symbols import expression
+from lazybwd.compiler.region_graph import Captured
 from lazybwd.core import records
 from lazybwd.core.failures import Failure, attempt
-from lazybwd.core.options import Options
-from lazybwd.core.records import Feature, RegionRecord
-from lazybwd.core.values import Value
-from lazybwd.graph.kinds import Kind, kind_of
+from lazybwd.core.records import Feature
+from lazybwd.core.values import Run, Value, Values
+from lazybwd.graph.operators import Kind, kind_of
 from lazybwd.graph.walks import ancestors
-from lazybwd.logits.analysis import finding, matching
+from lazybwd.logits.analysis import finding
+from lazybwd.logits.analysis.examples import Unsupported
 from lazybwd.logits.analysis.finding import Logits, Room
-from lazybwd.logits.analysis.layers import Linear, Unsupported
-from lazybwd.logits.analysis.matching import Head
+from lazybwd.logits.analysis.layers import Linear
+from lazybwd.logits.analysis.matching import Head, find_heads
 from lazybwd.logits.chunked import rewriting
 from lazybwd.logits.lazy import layer
 from lazybwd.logits.lazy.split import Split, operands_of
 
-Run = Callable[..., Sequence[Value]]
-Compile = Callable[[GraphModule, Settings, Sequence[int]], Run]
-"""Compiles a body. The last argument has the positions of the inputs that keep their autograd edges."""
 
-
-class Heads(NamedTuple):
-    module: GraphModule
-    """The graph to compile."""
+class _Heads(NamedTuple):
+    body: GraphModule
     chunked: Sequence[Head] = ()
     split: Split | None = None
 
-    @staticmethod
-    def of(
-        module: GraphModule,
-        examples: Sequence[Value],
-        input_names: Sequence[str],
-        settings: Settings,
-        options: Options,
-        record: RegionRecord,
-    ) -> "Heads":
-        if not any(map(Linear.of, module.graph.nodes)):
-            return Heads(module)
-        # A split keeps nodes, and the nodes of Dynamo's own graph hold the real inputs.
-        copy, is_at_a_break = frame.copy_for_later(module), bool(frame.graph_break_of(module))
 
-        def rewrite() -> Heads | None:
-            chunked, lazy = _choose(copy, input_names, is_at_a_break, settings.cudagraphs, options, record)
-            if not (chunked or lazy):
-                return None
-            split = Split(copy, lazy, settings, record) if lazy else None
-            holding = [head for head in chunked if _holds_the_logits_gradient(head, copy, examples)]
-            numbers = {} if settings.cudagraphs else {logits.head: n for n, logits in enumerate(lazy) if logits.head}
-            nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
-            return Heads(
-                rewriting.with_chunked_heads(copy, chunked, settings, nodes, outputs, holding, numbers), chunked, split
-            )
+def with_heads(captured: Captured, compile_body: Callable[[Captured, Sequence[int]], Run]) -> Run:
+    """What runs the whole graph. `compile_body` is also given the inputs that must keep their autograd edges."""
+    record, found = captured.record, attempt(lambda: _rewritten(captured))
+    if isinstance(found, Failure):
+        record.fall_back(f"its logits are computed whole, because their chunks failed: {found}")
+    if not isinstance(found, _Heads):
+        return compile_body(captured, ())
+    body, chunked, split = found
+    if split is None:
+        run = compile_body(captured._replace(module=body), ())
+    elif all(node.op in ("placeholder", "output") for node in body.graph.nodes):
+        records.register(record)
+        run = split.around(body.forward)
+    else:
+        frame.fill_missing_outputs(body, split.device)
+        settings = captured.settings.with_private(Private(outputs=split.private_outputs))
+        run = split.around(compile_body(captured._replace(module=body, settings=settings), split.idle_inputs))
+    record.note_heads([*(head.cost for head in chunked if not head.is_returned), *(split.costs if split else ())])
+    names = list(dict.fromkeys(head.name for head in chunked))
 
-        found = attempt(rewrite)
-        if isinstance(found, Failure):
-            record.fall_back(f"its logits are computed whole, because their chunks failed: {found}")
-        return found if isinstance(found, Heads) else Heads(module)
+    def count_and_run(*inputs: Value) -> Values:
+        if not thread_state.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
+            record.count_chunked(names)
+        return run(*inputs)
 
-    def compile(self, compile_body: Compile, settings: Settings, record: RegionRecord) -> Run:
-        """Returns what runs the whole region."""
-        split, names = self.split, list(dict.fromkeys(head.name for head in self.chunked))
-        if split is None:
-            run = compile_body(self.module, settings, ())
-        elif all(node.op in ("placeholder", "output") for node in self.module.graph.nodes):
-            records.register(record)
-            run = split.around(self.module.forward)
-        else:
-            frame.fill_missing_outputs(self.module, split.device)
-            private = settings.with_private(Private(outputs=split.private_outputs))
-            run = split.around(compile_body(self.module, private, split.idle_inputs))
-        unreturned = [head.cost for head in self.chunked if not head.is_returned]
-        record.note_heads([*unreturned, *(split.costs if split else ())])
-
-        def count_and_run(*inputs: Value) -> Sequence[Value]:
-            if not thread_state.is_on_fake_tensors():  # DDP's splitter runs each part while it compiles the next.
-                record.count_chunked(names)
-            return run(*inputs)
-
-        return count_and_run if names else run
+    return count_and_run if names else run
 
 
-def _choose(
-    module: GraphModule, names: Sequence[str], at_break: bool, cudagraphs: bool, options: Options, record: RegionRecord
-) -> tuple[list[Head], list[Logits]]:
+def _rewritten(captured: Captured) -> _Heads | None:
+    if not any(map(Linear.of, captured.module.graph.nodes)):
+        return None
+    # A split keeps nodes, and the nodes of Dynamo's own graph hold the real inputs.
+    module, settings = frame.copy_for_later(captured.module), captured.settings
+    chunked, lazy = _choose(module, captured)
+    if not (chunked or lazy):
+        return None
+    split = Split(module, lazy, settings, captured.record) if lazy else None
+    holding = [head for head in chunked if _holds_the_logits_gradient(head, module, captured.examples)]
+    numbers = {} if settings.cudagraphs else {logits.head: n for n, logits in enumerate(lazy) if logits.head}
+    nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
+    return _Heads(rewriting.with_chunks(module, chunked, settings, nodes, outputs, holding, numbers), chunked, split)
+
+
+def _choose(module: GraphModule, captured: Captured) -> tuple[list[Head], list[Logits]]:
     """The heads that go by chunks, and the logits that may be lazy. The record is told why the others do not."""
-    heads, reasons = matching.find_heads(module, names, cudagraphs) if options.chunk_loss else ([], {})
-    reasons |= {
-        head.name: head.why_whole if options.defer_outputs else "defer_outputs is off"
-        for head in heads
-        if head.is_returned
-    }
-    lazy: list[Logits] = []
-    for logits in finding.candidates(module, heads, at_break) if options.defer_outputs else ():
+    original, _, names, settings, options, record = captured
+    heads, reasons = find_heads(module, names, settings.cudagraphs) if options.chunk_loss else ([], {})
+    for head in (head for head in heads if head.is_returned):
+        reasons[head.name] = head.why_whole if options.defer_outputs else "defer_outputs is off"
+    lazy, is_at_a_break = list[Logits](), bool(frame.graph_break_of(original))
+    for logits in finding.candidates(module, heads, is_at_a_break) if options.defer_outputs else ():
         if why := _why_not_lazy(logits, module, heads, lazy):
             record.why_not(Feature.LAZY_LOGITS, why, [f"output {logits.output}"])
             reasons |= {logits.head.name: f"its logits are returned, and {why}"} if logits.head else {}
@@ -138,7 +119,7 @@ def _check_they_may_fit(logits: Logits, module: GraphModule) -> None:
         raise Unsupported(why)
 
 
-def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequence[Value]) -> bool:
+def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Values) -> bool:
     """A weight's gradient from the forward would be held beside its `.grad`, or beside the copy that lazy logits own.
 
     A dynamic number of rows may grow far beyond this call's, so only a `.grad` is reason enough there. The
@@ -150,11 +131,12 @@ def _holds_the_logits_gradient(head: Head, module: GraphModule, examples: Sequen
     return head.has_few_rows and ((head.is_returned and is_static) or any(leaf.grad is not None for leaf in weights))
 
 
-def casts_in_eager(module: GraphModule, examples: Sequence[Value]) -> Run | None:
+def casts_in_eager(module: GraphModule, examples: Values) -> Run | None:
     """What runs a graph that only casts lazy logits, as accelerate's conversion to float32 does behind a graph break.
 
     Compiled, the graph would read the logits. In eager it is no slower, and the cast of lazy logits is lazy.
     """
     calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     only_casts = all(node.op == "call_method" and kind_of(node) is Kind.CAST for node in calls)
-    return frame.copy_for_later(module).forward if only_casts and LazyTensor in map(type, examples) else None
+    takes_logits = lazy_tensor.LazyTensor in map(type, examples)
+    return frame.copy_for_later(module).forward if only_casts and takes_logits else None

@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, subclasses
-from lazybwd.core.values import ALL, AutogradNode, Gradient, OutputMask, Value, mask_of
+from lazybwd.core.values import ALL, AutogradNode, Gradient, Gradients, OutputMask, Value, mask_of
 from lazybwd.output_hooks.marks import OutputLevels
 
 _NO_HOOKS: Any = weakref.ref(set[None]())
@@ -138,7 +138,7 @@ def hooked_among(node: AutogradNode, numbers: Sequence[int]) -> list[int]:
     ]
 
 
-def undo_retain_grad(node: AutogradNode, ctx: AutogradNode, slots: Iterable[int], tangents: Sequence[Gradient]) -> None:
+def undo_retain_grad(node: AutogradNode, ctx: AutogradNode, slots: Iterable[int], tangents: Gradients) -> None:
     """Takes back what the engine has just retained for the outputs of `ctx` that eager would stop short of."""
     for slot, tangent in zip(slots, tangents):
         output = node.forward_state.outputs[slot]()
@@ -149,7 +149,7 @@ def undo_retain_grad(node: AutogradNode, ctx: AutogradNode, slots: Iterable[int]
             hooks.take_back_retained(output, tangent)
 
 
-def refusing_to_miss(node: AutogradNode, gradients: Sequence[Gradient], passed: Collection[int]) -> list[Gradient]:
+def refusing_to_miss(node: AutogradNode, gradients: Gradients, passed: Collection[int]) -> list[Gradient]:
     """A derivative's `gradients`, whose own backward raises if any output that eager's has `passed` is hooked."""
     forward, observers = node.forward_state, OutputObservers.of(node)
     for slot in set(passed).intersection(range(len(forward.outputs))) - {known.slot for known in observers.all}:

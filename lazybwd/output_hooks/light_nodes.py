@@ -15,36 +15,24 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lazybwd._torch.aot import forward
+from lazybwd._torch.aot.forward import entered_directly
 from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import engine, hooks, vmap
 from lazybwd.core.signature import HookedOutputs
-from lazybwd.core.values import AutogradNode, Gradient, OutputMask, Value, mask_of
-from lazybwd.forward.parts import InputsPart
-from lazybwd.forward.region_state import RunRegion
+from lazybwd.core.values import AutogradNode, Gradient, Gradients, OutputMask, Run, Tangents, Value, Values, mask_of
 from lazybwd.forward.state import ForwardState
-from lazybwd.output_hooks import hooked_outputs
-from lazybwd.output_hooks.hooked_outputs import OutputObservers
+from lazybwd.output_hooks.hooked_outputs import OutputObservers, hooked_among, undo_retain_grad
 from lazybwd.output_hooks.marks import Level, OutputLevels
 from lazybwd.output_hooks.nested_views import NestedViews
 from lazybwd.planning.region_info import RegionInfo
 
-Serve = Callable[[AutogradNode, list[Gradient], HookedOutputs | None], Sequence[Gradient]]
+Serve = Callable[[AutogradNode, Tangents, HookedOutputs | None], Gradients]
 """Runs a backward of the region's node with these tangents."""
 
 
-class _LinkedViews(threading.local):
-    """Carries the views that `link` has made past AOTAutograd's wrapper, which would make others."""
-
-    def put(self, by_position: dict[int, torch.Tensor]) -> None:
-        self.by_position = by_position
-
-    def take(self) -> dict[int, torch.Tensor]:
-        return vars(self).pop("by_position")
-
-
-_linked = _LinkedViews()
+_linked = threading.local()
+"""Carries the views that `link` has made past AOTAutograd's wrapper, which would make others."""
 _detach = operator.methodcaller("detach")
 
 
@@ -54,15 +42,13 @@ class OutputLinks:
     def __init__(self, info: RegionInfo, levels: OutputLevels | None, nested: NestedViews, serve: Serve) -> None:
         self._positions, self.levels, self._nested, self.serve = info.tangent_positions, levels, nested, serve
 
-    def around(self, run: RunRegion) -> RunRegion:
+    def around(self, run: Run) -> Run:
         """Wraps what runs the whole region, so that its outputs that are views are linked too."""
         if self.levels and self.levels.views:
             run = functools.partial(_with_linked_views, run)
         return self._nested.around(run)
 
-    def link(
-        self, levels: OutputLevels, traced: Traced, arguments: Sequence[Value], results: Sequence[Value]
-    ) -> list[Value]:
+    def link(self, levels: OutputLevels, traced: Traced, arguments: Values, results: Values) -> list[Value]:
         """What the user gets in place of the `results` of the region's node."""
         outputs, positions = list(results), self._positions
         ctx = outputs[positions[levels.later[0].slots[0]]].grad_fn
@@ -85,7 +71,7 @@ class OutputLinks:
         if views:  # A view has one of PyTorch's nodes, which would not tell of its first hook.
             for number, view in views.items():
                 OutputObservers.of(ctx).add(number, view)
-            _linked.put({view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()})
+            vars(_linked)["views"] = {view.output: views[levels.repeats.get(n, n)] for n, view in levels.views.items()}
         return outputs
 
 
@@ -100,25 +86,25 @@ def look_after_hooks(output: torch.Tensor) -> None:
         OutputObservers.of(node).include(positions.index(output_nr), output)
 
 
-def _with_linked_views(run: RunRegion, *inputs: Value) -> Sequence[Value]:
+def _with_linked_views(run: Run, *inputs: Value) -> Values:
     """Runs a whole region whose feeding outputs include views."""
     outputs = run(*inputs)
-    return list(map(_linked.take().get, range(len(outputs)), outputs))
+    return list(map(vars(_linked).pop("views").get, range(len(outputs)), outputs))
 
 
 class _Arrived:
     """What the light nodes of one forward have seen in one backward."""
 
-    def __init__(self, ctx: AutogradNode, forward: ForwardState[InputsPart]) -> None:
+    def __init__(self, ctx: AutogradNode, forward: ForwardState) -> None:
         """`ctx` is the region's node."""
-        self.tangents: list[Gradient] = [None] * len(forward.region.info.tangent_positions)
+        self.tangents: Tangents = [None] * len(forward.region.info.tangent_positions)
         self.whole, stack = 0, contextlib.ExitStack()
         with vmap.outside_either_vmap():  # Dynamo would compile a checkpoint's recomputation again.
             stack.enter_context(forward.unpacking_once(ctx))
         self.close = weakref.finalize(self, stack.close)
         ctx.has_hooked_outputs = True
 
-    def contributions(self, node: AutogradNode, asked: OutputMask) -> Sequence[Gradient]:
+    def contributions(self, node: AutogradNode, asked: OutputMask) -> Gradients:
         """What the tangents so far give to each `asked` output, by slot."""
         if all(tangent is None for tangent in self.tangents):
             return [None] * asked.bit_length()
@@ -126,12 +112,12 @@ class _Arrived:
         self.whole |= mask_of(slot for slot, gradient in enumerate(found) if gradient is not None)
         return found
 
-    def add(self, slots: Sequence[int], tangents: Sequence[Gradient]) -> None:
+    def add(self, slots: Sequence[int], tangents: Gradients) -> None:
         for slot, tangent in zip(slots, tangents):
             self.tangents[slot] = tangent
 
 
-def finish(node: AutogradNode, tangents: list[Gradient]) -> Sequence[Gradient]:
+def finish(node: AutogradNode, tangents: Tangents) -> Gradients:
     """The backward of the region's own node, some of whose tangents may be whole."""
     arrived: _Arrived | None = engine.backward_memo().pop(node.forward_state, None)
     if arrived is None:
@@ -141,7 +127,7 @@ def finish(node: AutogradNode, tangents: list[Gradient]) -> Sequence[Gradient]:
         return node.links.serve(node, tangents, HookedOutputs(arrived.whole) if arrived.whole else None)
 
 
-@forward.entered_directly
+@entered_directly
 class CompiledOutputs(torch.autograd.Function):
     """A light node. It takes the outputs of its level, and then that level's feeders."""
 
@@ -156,8 +142,8 @@ class CompiledOutputs(torch.autograd.Function):
     def backward(ctx: AutogradNode, *tangents: Gradient) -> tuple[Gradient, ...]:
         node, level = ctx.region_node, ctx.level
         if not engine.all_grads_are_needed():
-            hooked_outputs.undo_retain_grad(node, ctx, level.slots, tangents)
-        slots = hooked_outputs.hooked_among(node, level.earlier)
+            undo_retain_grad(node, ctx, level.slots, tangents)
+        slots = hooked_among(node, level.earlier)
         if not slots:
             return None, *tangents, *[None] * len(level.feeders)
         memo, forward = engine.backward_memo(), node.forward_state

@@ -12,13 +12,12 @@ from torch.fx import Node
 
 from lazybwd._torch.aot.joint import WHOLE
 from lazybwd._torch.aot.traced import View
+from lazybwd._torch.fx.nodes import aten
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.signature import HookedOutputs
 from lazybwd.core.values import bits
 from lazybwd.graph.specs import SpecGraph, spec
 from lazybwd.passes import build
-
-aten = torch.ops.aten
 
 
 def _marks_in(backward: SpecGraph) -> dict[int, Node]:
@@ -106,6 +105,5 @@ def cut_at_outputs(backward: SpecGraph, hooked: HookedOutputs, tangents: Sequenc
 
 def _zeros_in_place_of(mark: Node) -> Node:
     call, like = mark.graph.call_function, spec(mark)
-    never = call(aten.full.default, ([], 0), {"dtype": torch.bool, "device": like.device})
-    zero = call(aten.full.default, ([], 0), {"dtype": like.dtype, "device": like.device})
+    never, zero = (build.constant(mark.graph, 0, dtype, like.device) for dtype in (torch.bool, like.dtype))
     return build.laid_out_as(mark.graph, call(aten.where.self, (never, mark.args[0], zero)), like)

@@ -5,15 +5,13 @@ AOTAutograd takes both from their base, so the gradient of the first would not p
 
 import functools
 import weakref
-from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.eager import engine, hooks, subclasses
-from lazybwd.core.values import ALL, Gradient, Value
-from lazybwd.forward.region_state import RunRegion
+from lazybwd.core.values import ALL, Gradients, Run, Value
 from lazybwd.output_hooks.hooked_outputs import OutputRef
 
 
@@ -29,10 +27,10 @@ class NestedViews:
                 outputs[index] = outputs[parent] if is_same else _as_a_view_of(outputs[parent], outputs[index])
         return outputs
 
-    def around(self, region: RunRegion) -> RunRegion:
+    def around(self, region: Run) -> Run:
         return functools.partial(self._run, region) if self._parents else region
 
-    def _run(self, region: RunRegion, *inputs: Value) -> list[Value]:
+    def _run(self, region: Run, *inputs: Value) -> list[Value]:
         return list(self.linked(dict(enumerate(region(*inputs)))).values())
 
 
@@ -83,7 +81,7 @@ def _refusing_to_miss(parent: torch.Tensor, view: Value) -> torch.Tensor:
     its_hooks, edge = hooks.OutputHooks.of(parent), engine.edge_of(parent)
     output = OutputRef(0, weakref.ref(parent), weakref.ref(its_hooks), edge)
 
-    def check(tangents: Sequence[Gradient], _held: object = (its_hooks, parent.grad_fn)) -> None:
+    def check(tangents: Gradients, _held: object = (its_hooks, parent.grad_fn)) -> None:
         is_asked_for = not engine.all_grads_are_needed() and edge in (engine.requested_edges() or ())
         if any(tangent is not None for tangent in tangents) and (is_asked_for or output.is_hooked(ALL)):
             raise RuntimeError(

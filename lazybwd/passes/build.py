@@ -9,13 +9,11 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from lazybwd._torch.aot.inductor import Boxed
-from lazybwd._torch.fx.nodes import FORCE_STRIDES
-from lazybwd._torch.fx.symbols import Bindings, Expr, evaluate
-from lazybwd.core.signature import Signature
-from lazybwd.core.values import ArgIndex
+from lazybwd._torch.fx.nodes import FORCE_STRIDES, aten
+from lazybwd._torch.fx.symbols import Bindings, evaluate
+from lazybwd.core.signature import ArgIndex, Signature
+from lazybwd.core.values import Expr
 from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -78,6 +76,13 @@ def zeros(graph: Graph, spec: TensorSpec) -> Node:
     shape = [size[dim] for dim in order]
     dense = graph.call_function(aten.full.default, (shape, 0), {"dtype": spec.dtype, "device": spec.device})
     return _permuted_back(graph, dense, order, spec)
+
+
+def constant(graph: Graph, value: int, dtype: torch.dtype, device: torch.device) -> Node:
+    """A tensor without dimensions."""
+    node = graph.call_function(aten.full.default, ([], value), {"dtype": dtype, "device": device})
+    node.meta["spec"] = TensorSpec((), (), 0, dtype, device)
+    return node
 
 
 def _order(spec: TensorSpec) -> list[int]:

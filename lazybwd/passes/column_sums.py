@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from lazybwd._torch.fx.nodes import aten
 from lazybwd.graph import operators
 from lazybwd.graph.specs import TensorSpec, spec
 from lazybwd.graph.walks import ancestors
 from lazybwd.passes.build import Draft
-
-aten = torch.ops.aten
 
 _LARGE_BYTES = 8 * 1024 * 1024
 _BLOCK_ROWS = range(64, 15, -1)

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from lazybwd._torch.fx.nodes import aten
 from lazybwd.graph import operators
 from lazybwd.graph.specs import TensorSpec, spec
-from lazybwd.passes import build
-from lazybwd.passes.build import Draft
-
-aten = torch.ops.aten
+from lazybwd.passes.build import Draft, laid_out_as
 
 
 def scatter_into_addends(draft: Draft) -> None:
@@ -63,7 +61,7 @@ def match_leaves(draft: Draft) -> None:
             # Nor may a `.grad` keep a view of a tangent, which is all that is left once Inductor has dropped a `* 1`.
             borrowed = order and base.op == "placeholder" and base is not gradient
             if misplaced or shared or borrowed:
-                outputs[position] = build.laid_out_as(backward.graph, gradient, leaf or spec(gradient))
+                outputs[position] = laid_out_as(backward.graph, gradient, leaf or spec(gradient))
     output.args = (tuple(outputs),)
 
 

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.fx.nodes import ASSERT_TENSOR
-from lazybwd._torch.fx.symbols import Expr
-from lazybwd.core.values import TangentMask
+from lazybwd._torch.fx.nodes import ASSERT_TENSOR, aten
+from lazybwd.core.values import Expr, TangentMask
 from lazybwd.graph import operators
 from lazybwd.graph.specs import SpecGraph, TensorSpec, spec
+from lazybwd.passes import build
 from lazybwd.passes.prune import Flow, GradientOutputs, Slots, value_sources
-
-aten = torch.ops.aten
 
 
 class Flag(NamedTuple):
@@ -66,7 +64,7 @@ class _Masker:
         for node in reversed(to_mask):
             users = list(node.users)
             with self.backward.graph.inserting_before(node.next):
-                value = self._where_reached(node, self._constant(0, spec(node)))
+                value = self._where_reached(node, 0)
             for user in users:
                 user.replace_input_with(node, value)
 
@@ -82,16 +80,12 @@ class _Masker:
             if node.target is aten.copy_.default and self._masks[arguments[1]]:
                 node.update_arg(1, self._where_reached(arguments[1], arguments[0]))
             elif node.target is ASSERT_TENSOR and self._masks[node]:
-                node.update_arg(0, self._where_reached(arguments[0], self._constant(1, spec(arguments[0]))))
+                node.update_arg(0, self._where_reached(arguments[0], 1))
 
-    def _constant(self, value: int, like: TensorSpec) -> Node:
-        graph = self.backward.graph
-        node = graph.call_function(aten.full.default, ([], value), {"dtype": like.dtype, "device": like.device})
-        node.meta["spec"] = TensorSpec((), (), 0, like.dtype, like.device)
-        return node
-
-    def _where_reached(self, value: Node, otherwise: Node) -> Node:
+    def _where_reached(self, value: Node, otherwise: Node | int) -> Node:
         graph, flag = self.backward.graph, Flag(self._masks[value], spec(value).device)
+        if isinstance(otherwise, int):
+            otherwise = build.constant(graph, otherwise, spec(value).dtype, flag.device)
         if flag not in self.flags:
             with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
                 self.flags[flag] = graph.placeholder(f"flag_{len(self.flags)}")

@@ -14,22 +14,22 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node, map_arg
 
 from lazybwd._torch.aot.joint import GATE, WHOLE
-from lazybwd._torch.fx.nodes import ASSERT_TENSOR, is_assertion
-from lazybwd._torch.fx.symbols import Expr, symbols_in
-from lazybwd.core.values import ArgIndex, InputMask, TangentMask, Value
+from lazybwd._torch.fx.nodes import ASSERT_TENSOR, aten, is_assertion
+from lazybwd._torch.fx.symbols import symbols_in
+from lazybwd.core.signature import ArgIndex
+from lazybwd.core.values import Expr, InputMask, TangentMask, Value
 from lazybwd.graph import operators
 from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec, spec
+from lazybwd.graph.walks import ancestors
 from lazybwd.passes import build
 
 Slots = Mapping[int, int]
 """The arguments of a backward that hold a tangent's values, each with its tangent slot."""
 GradientOutputs = Mapping[int, range]
 """For each gradient, the outputs of a backward that make it up. A subclass has several."""
-aten = torch.ops.aten
 
 
 def tangent_sources(node: Node) -> list[Node]:
@@ -208,13 +208,8 @@ class Flow:
                 has_sources = all(source in needed or source in checks for source in sources)
                 if (node.op == "call_function" and has_sources) or node in self.sizes:
                     checks.add(node)
-        asserted: set[Node] = set()
-        for node in reversed(self.backward.graph.nodes):
-            if node in checks and (node in asserted or is_assertion(node)):
-                asserted.add(node)
-                if node not in self.sizes:
-                    asserted.update(node.all_input_nodes)
-        return asserted
+        assertions = filter(is_assertion, checks)
+        return checks & ancestors(assertions, through=lambda node: node in checks and node not in self.sizes)
 
 
 def _keeps_zero(node: Node) -> bool:

@@ -16,7 +16,7 @@ from lazybwd.core import failures
 from lazybwd.core.failures import Failure
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import ALL, Gradient, Value
+from lazybwd.core.values import ALL, Gradients, Values
 from lazybwd.dispatch import Dispatcher
 from lazybwd.planning import savings
 from lazybwd.planning.history import REMEMBERED_SCOPES, History
@@ -74,7 +74,7 @@ class CompileBudget:
 
 class Planner:
     def __init__(self, info: RegionInfo, history: History, record: RegionRecord, max_variants: int) -> None:
-        self._graph, self._full_scope, self._history = info.graph, info.full_scope, history
+        self._full_scope, self._history = info.full_scope, history
         self._record, self._max_variants, self.budget = record, max_variants, CompileBudget(record, info.full_scope)
         self.first = self._active = self._dispatcher(info.first)
         self._all = [self.first]
@@ -86,7 +86,7 @@ class Planner:
         """The bytes that the first plan saves."""
         return self.first.saved_bytes
 
-    def for_forward(self, inputs: Sequence[Value], is_review_due: bool) -> Dispatcher:
+    def for_forward(self, inputs: Values, is_review_due: bool) -> Dispatcher:
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if is_review_due and not cudagraphs.is_capturing():
             self._reconsider(inputs)
@@ -97,7 +97,7 @@ class Planner:
             return self._narrowest(self._accepting(inputs), active.plan.scope) or self.first
         return active
 
-    def _reconsider(self, inputs: Sequence[Value]) -> None:
+    def _reconsider(self, inputs: Values) -> None:
         target = self._history.review()
         if target is None:
             return
@@ -113,7 +113,7 @@ class Planner:
         elif not self._active.plan.scope.covers(scope):
             self._active = self._narrowest(self._all, scope) or self._active
 
-    def _choose(self, scope: Scope, inputs: Sequence[Value]) -> Dispatcher:
+    def _choose(self, scope: Scope, inputs: Values) -> Dispatcher:
         serving = self._narrowest(self._all, scope)
         if scope.tangent_types or len(self._all) + self._without_gain >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
@@ -141,7 +141,7 @@ class Planner:
         self._all = [dispatcher for dispatcher in self._all if not dispatcher.plan.is_bet]
         self._active, self._chosen, self._without_gain = self.first, {}, _MAX_OPTIONAL_PLANS
 
-    def for_replay(self, scope: Scope, inputs: Sequence[Value], tangents: Sequence[Gradient]) -> Dispatcher:
+    def for_replay(self, scope: Scope, inputs: Values, tangents: Gradients) -> Dispatcher:
         def find() -> Dispatcher | None:
             # A CUDA graph's forward cannot run inside a backward.
             return self._narrowest([fit for fit in self._accepting(inputs) if not fit.plan.settings.cudagraphs], scope)
@@ -153,7 +153,7 @@ class Planner:
         wider = scope if scope.tangent_types or not self.first.plan.has_backward else Scope(ALL, ALL, scope.autocast)
         return find() or self.budget.attempt(Role.PLAN, wider, find, build)
 
-    def _accepting(self, inputs: Sequence[Value]) -> list[Dispatcher]:
+    def _accepting(self, inputs: Values) -> list[Dispatcher]:
         return [known for known in self._all if not known.plan.accepts or known.plan.accepts(inputs)]
 
     def _narrowest(self, candidates: Sequence[Dispatcher], scope: Scope) -> Dispatcher | None:
@@ -164,11 +164,9 @@ class Planner:
 
         return min((known for known in candidates if known.plan.scope.covers(scope)), key=width, default=None)
 
-    def _build(
-        self, scope: Scope, inputs: Sequence[Value], tangents: Sequence[Gradient], settings: Settings
-    ) -> Dispatcher:
+    def _build(self, scope: Scope, inputs: Values, tangents: Gradients, settings: Settings) -> Dispatcher:
         first = self.first.plan
-        plan = partition.later_plan(self._graph, first, scope, inputs, tangents, settings)
+        plan = partition.later_plan(first, scope, inputs, tangents, settings)
         if not first.traced.forward.same_rng_ops(plan.traced.forward):
             raise CannotTrace("another plan would draw other random numbers than its first")
         if plan.traced.slots != first.traced.slots:

@@ -8,7 +8,6 @@ import torch
 
 from lazybwd._torch.aot.joint import WHOLE
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.region_graph import RegionGraph
 from lazybwd.core.signature import Autocast, Scope
 from lazybwd.core.values import ALL, InputMask, TangentMask, bits, mask_of, picker
 from lazybwd.graph import operators
@@ -16,10 +15,10 @@ from lazybwd.graph.specs import TensorSpec, spec
 
 
 class RegionInfo:
-    def __init__(self, graph: RegionGraph, first: Plan, idle: Collection[int]) -> None:
+    def __init__(self, first: Plan, idle: Collection[int]) -> None:
         """The `idle` inputs keep their autograd edges even if no output depends on them."""
-        self.graph, self.first, traced = graph, first, first.traced
-        tensors, flat = graph.tensors, traced.forward.inputs
+        self.graph, self.first, traced = first.graph, first, first.traced
+        tensors, flat = first.graph.tensors, traced.forward.inputs
         if not first.has_own_inputs:
             tensors = [i for i in range(traced.num_inputs) if not traced.flat or isinstance(flat[i], TensorSpec)]
         self.detached = frozenset(traced.detached if first.has_backward else ())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lazybwd.accumulation import rewrite
 from lazybwd.accumulation.pooled_grads import PooledGrads
 from lazybwd.accumulation.safe_grads import Accumulation
-from lazybwd.compiler.plan import Pipeline
+from lazybwd.compiler.region_graph import Pipeline
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.output_hooks import marks
 from lazybwd.output_hooks.light_nodes import OutputLinks

@@ -1,15 +1,14 @@
 """A region's autograd node, with the nodes that go before and after it for hooks."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from lazybwd._torch.aot import forward
+from lazybwd._torch.aot.forward import entered_directly
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.eager import cudagraphs, engine, hooks
 from lazybwd.accumulation import pooled_grads
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import AutogradNode, Gradient, Value, Values
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.parts import Start
 from lazybwd.forward.region_state import RegionState
@@ -20,7 +19,7 @@ from lazybwd.region.features import Features
 from lazybwd.replay.kept_inputs import Forward, KeptInputs
 
 
-def apply(region: RegionState, features: Features, dispatcher: Dispatcher, arguments: list[Value]) -> Sequence[Value]:
+def apply(region: RegionState, features: Features, dispatcher: Dispatcher, arguments: list[Value]) -> Values:
     """What AOTAutograd's wrappers call in place of stock's `CompiledFunction.apply`."""
     to_save: list[torch.Tensor] = []
     # Grad mode is off inside the Function, and the copy of a mutated input needs a history for `create_graph`.
@@ -36,7 +35,7 @@ def apply(region: RegionState, features: Features, dispatcher: Dispatcher, argum
     return outputs
 
 
-@forward.entered_directly
+@entered_directly
 @hooks.noting_hooks
 class CompiledFunction(torch.autograd.Function):
     """Named as stock's is, since profiles and tools look for that name. Its node, the `ctx`, has these attributes:
@@ -54,7 +53,7 @@ class CompiledFunction(torch.autograd.Function):
     boxed_grads_call: Any = frame.BoxesTangents()
 
     @staticmethod
-    def forward(ctx: AutogradNode, setup: tuple[Features, Start[KeptInputs]], *_inputs: Value) -> Sequence[Value]:
+    def forward(ctx: AutogradNode, setup: tuple[Features, Start[KeptInputs]], *_inputs: Value) -> Values:
         ctx.set_materialize_grads(False)
         features, start = setup
         ctx.features, ctx.links = features, features.links

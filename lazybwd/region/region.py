@@ -1,7 +1,7 @@
 """Builds a region from one graph, and picks what runs each of its forwards."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from torch.fx import GraphModule
 
@@ -11,13 +11,11 @@ from lazybwd._torch.eager import engine
 from lazybwd.accumulation.pooled_grads import PooledGrads
 from lazybwd.accumulation.safe_grads import Accumulation
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.region_graph import RegionGraph
+from lazybwd.compiler.region_graph import Captured, RegionGraph
 from lazybwd.core import records
-from lazybwd.core.options import Options
-from lazybwd.core.records import RegionRecord
-from lazybwd.core.values import Value
+from lazybwd.core.values import Run, Value, Values
 from lazybwd.dispatch import Dispatcher
-from lazybwd.forward.region_state import RegionState, Retention, RunRegion
+from lazybwd.forward.region_state import RegionState, Retention
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.output_hooks.light_nodes import OutputLinks
 from lazybwd.output_hooks.marks import OutputLevels
@@ -34,33 +32,23 @@ _STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
 """By a region's role, after how many `create_graph` steps in a row it takes the residual form. Other roles never do."""
 
 
-def compile_region(
-    module: GraphModule,
-    examples: Sequence[Value],
-    input_names: Sequence[str],
-    settings: Settings,
-    options: Options,
-    record: RegionRecord,
-    role: Role,
-    idle_inputs: Collection[int] = (),
-) -> tuple[RunRegion, Plan | None]:
+def compile_region(captured: Captured, role: Role, idle_inputs: Collection[int] = ()) -> tuple[Run, Plan | None]:
     """What runs the region, and its first plan. A region that needs no backward has no plan, and runs as in stock.
 
     `idle_inputs` keep their autograd edges even if no output depends on them.
     """
-    graph, nested = RegionGraph(module, examples, input_names), NestedViews(module)
-    first = partition.first_plan(graph, module, examples, settings, PIPELINE)
-    records.register(record)
+    graph, nested = RegionGraph(captured, PIPELINE), NestedViews(captured.module)
+    first = partition.first_plan(graph, captured.module, captured.examples, captured.settings)
+    records.register(captured.record)
     if not isinstance(first, Plan):
         return nested.around(first), None
-    return Region(RegionInfo(graph, first, idle_inputs), nested, options, record, role), first
+    return Region(RegionInfo(first, idle_inputs), nested, captured, role), first
 
 
 class Region:
-    def __init__(
-        self, info: RegionInfo, nested: NestedViews, options: Options, record: RegionRecord, role: Role
-    ) -> None:
+    def __init__(self, info: RegionInfo, nested: NestedViews, captured: Captured, role: Role) -> None:
         first, traced, history = info.first, info.first.traced, History()
+        options, record = captured.options, captured.record
         planner = Planner(info, history, record, options.max_variants)
         self.state = RegionState(info, history, Retention(info, history, options.keep_inputs), planner, options, record)
         can_retrace = options.repartition and info.can_replay and info.graph.traceable
@@ -73,7 +61,7 @@ class Region:
         streak_needed = _STREAK_NEEDED.get(role) if has_residual_form and not levels else None
         self._features = Features(
             keeper=InputKeeper(info, history, options.keep_inputs),
-            derivatives=Derivatives(info.graph, planner, record, self._compile_related, streak_needed),
+            derivatives=Derivatives(planner, record, self._derive, streak_needed),
             links=OutputLinks(info, levels, nested, serving.gradients),
             stager=Stager(info, record, options.stages),
             accumulation=Accumulation(info, record, options.fuse_accumulation),
@@ -81,7 +69,7 @@ class Region:
         )
         self._forward_of = functools.cache(self._bind)
 
-    def __call__(self, *inputs: Value) -> Sequence[Value]:
+    def __call__(self, *inputs: Value) -> Values:
         state, derivatives = self.state, self._features.derivatives
         if derivatives.streak and (form := derivatives.residual_form_for(inputs)):
             return form(inputs, derivatives.on_first_backward)
@@ -91,15 +79,13 @@ class Region:
         dispatcher = state.planner.for_forward(inputs, is_review_due) if self._can_repartition else state.planner.first
         return self._forward_of(dispatcher)(*inputs)
 
-    def _bind(self, dispatcher: Dispatcher) -> RunRegion:
+    def _bind(self, dispatcher: Dispatcher) -> Run:
         apply = functools.partial(node.apply, self.state, self._features, dispatcher)
         return self._features.links.around(dispatcher.plan.forward.bind(apply))
 
-    def _compile_related(
-        self, role: Role, module: GraphModule, examples: Sequence[Value], settings: Settings
-    ) -> tuple[RunRegion, Plan | None]:
+    def _derive(self, role: Role, module: GraphModule, examples: Values, settings: Settings) -> tuple[Run, Plan | None]:
         """A derivative is a region too, so this is the one call from a lower layer back into this one."""
         known = self.state.info.graph.input_names
         names = [*known, *(f"value {index}" for index in range(len(examples) - len(known)))]
         record = self.state.record.derived(role.value)
-        return compile_region(module, examples, names, settings, self.state.options, record, role)
+        return compile_region(Captured(module, examples, names, settings, self.state.options, record), role)

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import torch
 
 from lazybwd._torch.eager import engine, subclasses, thread_state, vmap
 from lazybwd.core.signature import NO_BACKWARD, HookedOutputs, Scope
-from lazybwd.core.values import ALL, AutogradNode, Gradient, Value
+from lazybwd.core.values import ALL, AutogradNode, Gradients, Tangents, Value
 from lazybwd.forward import backward
 from lazybwd.higher_order.derivatives import Derivatives
 from lazybwd.planning.region_info import RegionInfo
@@ -18,7 +18,7 @@ from lazybwd.replay.kept_inputs import CannotReplay, Forward
 from lazybwd.stages.chain import StageChain
 
 
-def gradients(ctx: AutogradNode, tangents: list[Gradient], hooked: HookedOutputs | None = None) -> Sequence[Gradient]:
+def gradients(ctx: AutogradNode, tangents: Tangents, hooked: HookedOutputs | None = None) -> Gradients:
     """A gradient for each input, or for each output if `hooked` asks for any. `ctx` is the region's node."""
     forward: Forward = ctx.forward_state
     info, full = forward.region.info, forward.region.info.full_scope
@@ -45,7 +45,7 @@ def gradients(ctx: AutogradNode, tangents: list[Gradient], hooked: HookedOutputs
     return for_unreached_inputs(ctx, forward, needed, found)
 
 
-def _serve(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient]) -> Sequence[Gradient]:
+def _serve(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tangents) -> Gradients:
     """`tangents` may be emptied."""
     region, info, plan = forward.region, forward.region.info, forward.dispatcher.plan
     derivatives: Derivatives = ctx.features.derivatives
@@ -67,7 +67,7 @@ def _serve(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gra
     if not (hooked and hooked.asked):  # A derivative reads nothing that was saved.
         region.history.on_backward(NO_BACKWARD if create_graph else scope._replace(hooked=None) if hooked else scope)
     if create_graph or is_separate or scope.tangent_types or scope.autocast or hooked or not info.first.has_backward:
-        region.record.count(beyond_stock=1)
+        region.record.count("beyond_stock")
     elif scope is info.full_scope and plan is info.first:  # The usual step, which needs none of the checks below.
         return _hand_over(ctx, forward, scope, tangents)
     is_served = forward.can_serve(scope)
@@ -88,7 +88,7 @@ def _serve(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gra
             return run(ctx, forward, scope, tangents, cause)
 
 
-def _hand_over(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient]) -> Sequence[Gradient]:
+def _hand_over(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tangents) -> Gradients:
     """A backward from the saved tensors whose result the node returns as it is.
 
     Only then may a gradient take another way to its leaf: straight into `.grad`, or through the node of a later stage.
@@ -110,9 +110,7 @@ def _hand_over(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list
     return dispatcher.run(call, forward.metadata, saved, tangents)
 
 
-def _run_unwrapped(
-    info: RegionInfo, scope: Scope, tangents: list[Gradient], run: Callable[[Scope], Sequence[Gradient]]
-) -> Sequence[Gradient]:
+def _run_unwrapped(info: RegionInfo, scope: Scope, tangents: Tangents, run: Callable[[Scope], Gradients]) -> Gradients:
     """Completes the scope of a backward that runs under autocast or vmap, or whose tangents are tensor subclasses.
 
     It converts `tangents` in place to what a plan can take, and calls `run` outside vmap and autocast.

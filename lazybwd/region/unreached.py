@@ -4,20 +4,17 @@ Eager never reaches such an input. Behind a region the engine still does, and wo
 and the custom Functions with zeros. Both are muted, so the leaves behind them are left alone.
 """
 
-from collections.abc import Sequence
 from types import NoneType
 
 import torch
 
 from lazybwd._torch.eager import engine, hooks, muting
-from lazybwd.core.values import AutogradNode, Gradient, InputMask
+from lazybwd.core.values import AutogradNode, Gradients, InputMask
 from lazybwd.forward.backward import Partial
 from lazybwd.replay.kept_inputs import Forward
 
 
-def for_unreached_inputs(
-    ctx: AutogradNode, forward: Forward, needed: InputMask, gradients: Sequence[Gradient]
-) -> Sequence[Gradient]:
+def for_unreached_inputs(ctx: AutogradNode, forward: Forward, needed: InputMask, gradients: Gradients) -> Gradients:
     region, inputs = forward.region, forward.inputs
     if NoneType not in map(type, region.info.pick_differentiable(gradients)):
         return gradients

@@ -1,18 +1,16 @@
 """Compares a replay's values with its forward's: exactly by their fingerprints, or tensor by tensor within rounding."""
 
-from collections.abc import Sequence
-
 import torch
 
 from lazybwd._torch.eager import subclasses
 from lazybwd.core.fingerprint import fingerprint
-from lazybwd.core.values import Value, bits
+from lazybwd.core.values import Value, Values, bits
 
 Fingerprints = dict[int, list[torch.Tensor]]
 """By a value's position, one for each of its plain tensors."""
 
 
-def fingerprints(values: Sequence[Value], mask: int) -> Fingerprints:
+def fingerprints(values: Values, mask: int) -> Fingerprints:
     """`mask` has a bit for each of the `values` to take them of."""
     return {index: list(map(fingerprint, _parts(values[index]))) for index in bits(mask, len(values))}
 
@@ -25,7 +23,7 @@ def _parts(value: Value) -> list[torch.Tensor]:
     return [part.detach() for part in subclasses.plain_parts([value])]
 
 
-def rounding(values: Sequence[Value]) -> float:
+def rounding(values: Values) -> float:
     """The relative distance between two runs of one compiled forward, whose atomic adds may come in any order."""
     dtypes = {part.dtype for part in subclasses.plain_parts(values) if part.is_floating_point() or part.is_complex()}
     return min(1e-2, 256 * max(torch.finfo(dtype).eps for dtype in {*dtypes, torch.float64}))

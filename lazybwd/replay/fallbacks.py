@@ -1,21 +1,19 @@
 """What the saved tensors can still give when a backward cannot be replayed, and the error when they cannot."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
 
 from lazybwd._torch.eager import engine, subclasses
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import AutogradNode, Gradient, Gradients, Tangents, Value
 from lazybwd.forward import backward
 from lazybwd.replay.kept_inputs import CannotReplay, Forward
 
 
-def as_traced(
-    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient], cause: CannotReplay
-) -> Sequence[Gradient]:
+def as_traced(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tangents, cause: CannotReplay) -> Gradients:
     """Brings the autocast state and the tangents to what the plan was traced for, as stock does."""
     plan, types = forward.dispatcher.plan, dict(scope.tangent_types)
     batch = next((type_ for type_ in types.values() if isinstance(type_, subclasses.Batched) and type_.plain), None)
@@ -45,8 +43,8 @@ def as_traced(
 
 
 def only_first_order(
-    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient], cause: CannotReplay
-) -> Sequence[Gradient]:
+    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tangents, cause: CannotReplay
+) -> Gradients:
     """As in stock, the first derivative is right, and differentiating it is an error."""
     error, info = _refusal(forward, scope, cause), forward.region.info
     if not forward.can_serve(scope):
@@ -64,7 +62,7 @@ def only_first_order(
 
 class _NotDifferentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: AutogradNode, message: str, run: Callable[[], Sequence[Gradient]], *_: Value) -> Value:
+    def forward(ctx: AutogradNode, message: str, run: Callable[[], Gradients], *_: Value) -> Value:
         ctx.message = message
         return tuple(run())
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from lazybwd._torch.eager import cudagraphs, engine, hooks, subclasses, thread_state
 from lazybwd.compiler.backward_args import Late, now
 from lazybwd.compiler.region_graph import duplicate
-from lazybwd.core.values import ALL, InputMask, SavedMask, Value, mask_of, picker
+from lazybwd.core.values import ALL, InputMask, SavedMask, Value, Values, mask_of, picker
 from lazybwd.cut.exposure import SMALL_BYTES
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.saved_tensors import CHANGED
@@ -73,7 +73,7 @@ class InputKeeper:
         self.overwritten = [i for i in mutated if self.affect_gradients >> i & 1 or i not in self.long_lived]
         """The mutated inputs for which a replay needs the old value, or at least a tensor that may not live on."""
 
-    def on_forward(self, dispatcher: Dispatcher, arguments: Sequence[Value], to_save: list[Tensor]) -> "KeptInputs":
+    def on_forward(self, dispatcher: Dispatcher, arguments: Values, to_save: list[Tensor]) -> "KeptInputs":
         """Adds to `to_save` the inputs that autograd should keep alive."""
         plan, history = dispatcher.plan, self._history
         if not plan.has_backward:
@@ -105,7 +105,7 @@ class KeptInputs:
     output_fingerprints: Fingerprints | None = None
 
     def __init__(
-        self, keeper: InputKeeper, dispatcher: Dispatcher, inputs: Sequence[Value], keep: Keep, to_save: list[Tensor]
+        self, keeper: InputKeeper, dispatcher: Dispatcher, inputs: Values, keep: Keep, to_save: list[Tensor]
     ) -> None:
         """Call this before the forward runs. What autograd should hold is added to `to_save`, and not held here."""
         self._keeper, self._info = keeper, keeper.info
@@ -188,7 +188,7 @@ class KeptInputs:
         tensor = value()
         return None if tensor is None or cudagraphs.outlives_its_memory(tensor) else tensor
 
-    def after_forward(self, outputs: Sequence[Value], saved: Sequence[Value]) -> None:
+    def after_forward(self, outputs: Values, saved: Values) -> None:
         """Takes the fingerprints that a replay is checked against, where the saved tensors themselves will not do."""
         # Such a plan does not save for every output, so only the outputs can show that a replay drew other numbers.
         if self.serve_any_backward and self._info.generators:
@@ -197,12 +197,12 @@ class KeptInputs:
         if may_replay and engine.saved_tensor_hooks() and not engine.is_checkpointing():  # Hooks may be lossy.
             self.saved_fingerprints, self.holds_memory = fingerprints(saved, ALL), True
 
-    def before_saved_are_freed(self, saved: Sequence[Value], among: SavedMask) -> None:
+    def before_saved_are_freed(self, saved: Values, among: SavedMask) -> None:
         if not (self.saved_fingerprints or cudagraphs.is_capturing()):
             at_hand = mask_of(index for index, value in enumerate(saved) if type(value) is not Late)
             self.saved_fingerprints = fingerprints(saved, among & at_hand)
 
-    def on_partial_backward(self, unpacked: Sequence[Value] | None) -> None:
+    def on_partial_backward(self, unpacked: Values | None) -> None:
         if unpacked is None:
             self._stand_ins = self._copies = {}
         else:

@@ -5,17 +5,15 @@ with no version having moved: after a write through `.data` or NumPy, another th
 operator with a generator of its own.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from lazybwd._torch.aot.forward import StandInContext
-from lazybwd._torch.eager import cudagraphs, streams, vmap
+from lazybwd._torch.eager import cudagraphs, thread_state, vmap
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Results
 from lazybwd.compiler.region_graph import CannotTrace, with_mutated_copied
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, bits
+from lazybwd.core.values import AutogradNode, Gradients, InputMask, Tangents, Value, Values, bits
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.saved_tensors import CHANGED
 from lazybwd.higher_order.derivatives import Derivatives
@@ -31,7 +29,7 @@ _REPEATABLE = 256 * torch.finfo(torch.float32).eps
 """How far two runs without atomic adds may lie apart, in any precision. A matmul may still depend on an alignment."""
 
 
-def first_order(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient]) -> Sequence[Gradient]:
+def first_order(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tangents) -> Gradients:
     """Runs the forward of a plan that serves `scope`, and then its backward."""
     if forward.region.info.first.traced.forward.effects:
         raise CannotReplay("its forward has collectives or side effects, which must not run twice")
@@ -51,8 +49,8 @@ def first_order(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: lis
 
 
 def through_autograd(
-    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: list[Gradient], derivatives: Derivatives
-) -> Sequence[Gradient]:
+    ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tangents, derivatives: Derivatives
+) -> Gradients:
     """Runs the region's derivative as a region of its own, as `create_graph=True` needs."""
     if reason := forward.region.info.graph.why_only_first_order:
         raise CannotReplay(reason)
@@ -83,10 +81,10 @@ class Rerun:
             raise CannotReplay("it changes an input's metadata, or an input that shares memory with another")
         forward.region.history.on_replay()
         saved, saved_inputs = forward.peek(ctx)
-        streams.restore(forward.streams)
+        thread_state.restore_streams(forward.streams)
         self.inputs = forward.inputs.restore(saved_inputs, info.inputs_read_for(scope))
         forward.before_reading([*self.inputs, *(saved or ())])
-        self._outputs: Sequence[Value] = ()
+        self._outputs: Values = ()
         if cudagraphs.is_capturing():  # A comparison would have to wait for the device.
             return
         try:  # A CUDA graph's forward cannot run inside a backward.
@@ -107,11 +105,11 @@ class Rerun:
             self.check_outputs(outputs)
         return saved, metadata
 
-    def uncompiled(self, tangents: list[Gradient], cause: CannotTrace) -> Sequence[Gradient]:
+    def uncompiled(self, tangents: Tangents, cause: CannotTrace) -> Gradients:
         """Ends the replay in eager. If the cause is an output without a derivative, this raises eager's error."""
         forward, info = self._forward, self._forward.region.info
         with forward.inputs.rng_rewound():
-            form = RecomputedForm(info.graph, info.first, self._scope)
+            form = RecomputedForm(info.first, self._scope)
             gradients, outputs, passed = form.eagerly(self.inputs, tangents)
         if not info.first.traced.forward.rng_matches_eager:
             way_out = "Inductor's random numbers cannot be drawn outside it; set options={'fallback_random': True}"
@@ -122,7 +120,7 @@ class Rerun:
         return hooked_outputs.refusing_to_miss(self._ctx, gradients, passed) if passed else gradients
 
     def finish(self) -> None:
-        self._forward.region.record.count(replays=1)
+        self._forward.region.record.count("replays")
         self._forward.release_unread(self._ctx, self._scope)
 
     def _run(self, dispatcher: Dispatcher) -> Results:
@@ -130,13 +128,13 @@ class Rerun:
             inputs = with_mutated_copied(self.inputs, self._forward.region.info.mutated)
             return dispatcher.plan.run_forward(StandInContext(), inputs)
 
-    def check_outputs(self, outputs: Sequence[Value]) -> None:
+    def check_outputs(self, outputs: Values) -> None:
         """For a further run of the forward, during which another thread may have drawn from the generator."""
         tolerance = max(_BETWEEN_COMPILES, 4 * evidence.rounding(self._outputs))
         if not all(evidence.agree(*pair, tolerance) for pair in zip(self._outputs, outputs)):
             raise self._differs(0)
 
-    def _check(self, before: Sequence[Value] | None, dispatcher: Dispatcher, results: Results) -> None:
+    def _check(self, before: Values | None, dispatcher: Dispatcher, results: Results) -> None:
         """`before` is all that the forward saved, unless a backward has freed it. Hooks may have compressed it."""
         (outputs, saved, _), forward, plan = results, self._forward, self._forward.dispatcher.plan
         read = list(bits(plan.saved_read_for(self._scope), len(saved)))
@@ -162,9 +160,7 @@ class Rerun:
             cleared = plan.inputs_behind(arg for arg in agreeing if plan.input_aliased_by(arg) is None)
             raise self._differs(suspects & ~cleared or suspects, forward.is_packed)
 
-    def _within_rounding(
-        self, before: Sequence[Value], dispatcher: Dispatcher, results: Results, among: set[int]
-    ) -> set[int]:
+    def _within_rounding(self, before: Values, dispatcher: Dispatcher, results: Results, among: set[int]) -> set[int]:
         """The saved values that agree. Half precision's tolerance can hide a change, so it needs runs that vary."""
         outputs, saved, _ = results
         rounding = evidence.rounding([*outputs, *saved])

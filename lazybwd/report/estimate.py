@@ -8,7 +8,7 @@ forward and any one backward needs besides.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +18,13 @@ from torch.utils import flop_counter
 
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.nodes import name_in_pytorch
-from lazybwd._torch.fx.symbols import Expr, evaluate, symbols_in
-from lazybwd.core.activity import Activity, Event, Kind
-from lazybwd.core.costs import Amount, BackwardCost, HeadCost, Number, Operation, PlanCost, Shape, Work
+from lazybwd._torch.fx.symbols import evaluate, symbols_in
+from lazybwd.core.activity import Activity, Event, EventKind
+from lazybwd.core.costs import Amount, BackwardCost, HeadCost, Operation, PlanCost, Work
 from lazybwd.core.failures import attempt
 from lazybwd.core.records import RegionRecord
+from lazybwd.core.values import Expr
+from lazybwd.graph.specs import ScalarSpec, TensorSpec
 from lazybwd.report.steady_step import Pass, split_at
 from lazybwd.report.text import Data
 
@@ -53,12 +55,19 @@ class Sizes:
         return _flops_and_bytes(work, tuple(self._bindings.items()))
 
     def flops(self, operation: Operation) -> int:
-        def concrete(value: Any) -> Any:
-            if isinstance(value, Shape):
-                return Shape(tuple(map(self._value_of, value.size)), value.dtype)
-            return self._value_of(value.value) if isinstance(value, Number) else value
+        args, kwargs = map_aggregate((operation.args, operation.kwargs), self._on_meta)  # type: ignore[arg-type,misc]
+        name = name_in_pytorch(operation.function)
+        if name.startswith(("flex_attention", "_scaled_dot_product_flash_attention_for_cpu")):
+            return _fused_attention(name, [value.shape for value in args if isinstance(value, torch.Tensor)])
+        with flop_counter.FlopCounterMode(display=False) as counter:
+            # An operator that needs values, as `nonzero` does, or that refuses a guessed size, counts as nothing.
+            attempt(lambda: operation.function(*args, **kwargs))
+        return counter.get_total_flops()
 
-        return _flops(operation.function, *map_aggregate((operation.args, operation.kwargs), concrete))  # type: ignore[arg-type,misc]
+    def _on_meta(self, value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return torch.empty(list(map(self._value_of, value.size)), dtype=value.dtype, device="meta")
+        return self._value_of(value.expr) if isinstance(value, ScalarSpec) else value
 
     def _value_of(self, size: Expr) -> int:
         """A size that depends on data counts as 1. So does a ragged size, or one in DDP's trial run of a part."""
@@ -68,25 +77,12 @@ class Sizes:
 @functools.lru_cache(256)
 def _flops_and_bytes(work: Work, bindings: tuple[tuple[Expr, int], ...]) -> tuple[int, int]:
     sizes = Sizes(bindings)
-    counted = [(flops, sizes(operation.results)) for operation in work.operations if (flops := sizes.flops(operation))]
+    with thread_state.put_aside():
+        counted = [(flops, sizes(call.results)) for call in work.operations if (flops := sizes.flops(call))]
     return sum(flops for flops, _ in counted), sizes(work.ends) + 2 * sum(size for _, size in counted)
 
 
-def _flops(function: Callable[..., object], args: Any, kwargs: Any) -> int:
-    name = name_in_pytorch(function)
-    if name.startswith(("flex_attention", "_scaled_dot_product_flash_attention_for_cpu")):
-        return _fused_attention(name, [shape.size for shape in args if isinstance(shape, Shape)])
-
-    def on_meta(value: Any) -> Any:
-        return torch.empty(value.size, dtype=value.dtype, device="meta") if isinstance(value, Shape) else value
-
-    with thread_state.put_aside(), flop_counter.FlopCounterMode(display=False) as counter:
-        # An operator that needs values, as `nonzero` does, or that refuses a guessed size, counts as nothing.
-        attempt(lambda: function(*map_aggregate(args, on_meta), **map_aggregate(kwargs, on_meta)))  # type: ignore[arg-type,misc]
-    return counter.get_total_flops()
-
-
-def _fused_attention(name: str, sizes: list[tuple[int, ...]]) -> int:
+def _fused_attention(name: str, sizes: list[torch.Size]) -> int:
     """The counter does not know these kernels, so they count as a GPU's do."""
     is_backward = name.endswith("backward")
     first = 1 if is_backward and "flex" not in name else 0  # The CPU kernel's backward takes the tangent first.
@@ -175,13 +171,13 @@ class _Forward:
         self.saved, self.owned_by_lazy_logits, self.has_chunks = 0, 0, False
         for event in events:
             match event:
-                case Kind.FORWARD, _, values, weights, in_backward:
+                case EventKind.FORWARD, _, values, weights, in_backward:
                     self.sizes, self.weights, self.is_recomputation = Sizes(zip(symbols, values)), weights, in_backward
-                case Kind.PLAN, plan, values:
+                case EventKind.PLAN, plan, values:
                     self.plan, self.saved = plan, Sizes(zip(plan.symbols, values))(plan.saved)
-                case Kind.DEFERRED, owned:
+                case EventKind.DEFERRED, owned:
                     self.owned_by_lazy_logits += owned
-                case Kind.CHUNKS, *_:
+                case EventKind.CHUNKS, *_:
                     self.has_chunks = True
 
 
@@ -198,9 +194,9 @@ class _Backward:
         self.stages, self.frees_gradients, self.unpacks, self.zeros = 1, False, False, 0
         for event in events:
             match event:
-                case Kind.STAGED, stages, frees_gradients, unpacks:
+                case EventKind.STAGED, stages, frees_gradients, unpacks:
                     self.stages, self.frees_gradients, self.unpacks = stages, frees_gradients, unpacks
-                case Kind.ZEROS, size:
+                case EventKind.ZEROS, size:
                     self.zeros += size
 
 
@@ -225,27 +221,30 @@ class _Tally:
         """Gives each backward the latest forward that still waits for one, and bills what the heads did."""
         symbols = self._record.cost.symbols if self._record.cost else ()
         # A region that lazybwd derived notes no forwards, so all its events come before the first.
-        before_first, *calls = split_at(Kind.FORWARD, events)
+        before_first, *calls = split_at(EventKind.FORWARD, events)
         self.forwards += [_Forward(call, symbols) for call in calls]
-        forwards, backwards = iter(self.forwards), iter(split_at(Kind.BACKWARD, events)[1:])
+        forwards, backwards = iter(self.forwards), iter(split_at(EventKind.BACKWARD, events)[1:])
         forward, waiting = _Forward(before_first, ()), list[_Forward]()
         for event in events:
             match event:
-                case Kind.FORWARD, *_:
+                case EventKind.FORWARD, *_:
                     forward = next(forwards)
                     waiting += [] if forward.is_recomputation else [forward]
-                case Kind.BACKWARD, *_:
+                case EventKind.BACKWARD, *_:
                     self._backwards.append(_Backward(next(backwards), waiting.pop() if waiting else forward))
-                case Kind.COMPUTED, head:
+                case EventKind.COMPUTED, head:
                     self.ours.add(flops=forward.sizes(head.flops), moved=3 * forward.sizes(head.logits))
                     self.ours.need("whole logits", forward.sizes(head.logits))
-                case Kind.HEAD_BACKWARD, head:  # With a plan, `_bill_backward` bills this to stock.
+                case EventKind.HEAD_BACKWARD, head:  # With a plan, `_bill_backward` bills this to stock.
                     for bill in [self.ours] if self._first_plan else [self.ours, self.stock]:
                         _bill_heads_backward(bill, head, forward.sizes)
-                case Kind.LONG_WAY, head:  # Eager's loss holds the log-softmax and its gradient, beside the logits'.
+                case (
+                    EventKind.LONG_WAY,
+                    head,
+                ):  # Eager's loss holds the log-softmax and its gradient, beside the logits'.
                     self.ours.add(flops=forward.sizes(head.flops), moved=6 * forward.sizes(head.logits))
                     self.ours.need("the long way", 2 * forward.sizes(head.logits))
-                case Kind.CHUNKS, flops, written, held:
+                case EventKind.CHUNKS, flops, written, held:
                     self.ours.add(flops=flops, moved=2 * written)
                     self.ours.need("chunks", held)
 

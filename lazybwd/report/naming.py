@@ -28,15 +28,8 @@ _OURS = str(Path(__file__).parents[1]) + os.sep
 
 _CONTEXTLIB = contextlib.__file__
 
-_WRAPPING_LIBRARIES = (
-    "accelerate",
-    "deepspeed",
-    "lightning",
-    "lightning_fabric",
-    "peft",
-    "pytorch_lightning",
-    "transformers.utils",
-)
+_LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+_WRAPPING_LIBRARIES = ("accelerate", "deepspeed", "peft", "transformers.utils", *_LIGHTNING)
 
 
 def wrapping_library_of(file: str) -> str | None:

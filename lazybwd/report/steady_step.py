@@ -7,7 +7,7 @@ times counts once for each call, and a region that a recompile has replaced does
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from lazybwd.core.activity import PASSES_KEPT, Activity, Event, Kind
+from lazybwd.core.activity import PASSES_KEPT, Activity, Event, EventKind
 
 Pass = dict[Activity, list[Event]]
 """The events of each region that ran in one pass."""
@@ -27,7 +27,7 @@ def steady_step(activities: Sequence[Activity]) -> list[Pass]:
     return passes[-_period(list(map(_pattern, passes))) :]
 
 
-def split_at(kind: Kind, events: list[Event]) -> list[list[Event]]:
+def split_at(kind: EventKind, events: list[Event]) -> list[list[Event]]:
     """The events before the first of that kind, and then each event of that kind with those up to the next."""
     groups: list[list[Event]] = [[]]
     for event in events:
@@ -38,11 +38,11 @@ def split_at(kind: Kind, events: list[Event]) -> list[list[Event]]:
 
 
 def _calls(events: list[Event]) -> list[list[Event]]:
-    return split_at(Kind.FORWARD, events)[1:]
+    return split_at(EventKind.FORWARD, events)[1:]
 
 
 def _has_backward(events: list[Event]) -> bool:
-    return any(kind is Kind.BACKWARD for kind, *_ in events)
+    return any(kind is EventKind.BACKWARD for kind, *_ in events)
 
 
 def _without_evaluation(passes: list[Pass]) -> list[Pass]:
@@ -64,7 +64,7 @@ def _without_evaluation(passes: list[Pass]) -> list[Pass]:
 
 def _pattern(pass_: Pass) -> Hashable:
     """What ran, whatever the sizes were. An event's cost tells which plan, head or variant it was."""
-    with_cost = Kind.PLAN, Kind.COMPUTED, Kind.BACKWARD
+    with_cost = EventKind.PLAN, EventKind.COMPUTED, EventKind.BACKWARD
     ran = Counter[Hashable]()
     for activity, events in pass_.items():
         ran.update((activity, kind, cost if kind in with_cost else None) for kind, cost, *_ in events)

@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.eager import engine, hooks, streams, subclasses, thread_state
+from lazybwd._torch.eager import engine, hooks, subclasses, thread_state
 from lazybwd.accumulation.safe_grads import Additions
 from lazybwd.compiler.plan import Plan
-from lazybwd.core.activity import Kind
+from lazybwd.core.activity import EventKind
 from lazybwd.core.records import Feature, RegionRecord
 from lazybwd.core.signature import Staging
-from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, picker
+from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value, Values, picker
 from lazybwd.dispatch import PreparedCall
 from lazybwd.forward.backward import Partial
-from lazybwd.forward.parts import InputsPart, NextFunctions
+from lazybwd.forward.parts import NextFunctions
 from lazybwd.forward.state import ForwardState
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.planning.region_info import RegionInfo
@@ -48,7 +48,7 @@ class Stager:
         is_large = sum(spec.nbytes(traced.uncompiled.size_hints) for spec in tensors) > boundaries.SMALLEST_STAGE
         self._stays_active = is_enabled and is_large
 
-    def chain_for(self, plan: Plan, arguments: Sequence[Value]) -> "StageChain | None":
+    def chain_for(self, plan: Plan, arguments: Values) -> "StageChain | None":
         parameters = self._pick_parameters(arguments)
         if self._forwards % _NODE_HOOK_PERIOD == 0:
             ends = [parameter for parameter in (*parameters[:1], *parameters[-1:]) if parameter.is_leaf]
@@ -77,7 +77,7 @@ class Stager:
         return self._stagings[key]
 
 
-def _hides_a_weight(plan: Plan, arguments: Sequence[Value]) -> bool:
+def _hides_a_weight(plan: Plan, arguments: Values) -> bool:
     leaves = [arguments[index] for index in plan.leaves if arguments[index].numel()]
     others = subclasses.plain_parts([arguments[index] for index in plan.saved_inputs.difference(plan.leaves)])
     storages = {leaf.untyped_storage().data_ptr() for leaf in leaves}
@@ -94,7 +94,7 @@ class StageChain:
         self._nodes: dict[int, AutogradNode] = {}
         """For each input that goes through the chain, the node just before its own."""
 
-    def link(self, arguments: Sequence[Value]) -> list[Value]:
+    def link(self, arguments: Values) -> list[Value]:
         """What the region's node takes in place of `arguments`, and then a token that keeps the stages in order."""
         passed, token, (_, an_input) = list(arguments), None, self._edges[0]
         for stage, indices in reversed(list(enumerate(self.staging.gradients))):
@@ -117,7 +117,7 @@ class StageChain:
         return found
 
     def run_first_stage(
-        self, forward: ForwardState[InputsPart], call: PreparedCall, arguments: list[Value], additions: Additions | None
+        self, forward: ForwardState, call: PreparedCall, arguments: list[Value], additions: Additions | None
     ) -> Partial:
         """What the region's node returns. Each later node runs one more stage in the backward that is in progress."""
         signature, stages = call.variant.signature, enumerate(self.staging.gradients, 1)
@@ -126,7 +126,7 @@ class StageChain:
         last, note_stages = len(self.staging.gradients), self._note_for_the_report(forward, signature.needed_grads)
 
         def run_next() -> dict[int, Gradient]:
-            streams.restore(in_use)
+            thread_state.restore_streams(in_use)
             with additions.exclusively() if additions else contextlib.nullcontext():
                 gradients = progress.run_next()
             number, stage = next(stages)
@@ -135,18 +135,20 @@ class StageChain:
             added = [index for index in stage if signature.added >> index & 1]
             return gradients | additions.finish(added) if additions and added else gradients
 
-        forward.region.record.count_staged()
+        forward.region.record.count("staged_backwards")
         first = run_next()
         engine.backward_memo()[self] = run_next
         return Partial([None] * forward.dispatcher.plan.traced.num_inputs, first, signature.needed_grads)
 
-    def _note_for_the_report(self, forward: ForwardState[InputsPart], needed: InputMask) -> Callable[[], None]:
+    def _note_for_the_report(self, forward: ForwardState, needed: InputMask) -> Callable[[], None]:
         """Call the result in the last stage. Stages save no gradient's memory unless a hook has freed it by then."""
         stages, leaves, unpacks = self.staging.gradients, forward.dispatcher.plan.leaves, self._unpacks
         early = next((i for stage in stages[:-1] for i in stage if needed >> i & 1 and i in leaves), None)
         leaf = forward.inputs.alive(early) if early is not None and engine.all_grads_are_needed() else None
         note = forward.region.record.activity.note
-        return lambda: note(Kind.STAGED, len(stages), leaf is not None and leaf.is_leaf and leaf.grad is None, unpacks)
+        return lambda: note(
+            EventKind.STAGED, len(stages), leaf is not None and leaf.is_leaf and leaf.grad is None, unpacks
+        )
 
 
 class CompiledStage(torch.autograd.Function):

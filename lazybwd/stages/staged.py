@@ -11,23 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, Node, map_arg
 
-from lazybwd._torch.aot import inductor
-from lazybwd._torch.aot.inductor import Boxed
+from lazybwd._torch.aot.inductor import Boxed, waiting_once_for_kernels
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.fx.symbols import Expr, as_function
+from lazybwd._torch.fx.nodes import aten
+from lazybwd._torch.fx.symbols import as_function
 from lazybwd.compiler.backward_args import now
 from lazybwd.core.layout import restrided
 from lazybwd.core.signature import Staging
-from lazybwd.core.values import Gradient, Value
+from lazybwd.core.values import Expr, Gradient, Gradients, Value
 from lazybwd.graph import operators
 from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec, spec
-from lazybwd.passes import build
-from lazybwd.passes.build import CompileGraph, Draft
-
-aten = torch.ops.aten
+from lazybwd.passes.build import CompileGraph, Draft, laid_out_as
 
 
 def lower(draft: Draft, compile_graph: CompileGraph, settings: Settings) -> Boxed:
@@ -35,7 +31,7 @@ def lower(draft: Draft, compile_graph: CompileGraph, settings: Settings) -> Boxe
     if not draft.signature.staging:
         return compile_graph(draft.backward)
     pieces = into_pieces(draft, draft.signature.staging, pin_strides=settings.inductor)
-    with inductor.waiting_once_for_kernels():
+    with waiting_once_for_kernels():
         return StagedBackward(pieces, compile_graph, draft.backward.symbols, len(draft.backward.outputs))
 
 
@@ -154,8 +150,7 @@ class _Assignment:
             copy(node)
         left = {node: self._carried_as(node) for node in own if node in self._numbers}
         results = [
-            build.laid_out_as(graph, copies[node], layout) if pin_strides else copies[node]
-            for node, layout in left.items()
+            laid_out_as(graph, copies[node], layout) if pin_strides else copies[node] for node, layout in left.items()
         ]
         for gradient in map(self._outputs.__getitem__, self._gradients[stage]):
             # A hook may change a gradient once that is handed over.
@@ -183,9 +178,7 @@ class _Stage(NamedTuple):
 
 
 class StagedBackward:
-    def __init__(
-        self, pieces: Sequence[Piece], compile_graph: CompileGraph, symbols: Sequence[Expr], outputs: int
-    ) -> None:
+    def __init__(self, pieces: list[Piece], compile_graph: CompileGraph, symbols: list[Expr], outputs: int) -> None:
         self.num_symbols, self.num_outputs, self.stages = len(symbols), outputs, list[_Stage]()
         last_read = {number: stage for stage, piece in enumerate(pieces) for number in piece.takes}
         for stage, piece in enumerate(pieces):
@@ -195,7 +188,7 @@ class StagedBackward:
             self.stages.append(_Stage(run, piece.takes, frees, list(piece.carries), strides, piece.gradients))
         self.reads = frozenset(last_read)
 
-    def __call__(self, values: list[Value]) -> Sequence[Gradient]:
+    def __call__(self, values: list[Value]) -> Gradients:
         """Every stage at once."""
         progress, gradients = Progress(self, values), dict[int, Gradient]()
         for _ in self.stages:

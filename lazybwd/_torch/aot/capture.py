@@ -17,13 +17,11 @@ Private APIs:
 import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
-import torch
-import torch._dynamo
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config as functorch_config
@@ -36,6 +34,7 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import cutting, forward, joint
+from lazybwd._torch.aot.cutting import Chooser
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
@@ -43,7 +42,7 @@ from lazybwd._torch.dynamo.settings import Settings, cacheable, cached_apart, co
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.symbols import known_facts, size_hints
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import Value
+from lazybwd.core.values import Run, Value, Values
 from lazybwd.graph import operators
 from lazybwd.graph.specs import SpecGraph, TensorSpec, spec, spec_of
 
@@ -60,25 +59,23 @@ Apply = Callable[[list[Value]], Any]
 class CompiledForward:
     traced: Traced
     compile_seconds: float
-    _run: Callable[..., Any]
+    _run: Run
     _node: list[Apply]
 
-    def bind(self, node: Apply) -> Callable[..., Any]:
+    def bind(self, node: Apply) -> Run:
         """The whole region: stock's handling of mutations and aliases, around `node`."""
         self._node[:] = [node]
         return self._run
 
 
-def compile_stock(module: GraphModule, inputs: Sequence[Value], settings: Settings) -> Callable[..., Any]:
+def compile_stock(module: GraphModule, inputs: Values, settings: Settings) -> Run:
     with cacheable(module):
         if settings.inductor:
             return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
         return _without_inductor(module, inputs)
 
 
-def compile_apart(
-    module: GraphModule, inputs: Sequence[Value], shapes: FreshShapes, settings: Settings, what: str
-) -> Callable[..., Any]:
+def compile_apart(module: GraphModule, inputs: Values, shapes: FreshShapes, settings: Settings, what: str) -> Run:
     """Compiles a graph of ours that has no backward. This may be called inside another compile, or an operator."""
     with (
         thread_state.as_at_the_top(),
@@ -91,14 +88,12 @@ def compile_apart(
         return frame.unwrap_disabled(compile_stock(module, inputs, settings))
 
 
-def _uncompiled(graph: GraphModule, examples: Any) -> Callable[..., Any]:
+def _uncompiled(graph: GraphModule, examples: Any) -> Run:
     """The `forward` of a lazy module calls the module, which would run the user's global hooks on this graph."""
     return boxed_nop(GraphModule(graph, graph.graph), examples)
 
 
-def _without_inductor(
-    module: GraphModule, inputs: Sequence[Value], compiler: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
+def _without_inductor(module: GraphModule, inputs: Values, compiler: Run | None = None) -> Run:
     with functorch_config.patch(unlift_effect_tokens=True):
         return aot_autograd(
             fw_compiler=compiler or _uncompiled,
@@ -110,20 +105,15 @@ def _without_inductor(
 
 
 def compile_forward(
-    module: GraphModule,
-    inputs: Sequence[Value],
-    settings: Settings,
-    scope: Scope,
-    tangents: dict[int, torch.Tensor],
-    chooser: cutting.Chooser,
-) -> CompiledForward | Callable[..., Any]:
+    module: GraphModule, inputs: Values, settings: Settings, scope: Scope, tangents: dict[int, Value], chooser: Chooser
+) -> CompiledForward | Run:
     """Returns a plain function if the region needs no backward.
 
     `tangents` are examples for `scope.tangent_types`. The `repr` of `chooser` goes into the cache key.
     """
     start, forwards, node = time.perf_counter(), list[ForwardFacts](), list[Apply]()
 
-    def compile_unless_backward(graph: GraphModule, examples: Sequence[Value], **arguments: Any) -> Any:
+    def compile_unless_backward(graph: GraphModule, examples: Values, **arguments: Any) -> Any:
         if arguments.get("is_backward"):
             if not notes.is_ours:
                 raise RuntimeError("AOTAutograd traced its joint graph somewhere else")
@@ -159,7 +149,7 @@ def _recomputes_random_numbers(graph: GraphModule) -> bool:
 
 
 def _as_graph(
-    forward: ForwardFacts, notes: joint.Notes, graph: GraphModule, examples: Sequence[Value], arguments: dict[str, Any]
+    forward: ForwardFacts, notes: joint.Notes, graph: GraphModule, examples: Values, arguments: dict[str, Any]
 ) -> UncompiledBackward:
     backward = SpecGraph.of(graph)
     for node, example in zip(backward.inputs, examples):
@@ -173,9 +163,8 @@ def _as_graph(
             node.meta["spec"] = actual if isinstance(actual.offset, int) else replace(actual, offset=1)
     static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
     fakes = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-    return UncompiledBackward(
-        forward, backward, static_inputs, known_facts(fakes), size_hints(fakes), notes.gradient_order, arguments
-    )
+    facts, hints = known_facts(fakes), size_hints(fakes)
+    return UncompiledBackward(forward, backward, static_inputs, facts, hints, notes.gradient_order, arguments)
 
 
 def _uncompiled_behind(compiled: Any) -> UncompiledBackward | None:

@@ -26,11 +26,11 @@ from torch._inductor.output_code import CompiledFxGraph
 
 from lazybwd._torch.dynamo import stock
 from lazybwd._torch.eager.hooks import Function
-from lazybwd.core.values import AutogradNode, Value
+from lazybwd.core.values import AutogradNode, Value, Values
 
-Results = tuple[Sequence[Value], list[Value], list[Value]]
+Results = tuple[Values, list[Value], list[Value]]
 """The outputs, the saved scalars, and the other saved values."""
-Run = Callable[[AutogradNode, Sequence[Value]], Results]
+RunForward = Callable[[AutogradNode, Values], Results]
 _is_view = torch.Tensor._is_view
 
 
@@ -94,18 +94,18 @@ def entered_directly(function: Function) -> Function:
     return function
 
 
-def runner(function: Any) -> Run:
+def runner(function: Any) -> RunForward:
     """`function` is stock's `CompiledFunction`."""
     stocks_forward, count = function.forward, function.metadata.num_outputs
     compiled = unwrapped(function.compiled_fw)
 
-    def through_stock(ctx: AutogradNode, inputs: Sequence[Value]) -> Results:
+    def through_stock(ctx: AutogradNode, inputs: Values) -> Results:
         outputs = stocks_forward(ctx, *inputs)
         saved = [*ctx.to_save, *ctx._tensors_no_vc_check, *ctx.opaque_objects]
         ctx._tensors_no_vc_check = ()
         return outputs, ctx.symints, saved
 
-    def directly(ctx: AutogradNode, inputs: Sequence[Value]) -> Results:
+    def directly(ctx: AutogradNode, inputs: Values) -> Results:
         """Skips AOTAutograd's checks, to offset the cost of recording the inputs for a replay."""
         results = compiled(list(inputs))
         saved = list(results[count:])
@@ -130,7 +130,7 @@ def _only_slices_its_results(function: Any) -> bool:
     )
 
 
-def _without_base(view: torch.Tensor, inputs: Sequence[Value]) -> torch.Tensor:
+def _without_base(view: torch.Tensor, inputs: Values) -> torch.Tensor:
     """The base may be an output, and output -> node -> saved view -> base would be a cycle that is never freed."""
     return view if id(view) in map(id, inputs) else view.detach()
 

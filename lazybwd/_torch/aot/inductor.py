@@ -17,7 +17,7 @@ import contextlib
 import copy
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 from unittest import mock
 
@@ -44,11 +44,11 @@ from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import cached_apart
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.nodes import eager_inputs
-from lazybwd._torch.fx.symbols import Bindings, Expr, symbols_in
-from lazybwd.core.values import Value
+from lazybwd._torch.fx.symbols import Bindings, symbols_in
+from lazybwd.core.values import Expr, Value, Values
 from lazybwd.graph.specs import ScalarSpec, SpecGraph, TensorSpec, spec, spec_of
 
-Boxed = Callable[[list[Value]], Sequence[Value]]
+Boxed = Callable[[list[Value]], Values]
 """Takes its arguments as one list, and empties it so that each is freed after its last use."""
 
 
@@ -141,7 +141,7 @@ def waiting_once_for_kernels() -> Iterator[None]:
 def _holding_inputs(run: Boxed) -> Boxed:
     """A CUDA graph that was recorded while its inputs died refuses a call in which they live on."""
 
-    def run_and_then_free(inputs: list[Value]) -> Sequence[Value]:
+    def run_and_then_free(inputs: list[Value]) -> Values:
         outputs = run(list(inputs))
         inputs.clear()
         return outputs
@@ -154,9 +154,7 @@ def milliseconds(run: Callable[[], object], device: torch.device) -> float:
     return benchmarker.benchmark_cpu(run) if device.type == "cpu" else benchmarker.benchmark_gpu(run)  # type: ignore[return-value]
 
 
-def with_examples(
-    module: GraphModule, examples: Sequence[Value], shapes: FreshShapes, bindings: Bindings
-) -> GraphModule:
+def with_examples(module: GraphModule, examples: Values, shapes: FreshShapes, bindings: Bindings) -> GraphModule:
     """Inductor propagates the examples through the result, if its cache misses."""
     if not _subgraphs(module):
         for node, value in zip(module.graph.find_nodes(op="placeholder"), examples):

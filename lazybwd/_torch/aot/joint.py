@@ -26,6 +26,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch._functorch._aot_autograd import graph_capture, graph_compile
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch._aot_autograd.subclass_utils import create_subclass_meta
@@ -36,7 +37,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd._torch.fx.nodes import traced_node
 from lazybwd.core.signature import Scope
-from lazybwd.core.values import AutogradNode, Gradient, Value, bits
+from lazybwd.core.values import AutogradNode, Gradient, Gradients, Value, Values, bits
 from lazybwd.graph.specs import TensorSpec, spec_of
 
 
@@ -68,7 +69,7 @@ class Notes:
 
 @contextlib.contextmanager
 def traced_for(
-    scope: Scope, examples: dict[int, torch.Tensor], on_traced: Callable[[torch.fx.Graph, ViewAndMutationMeta], None]
+    scope: Scope, examples: dict[int, Tensor], on_traced: Callable[[torch.fx.Graph, ViewAndMutationMeta], None]
 ) -> Iterator[Notes]:
     """Applies to the first joint graph in the block only, because Inductor traces its patterns the same way later.
 
@@ -114,7 +115,7 @@ def _outputs_left_in_place() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(graph_capture, "create_functionalized_fn", without_replacing)
 
 
-def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, torch.Tensor]) -> None:
+def _choose_tangents(metadata: Any, scope: Scope, examples: dict[int, Tensor]) -> None:
     tangents = metadata.traced_tangents = list(metadata.traced_tangents)
     for slot, tangent in enumerate(tangents):
         # Real tangents are brought to the traced layout where they must be, and only a dense layout can be written.
@@ -191,20 +192,16 @@ def _joint(scope: Scope, forward: Callable[..., Any], create_joint: Callable[...
     return joint
 
 
-def _views_among(results: Sequence[Value], bases: Sequence[torch.Tensor], num_slots: int) -> dict[int, torch.Tensor]:
+def _views_among(results: Values, bases: Sequence[Tensor], num_slots: int) -> dict[int, Tensor]:
     """The results that have no tangent, because they are views of `bases`. See `Traced.views` for their keys."""
     known = set(map(id, bases))
-    tensors = {num_slots + i: result for i, result in enumerate(results) if isinstance(result, torch.Tensor)}
+    tensors = {num_slots + i: result for i, result in enumerate(results) if isinstance(result, Tensor)}
     return {key: view for key, view in tensors.items() if id(view) not in known and id(view._base) in known}
 
 
 def _differentiate(
-    used: dict[int, tuple[torch.Tensor, torch.Tensor]],
-    views: dict[int, torch.Tensor],
-    inputs: list[torch.Tensor],
-    scope: Scope,
-    batched: bool,
-) -> Sequence[Gradient]:
+    used: dict[int, tuple[Tensor, Tensor]], views: dict[int, Tensor], inputs: list[Tensor], scope: Scope, batched: bool
+) -> Gradients:
     if not used or not inputs:
         return [None] * len(inputs)
     outputs, tangents = zip(*used.values())
@@ -222,16 +219,14 @@ def _differentiate(
         raise UntraceableBackward(str(error)) from error
 
 
-def _mark_whole_gradients(outputs: dict[int, torch.Tensor], nodes: Iterable[AutogradNode]) -> None:
+def _mark_whole_gradients(outputs: dict[int, Tensor], nodes: Iterable[AutogradNode]) -> None:
     """`outputs` are by slot, and `nodes` are all that lie behind them."""
 
-    def mark(slots: list[int], gradient: torch.Tensor) -> torch.Tensor:
+    def mark(slots: list[int], gradient: Tensor) -> Tensor:
         return subclasses.map_differentiable(lambda part: WHOLE(part, slots), gradient)
 
-    read, by_edge = (
-        {edge for node in nodes for edge in node.next_functions},
-        dict[tuple[AutogradNode, int], list[int]](),
-    )
+    read = {edge for node in nodes for edge in node.next_functions}
+    by_edge: dict[tuple[AutogradNode, int], list[int]] = {}
     for slot, output in outputs.items():
         by_edge.setdefault((output.grad_fn, output.output_nr), []).append(slot)
     for edge, slots in by_edge.items():
@@ -239,12 +234,12 @@ def _mark_whole_gradients(outputs: dict[int, torch.Tensor], nodes: Iterable[Auto
             outputs[slots[0]].register_hook(functools.partial(mark, slots))
 
 
-def _install_gates(reachability: dict[AutogradNode, int], tangents: Sequence[torch.Tensor]) -> None:
+def _install_gates(reachability: dict[AutogradNode, int], tangents: Sequence[Tensor]) -> None:
     handles = [subclasses.differentiable_parts(tangent)[0] for tangent in tangents]
     follows_a_tangent = _DataFlow(handles)
 
-    def gating(mask: int, needed: Callable[[torch.Tensor], bool]) -> Callable[..., Any]:
-        def gate(part: torch.Tensor) -> torch.Tensor:
+    def gating(mask: int, needed: Callable[[Tensor], bool]) -> Callable[..., Any]:
+        def gate(part: Tensor) -> Tensor:
             return GATE(part, [handles[i] for i in bits(mask, len(handles))]) if needed(part) else part
 
         return lambda values, *_: tuple(None if v is None else subclasses.map_differentiable(gate, v) for v in values)
@@ -259,13 +254,13 @@ def _install_gates(reachability: dict[AutogradNode, int], tangents: Sequence[tor
                 node.register_hook(_gate_by_formula)
 
 
-def _gate_by_formula(gradients: Sequence[Gradient], tangents: Sequence[Gradient]) -> tuple[Gradient, ...] | None:
+def _gate_by_formula(gradients: Gradients, tangents: Gradients) -> tuple[Gradient, ...] | None:
     """Given only some of its tangents, a formula may return zeros, not None, for an input that they miss."""
     node = engine.current_node()
     defined = [slot for slot, tangent in enumerate(tangents) if tangent is not None]
     if len(defined) < 2:
         return None
-    sources: list[list[torch.Tensor]] = [[] for _ in gradients]
+    sources: list[list[Tensor]] = [[] for _ in gradients]
     for slot in defined:
         try:
             alone = node(*(tangent if index == slot else None for index, tangent in enumerate(tangents)))
@@ -279,7 +274,7 @@ def _gate_by_formula(gradients: Sequence[Gradient], tangents: Sequence[Gradient]
     )
 
 
-def _reachability(outputs: Sequence[torch.Tensor]) -> dict[AutogradNode, int]:
+def _reachability(outputs: Sequence[Tensor]) -> dict[AutogradNode, int]:
     """For each autograd node, a bit for each output that leads to it."""
     masks: dict[AutogradNode, int] = {}
     for index, output in enumerate(outputs):
@@ -295,11 +290,11 @@ def _reachability(outputs: Sequence[torch.Tensor]) -> dict[AutogradNode, int]:
 class _DataFlow:
     """Whether a value in the graph being traced was computed from a tangent."""
 
-    def __init__(self, tangents: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tangents: Sequence[Tensor]) -> None:
         self._followers = {traced_node(tangent) for tangent in tangents} - {None}
         self._last = next(iter(get_proxy_mode().tracer.graph.nodes))  # type: ignore[union-attr]
 
-    def __call__(self, tensor: torch.Tensor) -> bool:
+    def __call__(self, tensor: Tensor) -> bool:
         while self._last.next.op != "root":
             node = self._last = self._last.next
             is_size = isinstance(node.meta.get("val"), torch.SymInt)

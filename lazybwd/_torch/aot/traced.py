@@ -21,9 +21,8 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch.aot.forward import runner
 from lazybwd._torch.dynamo.probe import tensors_in
 from lazybwd._torch.eager import subclasses
-from lazybwd._torch.fx.nodes import is_inductor_rng
-from lazybwd._torch.fx.symbols import Expr
-from lazybwd.core.values import InputMask, Value
+from lazybwd._torch.fx.nodes import describe, is_inductor_rng
+from lazybwd.core.values import Expr, InputMask, Value, Values
 from lazybwd.graph import operators
 from lazybwd.graph.specs import SpecGraph, spec_of
 
@@ -70,7 +69,7 @@ class ForwardFacts:
             rng_matches_eager=not any(map(is_inductor_rng, rng_ops)),
             generators=sorted({device for node in suspects for device in _devices(node)} - {_META}, key=str),
             effects=any(operators.has_effect(node, children) for node in calls),
-            opaque_ops=sorted({operators.describe(node) for node in calls if operators.is_opaque(node)}),
+            opaque_ops=sorted({describe(node) for node in calls if operators.is_opaque(node)}),
         )
 
     def same_rng_ops(self, other: "ForwardFacts") -> bool:
@@ -141,7 +140,7 @@ class TangentSlot:
             return f"mutated input {inputs[self.index]}"
         return f"output {self.index}" if self.role == "output" else f"the base of output {self.index}"
 
-    def tensor(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> torch.Tensor:
+    def tensor(self, inputs: Values, outputs: Values) -> torch.Tensor:
         if self.role == "input":
             return inputs[self.index]
         return outputs[self.index] if self.role == "output" else outputs[self.index]._base
@@ -197,18 +196,18 @@ class Traced:
         boxed = self.uncompiled.inductor_arguments.get("boxed_forward_device_index")
         return boxed and boxed.value
 
-    def results(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
+    def results(self, inputs: Values, outputs: Values) -> list[Value]:
         """The autograd Function's outputs, from the region's inputs and outputs after an uncompiled run."""
         bases = [slot.tensor(inputs, outputs) for slot in self.slots if slot.role == "base"]
         return [*(inputs[index] for index in self.metadata.mutated_inp_runtime_indices), *outputs, *bases]
 
-    def tensor(self, number: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> torch.Tensor:
+    def tensor(self, number: int, inputs: Values, outputs: Values) -> torch.Tensor:
         """The tensor of a slot or of a view, after an uncompiled run."""
         if number in self.views:
             return outputs[self.views[number].output]
         return self.slots[number].tensor(inputs, outputs)
 
-    def view_from(self, view: View, inputs: Sequence[Value], results: Sequence[Value]) -> torch.Tensor:
+    def view_from(self, view: View, inputs: Values, results: Values) -> torch.Tensor:
         """The output as AOTAutograd's wrapper would make it from the autograd Function's `inputs` and `results`."""
         outputs = list(results[len(self.metadata.mutated_inp_runtime_indices) :])
         handler = make_output_handler(self.metadata.output_info[view.output], self.metadata, True)
@@ -245,9 +244,7 @@ def _views(metadata: Any, slots: Sequence[TangentSlot]) -> dict[int, View]:
         OutputType.alias_of_intermediate: first + len(outputs),
         OutputType.alias_of_intermediate_save_as_output: first + len(outputs),
     }
-    bases = {
-        i: starts[info.output_type] + info.base_idx for i, info in enumerate(outputs) if info.output_type in starts
-    }
+    bases = {i: starts[out.output_type] + out.base_idx for i, out in enumerate(outputs) if out.output_type in starts}
     slot_at = {tangent.position: slot for slot, tangent in enumerate(slots)}
     views = [View(i, slot_at[base]) for i, base in bases.items() if base in slot_at]
     for i, info in enumerate(outputs):

@@ -9,6 +9,7 @@ Private APIs:
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -23,7 +24,10 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
-from lazybwd.core.values import AutogradNode, Value
+from lazybwd.core.values import AutogradNode, Value, Values
+
+has_data_dependent_sizes: Callable[[Sequence[torch.Tensor]], bool] = has_free_unbacked_symbols
+viewed_by: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def saved_by(node: AutogradNode) -> Iterator[tuple[str, Any, torch.Tensor]]:
@@ -35,21 +39,13 @@ def saved_by(node: AutogradNode) -> Iterator[tuple[str, Any, torch.Tensor]]:
             yield from ((name, site, tensor) for site, tensor in pairs if isinstance(tensor, torch.Tensor))
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
 @contextlib.contextmanager
 def on_fakes(shapes: FreshShapes) -> Iterator[None]:
     with shapes.fake_mode, enable_python_dispatcher():
         yield
 
 
-def has_data_dependent_sizes(values: Sequence[Value]) -> bool:
-    return has_free_unbacked_symbols([value for value in values if isinstance(value, torch.Tensor)])
-
-
-def trace(function: Callable[..., Any], examples: Sequence[Value], shapes: FreshShapes) -> GraphModule:
+def trace(function: Callable[..., Any], examples: Values, shapes: FreshShapes) -> GraphModule:
     with on_fakes(shapes), torch.autograd.set_multithreading_enabled(False):
         return make_fx(function)(*examples)
 
@@ -66,9 +62,9 @@ class Audit(TorchDispatchMode):
         super().__init__()
         self._check = check
 
-    def __torch_dispatch__(self, operator: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        self._check(operator, result)
+    def __torch_dispatch__(self, overload: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = overload(*args, **(kwargs or {}))
+        self._check(overload, result)
         return result
 
 

@@ -8,7 +8,7 @@ Private APIs:
 - `torch._C._set_grad_enabled`: how a graph switches grad mode.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch._higher_order_ops import invoke_subgraph, wrap
 from torch.fx import GraphModule, Interpreter
 
 from lazybwd._torch.dynamo import functions
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import AutogradNode, Gradient, Value, Values
 
 WRAPPERS = (wrap.tag_activation_checkpoint, wrap.wrap_activation_checkpoint, wrap.wrap)
 _SUBSTITUTES: dict[object, Callable[..., Any]] = {}
@@ -69,11 +69,7 @@ class _InCallersGradMode(AsEager):
 
 
 def _apply(
-    function: functions.TracedFunction,
-    forward: GraphModule,
-    backward: GraphModule,
-    inputs: Sequence[Value],
-    options: dict[str, Any],
+    function: functions.TracedFunction, forward: GraphModule, backward: GraphModule, inputs: Values, options: Any
 ) -> list[Value]:
     """Applies a Function that has the user's arguments and outputs, and returns the outputs of Dynamo's operator."""
     names = [node.name for node in forward.graph.find_nodes(op="placeholder")]

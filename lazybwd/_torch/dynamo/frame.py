@@ -10,7 +10,7 @@ Private APIs:
 """
 
 import copy
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental._backward_state import BackwardState
 
-from lazybwd.core.values import Value
+from lazybwd.core.values import Value, Values
 
 untraced = torch._dynamo.disable
 
@@ -38,7 +38,7 @@ def unwrap_disabled(compiled: Any) -> Any:
     return compiled.__wrapped__ if getattr(compiled, "_torchdynamo_disable", False) else compiled
 
 
-def why_stock_only(inputs: Sequence[Value]) -> str | None:
+def why_stock_only(inputs: Values) -> str | None:
     if any(isinstance(value, BackwardState) for value in inputs):
         return "its hooks need compiled autograd"
     if functorch_config.functionalize_rng_ops:
@@ -79,7 +79,7 @@ def graph_break_of(module: GraphModule) -> str | None:
     return "Dynamo could not trace what follows, nor resume after it" if title == "step_unsupported" else title
 
 
-def outputs_of(module: GraphModule) -> Sequence[Value]:
+def outputs_of(module: GraphModule) -> Values:
     returned = module.graph.output_node().args[0]
     return returned if isinstance(returned, (tuple, list)) else ()
 
@@ -93,7 +93,7 @@ def fill_missing_outputs(module: GraphModule, device: torch.device) -> None:
     module.recompile()
 
 
-def traced_inputs(module: GraphModule, inputs: Sequence[Value]) -> list[Value]:
+def traced_inputs(module: GraphModule, inputs: Values) -> list[Value]:
     """The inputs with their symbolic sizes. DDP's graph splitter passes fake tensors, and Dynamo real ones."""
     return [
         node.meta.get("example_value", value) if isinstance(value, torch.Tensor) and not is_fake(value) else value
@@ -101,7 +101,7 @@ def traced_inputs(module: GraphModule, inputs: Sequence[Value]) -> list[Value]:
     ]
 
 
-def is_one_of_ddps_parts(inputs: Sequence[Value]) -> bool:
+def is_one_of_ddps_parts(inputs: Values) -> bool:
     """DDP's splitter hands one part's outputs to the next with no guard in between. It compiles with fake inputs."""
     return any(isinstance(value, torch.Tensor) and is_fake(value) for value in inputs)
 

@@ -14,8 +14,8 @@ from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
-from lazybwd._torch.fx.symbols import Bindings, Expr, evaluate, evaluate_all, symbols_in
-from lazybwd.core.values import AutogradNode, Value
+from lazybwd._torch.fx.symbols import Bindings, evaluate, evaluate_all, symbols_in
+from lazybwd.core.values import AutogradNode, Expr, Value
 from lazybwd.graph.specs import ScalarSpec, TensorSpec
 
 Guard = Callable[[Sequence[int]], bool]

@@ -27,8 +27,8 @@ from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariab
 from torch.fx import Graph, GraphModule, Node
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.fx.symbols import Expr, evaluate, expression, symbols_in
-from lazybwd.core.values import Value
+from lazybwd._torch.fx.symbols import evaluate, expression, symbols_in
+from lazybwd.core.values import Expr, Value
 
 APPLY = torch.ops.higher_order.autograd_function_apply
 _READS_HISTORY = {"requires_grad", "requires_grad_", "grad_fn", "is_leaf", "inference_mode"}

@@ -10,7 +10,6 @@ Private APIs:
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.fx.nodes import pytorch_name
-from lazybwd.core.values import Value
+from lazybwd.core.values import Value, Values
 
 Key = tuple[str, int | None]
 """The source of a number, or that of a tensor and one of its dimensions."""
@@ -76,7 +75,7 @@ def _constants(output: Any) -> dict[Key, Value]:
     return found
 
 
-def relax_size_one_strides(module: GraphModule, inputs: Sequence[Value]) -> list[tuple[int, tuple[int, ...]]]:
+def relax_size_one_strides(module: GraphModule, inputs: Values) -> list[tuple[int, tuple[int, ...]]]:
     """Stops Dynamo guarding the size-1 strides of parameters. Returns each parameter's position and traced strides."""
     guarded = getattr(frame.current_output(), "input_source_to_sizes_strides", {})
     relaxed = []

@@ -68,9 +68,8 @@ def cacheable(module: torch.fx.GraphModule) -> contextlib.AbstractContextManager
     if not ours:
         return contextlib.nullcontext()
     known = {f"{function.__module__}.{function.__name__}": code_version() for function in ours}
-    return inductor_config.patch(
-        unsafe_marked_cacheable_functions=inductor_config.unsafe_marked_cacheable_functions | known
-    )
+    known = inductor_config.unsafe_marked_cacheable_functions | known
+    return inductor_config.patch(unsafe_marked_cacheable_functions=known)
 
 
 @functools.cache

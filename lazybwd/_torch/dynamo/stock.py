@@ -5,14 +5,14 @@ Private APIs, the only ones that must still be there when the self-check fails:
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch._inductor
 
-from lazybwd.core.values import Value
+from lazybwd.core.values import Values
 
 TESTED = ("2.11.0", "2.14.1", "2.16.0")
 
@@ -30,7 +30,7 @@ def inductor_option_names() -> list[str]:
 
 
 def compile_by_name(
-    module: torch.fx.GraphModule, inputs: Sequence[Value], inductor: bool, mode: str | None, options: Mapping[str, Any]
+    module: torch.fx.GraphModule, inputs: Values, inductor: bool, mode: str | None, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     if not inductor:
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)  # type: ignore[arg-type]

@@ -16,10 +16,10 @@ Private APIs:
 
 import contextlib
 import functools
+import graphlib
 import operator
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -27,7 +27,7 @@ from typing import Any
 import torch
 
 from lazybwd._torch.fx.nodes import UNSAFE_VIEW
-from lazybwd.core.values import AutogradNode, Gradient, InputMask, Value
+from lazybwd.core.values import AutogradNode, Gradient, Gradients, InputMask, Values
 
 Tensors = Sequence[torch.Tensor]
 Edge = tuple[AutogradNode, int]
@@ -224,32 +224,21 @@ def zeros_for_edge(node: AutogradNode, index: int) -> torch.Tensor:
 
 def topological_order(roots: Sequence[AutogradNode]) -> Iterator[AutogradNode]:
     """The autograd nodes behind `roots`, each before the nodes that it feeds."""
-    waiting: Counter[AutogradNode] = Counter()
-    stack, seen = list(roots), set(roots)
-    while stack:
-        for child, _ in stack.pop().next_functions:
-            if child is not None:
-                waiting[child] += 1
-                if child not in seen:
-                    seen.add(child)
-                    stack.append(child)
-    stack = [root for root in roots if not waiting[root]]
-    while stack:
-        node = stack.pop()
-        yield node
+    order, stack, seen = graphlib.TopologicalSorter(dict.fromkeys(roots, ())), list(roots), set(roots)
+    for node in stack:
         for child, _ in node.next_functions:
             if child is not None:
-                waiting[child] -= 1
-                if not waiting[child]:
-                    stack.append(child)
+                order.add(child, node)
+                stack += [] if child in seen else [child]
+                seen.add(child)
+    return iter(order.static_order())
 
 
-def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor) -> Sequence[Value]:
+def gradients_between(result: Any, edges: Sequence[Any], tangent: torch.Tensor) -> Values:
     """`autograd.grad` between edges, as a part of the backward in progress. The engine has checked the tangent."""
     modes = graph_is_retained(), torch.is_grad_enabled()
-    return torch.autograd.graph._engine_run_backward(
-        (result,), (tangent,), *modes, tuple(edges), True, accumulate_grad=False
-    )
+    run = torch.autograd.graph._engine_run_backward
+    return run((result,), (tangent,), *modes, tuple(edges), True, accumulate_grad=False)
 
 
 def vjp(
@@ -260,13 +249,13 @@ def vjp(
     batched: bool = False,
     create_graph: bool = False,
     whole: Container[int] = (),
-) -> Sequence[Gradient]:
+) -> Gradients:
     """`autograd.grad`, with None for what is not reached. `batched` tangents have a leading dimension to map over.
 
     The outputs at the positions in `whole` get their own tangent and nothing from the other outputs.
     """
 
-    def grad(*row: torch.Tensor) -> Sequence[Gradient]:
+    def grad(*row: torch.Tensor) -> Gradients:
         with contextlib.ExitStack() as stack:
             for position in filter(whole.__contains__, range(len(outputs))):
                 stack.enter_context(outputs[position].register_hook(lambda _, own=row[position]: own))

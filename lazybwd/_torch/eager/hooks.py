@@ -17,7 +17,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from lazybwd._torch.eager import engine
-from lazybwd.core.values import AutogradNode, Gradient, Value
+from lazybwd.core.values import AutogradNode, Gradient, Gradients, Value, Values
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 Hook = Callable[..., Any]
@@ -42,7 +42,7 @@ def has_gradient_hook(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def of_tensors(values: Mapping[int, Value] | Sequence[Value], indices: Iterable[int]) -> dict[int, Hooks]:
+def of_tensors(values: Mapping[int, Value] | Values, indices: Iterable[int]) -> dict[int, Hooks]:
     return {index: found for index in indices if (found := values[index]._backward_hooks)}
 
 
@@ -170,7 +170,7 @@ def quiet_unless(is_reached: Callable[[], bool], tensor: Any) -> None:
     OutputHooks(tensor, is_reached, lambda: None)
     reference, number = weakref.ref(tensor), tensor.output_nr
 
-    def take_back(tangents: Sequence[Gradient]) -> None:
+    def take_back(tangents: Gradients) -> None:
         alive, tangent = reference(), tangents[number]
         if alive is not None and alive.retains_grad and tangent is not None and not is_reached():
             take_back_retained(alive, tangent)
@@ -202,7 +202,7 @@ def pass_on_zeros(tensor: Any) -> RemovableHandle:
     """Gives the tensor's node zeros for this tangent. Unlike a tensor's hook, this leaves what `grad` returns alone."""
     number = tensor.output_nr
 
-    def with_zeros(tangents: Sequence[Gradient]) -> tuple[Gradient, ...]:
+    def with_zeros(tangents: Gradients) -> tuple[Gradient, ...]:
         return tuple(torch.zeros_like(t) if n == number and t is not None else t for n, t in enumerate(tangents))
 
     return tensor.grad_fn.register_prehook(with_zeros)

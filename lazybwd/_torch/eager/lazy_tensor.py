@@ -17,7 +17,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, SupportsIndex
 
 import torch
@@ -29,11 +29,10 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lazybwd._torch.eager import addresses, thread_state
+from lazybwd._torch.fx.nodes import aten
 from lazybwd.core.layout import restrided
-from lazybwd.core.values import Value
+from lazybwd.core.values import Value, Values
 from lazybwd.graph.specs import TensorSpec
-
-aten = torch.ops.aten
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 """From a source's values, which it may overwrite, to those of another source."""
@@ -179,7 +178,7 @@ def _can_wait(operator: OpOverload) -> bool:
     return is_known or operator.is_view or torch.Tag.pointwise in operator.tags
 
 
-def _is_a_copy(operator: OpOverload, args: Sequence[Value], kwargs: dict[str, Any]) -> bool:
+def _is_a_copy(operator: OpOverload, args: Values, kwargs: dict[str, Any]) -> bool:
     """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
     if operator not in (aten.clone.default, aten._to_copy.default):
         return False
@@ -189,7 +188,7 @@ def _is_a_copy(operator: OpOverload, args: Sequence[Value], kwargs: dict[str, An
     return is_float and all(value in (None, False, same.get(name)) for name, value in options.items())
 
 
-def _recorded(operator: OpOverload, args: Sequence[Value], kwargs: dict[str, Any], place: int) -> LazyTensor | None:
+def _recorded(operator: OpOverload, args: Values, kwargs: dict[str, Any], place: int) -> LazyTensor | None:
     """The operator's result as a lazy tensor, if it can wait. `place` is the position of the lazy argument."""
     lazy, in_place = args[place], operator._schema.is_mutable
     if (source := lazy._source) is None or (in_place and place):

@@ -10,7 +10,7 @@ Private APIs:
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction
 
 from lazybwd._torch.eager import engine, hooks
 from lazybwd._torch.eager.hooks import Hook, Hooks
-from lazybwd.core.values import AutogradNode, Gradient
+from lazybwd.core.values import AutogradNode, Gradients
 
 _ENTRIES = ("apply", "apply_boxed")
 """The methods by which the engine enters a custom Function's node."""
@@ -50,7 +50,7 @@ def mute_node(node: AutogradNode) -> None:
         _Muting.of_this_backward().drop_results(node)
 
 
-def _any_is_defined(tangents: Sequence[Gradient]) -> bool:
+def _any_is_defined(tangents: Gradients) -> bool:
     return any(tangent is not None for tangent in tangents)
 
 
@@ -80,7 +80,7 @@ class _Muting:
                 found[key] = muted(hook)
                 self._undo.callback(_put_back, found, key, found[key], hook)
 
-    def _on_tangents(self, node: AutogradNode, listen: Callable[[Sequence[Gradient]], None]) -> None:
+    def _on_tangents(self, node: AutogradNode, listen: Callable[[Gradients], None]) -> None:
         is_running = self._is_running
         self._undo.enter_context(node.register_prehook(lambda tangents: listen(tangents) if is_running() else None))
 
@@ -98,7 +98,7 @@ class _Muting:
         """The engine would give the Function zeros, and the Function would pass them on."""
         nothing = (None,) * len(node.needs_input_grad)
 
-        def skip(tangents: Sequence[Gradient]) -> None:
+        def skip(tangents: Gradients) -> None:
             if not _any_is_defined(tangents):
                 vars(node).update(dict.fromkeys(_ENTRIES, lambda *_: nothing))
 
@@ -109,7 +109,7 @@ class _Muting:
         """A Function in C++ cannot be skipped."""
         is_running = self._is_running
 
-        def drop(gradients: Sequence[Gradient], tangents: Sequence[Gradient]) -> tuple[None, ...] | None:
+        def drop(gradients: Gradients, tangents: Gradients) -> tuple[None, ...] | None:
             return (None,) * len(gradients) if is_running() and not _any_is_defined(tangents) else None
 
         self._undo.enter_context(node.register_hook(drop))

@@ -9,7 +9,7 @@ Private APIs:
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lazybwd._torch.eager import lazy_tensor
-from lazybwd.core.values import Value
+from lazybwd.core.values import Value, Values
 
 is_wrapper: Callable[[object], bool] = is_traceable_wrapper_subclass
 _keys = torch._C._dispatch_keys
@@ -164,14 +164,14 @@ def flat_range(traced: Any) -> range:
     return range(traced.unwrapped_idx, traced.unwrapped_idx + 1)
 
 
-def unflatten(flat: Sequence[Value], traced: object) -> Value:
+def unflatten(flat: Values, traced: object) -> Value:
     first = flat[flat_range(traced)[0]]
     if first is None or not isinstance(traced, SubclassCreationMeta):
         return first
     return traced.creation_fn(flat, is_runtime=True)
 
 
-def plain_parts(values: Sequence[Value]) -> Iterator[torch.Tensor]:
+def plain_parts(values: Values) -> Iterator[torch.Tensor]:
     for value in values:
         if is_wrapper(value):
             yield from plain_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])

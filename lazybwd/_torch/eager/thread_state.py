@@ -1,4 +1,6 @@
-"""The state that decides what an operator does: autocast, precision, generators, modes and context variables.
+"""The state that decides what an operator does: autocast, generators, streams, modes and context variables.
+
+A region's generated code looks its streams and events up by index, in a table that every forward rewrites.
 
 Private APIs:
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`.
@@ -7,15 +9,19 @@ Private APIs:
 - `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction`, `_disable_current_modes`,
   `temporarily_clear_interpreter_stack`, `compiled_autograd._disable`: put the user's state aside.
 - `_ForceDispatchKeyGuard`: bring autograd back inside `__torch_dispatch__`.
+- `index_to_external_object_weakref`: that table. It is a dict, and from torch 2.16 a list.
 """
 
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd
+from torch._dynamo.graph_bytecode_inputs import index_to_external_object_weakref
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -35,6 +41,11 @@ _EXCLUDED = functools.reduce(
     [getattr(_KEYS, name) for name in dir(_KEYS) if name.startswith("Autocast")],
     torch._C.DispatchKeySet(_KEYS.AutocastCPU),
 )
+Streams = list[tuple[int, object]]
+
+STREAMS: Any = index_to_external_object_weakref
+_GONE = weakref.ref(set[None]())
+"""A dead reference, for the indices that hold nothing."""
 
 
 def is_on_fake_tensors() -> bool:
@@ -121,3 +132,15 @@ def as_at_the_top() -> Iterator[None]:
     """As `put_aside`, from anywhere: inside an operator's dispatch, autograd and more are switched off."""
     with torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED), put_aside():
         yield
+
+
+def streams_in_use() -> Streams:
+    references = STREAMS.items() if isinstance(STREAMS, dict) else enumerate(STREAMS)
+    return [(index, value) for index, reference in references if (value := reference()) is not None]
+
+
+def restore_streams(streams: Streams) -> None:
+    for index, value in streams:
+        if isinstance(STREAMS, list):
+            STREAMS.extend([_GONE] * (index + 1 - len(STREAMS)))
+        STREAMS[index] = weakref.ref(value)

@@ -6,14 +6,14 @@ Private APIs:
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TypeGuard
 
 import torch
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from lazybwd.core.values import Gradient
+from lazybwd.core.values import Gradients
 
 outside_transforms = temporarily_clear_interpreter_stack
 _LEGACY_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
@@ -33,7 +33,7 @@ class Batch:
         self._legacy, self._level, self.size = legacy, level, size
 
     @staticmethod
-    def of(tangents: Sequence[Gradient]) -> "Batch | None":
+    def of(tangents: Gradients) -> "Batch | None":
         for tangent in tangents:
             if tangent is None:
                 continue

@@ -1,16 +1,13 @@
 """What PyTorch knows of an FX node, and which of its operators the node calls.
 
-Anybody may name a function `linear`, so only an operator's identity can tell.
-
-One operator has many spellings in Dynamo's graph: `x * y`, `x.mul(y)`, `torch.mul`, `aten.mul` and its overloads. The
-tables that hold for them all are keyed by PyTorch's name for it, which `pytorch_name` gives to no other callable.
+Anybody may name a function `linear`, so only an operator's identity can tell. `pytorch_name` gives PyTorch's name for
+it, in whatever way a graph spells the call, and gives that name to no other callable.
 
 Private APIs:
 - `_VariableFunctions`, `_nn`, `_linalg`, `TensorBase`: the native functions, which a patch of `torch` leaves alone.
 - `torch._tensor`: where the methods of `Tensor` that are written in Python are defined.
 - `OpOverload`, `OpOverloadPacket._qualified_op_name`, `HigherOrderOperator`: where an operator is registered.
-- a node's `example_value`: the object whose method the node calls.
-- `OpOverload._schema`, `HigherOrderOperator`: arguments by name, mutation, and operators with subgraphs.
+- `OpOverload._schema`: arguments by name, and mutation.
 - `torch._inductor.lowering`: which operators Inductor generates code for.
 - `inductor_prims`, and ATen operators with private names: Inductor's own random numbers, copies and scatters.
 - the entries of `Node.meta`: a node's result, its arguments in eager, and whether it decides a size.
@@ -97,8 +94,9 @@ def overload_of(node: Node) -> OpOverload | None:
     return node.target if isinstance(node.target, OpOverload) else None
 
 
-def overloads_among_arguments(node: Node) -> list[OpOverload]:
-    return [argument for argument in node.args if isinstance(argument, OpOverload)]
+def describe(node: Node) -> str:
+    """The operator's name. An operator that mutates or has an effect is an argument of a higher-order operator."""
+    return str(next((value for value in node.args if isinstance(value, OpOverload)), node.target))
 
 
 def is_higher_order(node: Node) -> bool:
@@ -145,10 +143,10 @@ def traced_value(node: Node) -> Value:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
-def eager_inputs(node: Node, describe: Callable[[Value], object]) -> Any:
-    """The node's arguments in eager, as `describe` gives them. None unless its operator depends on their strides."""
+def eager_inputs(node: Node, spec_of: Callable[[Value], object]) -> Any:
+    """The node's arguments in eager, as `spec_of` gives them. None unless its operator depends on their strides."""
     if "eager_input_vals" in node.meta:
-        return tree_map_only((torch.Tensor, *SYMBOLIC), describe, node.meta["eager_input_vals"])
+        return tree_map_only((torch.Tensor, *SYMBOLIC), spec_of, node.meta["eager_input_vals"])
     return node.meta.get("traced_inputs")
 
 

@@ -16,10 +16,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from lazybwd.core.values import Value
-
-Expr = Any
-"""A Python number, or a sympy expression."""
+from lazybwd.core.values import Expr, Value
 
 Bindings = Mapping[Expr, Value]
 """The value of each symbol: an int, a SymInt or an FX proxy."""

@@ -1,10 +1,12 @@
-"""Send torch.compile's calls to lazybwd, reversibly.
+"""Checks torch.compile's arguments when it is called, and sends its calls to lazybwd, reversibly.
 
 `torch.compile` itself is never replaced. A replacement would miss a `compile` imported earlier, and could not be taken
 out again from under Lightning's wrapper. The patches go on what the original function reads at each call, and none of
 them imports Dynamo, which reads the environment when it is imported.
 
 Private APIs:
+- `torch._TorchCompileInductorWrapper`: its constructor is how stock checks a mode and Inductor's options, and its
+  `config` is the two merged. Its name also marks out the real `torch.compile` among functions that wrap it.
 - `torch._TorchCompileInductorWrapper.__init__`: torch.compile builds one for the backend "inductor". While a rule
   applies, the new object becomes a `torch._TorchCompileWrapper` around lazybwd.
 - `torch._TorchCompileWrapper.__init__` and `.kwargs`: built for any other backend. For ours, it gains the rules'
@@ -15,17 +17,72 @@ Private APIs:
 """
 
 import contextlib
+import functools
+import gc
+import inspect
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
 
-from lazybwd._torch.patches.compile_arguments import checked_options, stock_compile
-from lazybwd.core.options import BACKENDS
+from lazybwd.core.options import BACKENDS, NAMES, split_options
+
+_TAKEN_BY_TORCH_COMPILE = ("guard_filter_fn",)
+
+
+@functools.cache
+def stock_compile() -> FunctionType:
+    """PyTorch's own `torch.compile`, whatever stands in its place now."""
+
+    def is_stock(function: object) -> bool:
+        return (
+            type(function) is FunctionType
+            and function.__globals__ is vars(torch)
+            and function.__name__ == "compile"
+            and "_TorchCompileInductorWrapper" in function.__code__.co_names
+        )
+
+    unwrapped = inspect.unwrap(torch.compile)
+    if is_stock(unwrapped):
+        return unwrapped
+    # A wrapper without functools.wraps leaves no trail, but the original still refers to its module's globals.
+    # `gc.freeze()` hides the original from that search, so the last resort is all that the wrapper can reach.
+    for candidate in itertools.chain(gc.get_referrers(vars(torch)), _reachable_from(torch.compile)):
+        if is_stock(candidate):
+            return candidate
+    raise RuntimeError(f"lazybwd cannot find PyTorch's torch.compile behind {torch.compile!r}.")
+
+
+def _reachable_from(start: object) -> Iterator[Any]:
+    """Every object that `start` refers to, directly or not, the nearest first."""
+    found, seen = [start], {id(start)}
+    for referrer in found:
+        yield referrer
+        for referent in gc.get_referents(referrer):
+            if id(referent) not in seen:
+                seen.add(id(referent))
+                found.append(referent)
+
+
+def keyword_names() -> list[str]:
+    return list(inspect.signature(stock_compile()).parameters)
+
+
+def checked_options(mode: str | None, options: Mapping[str, Any], dynamic: bool | None) -> dict[str, Any]:
+    """One `options` dict that also says what `mode` says, since torch.compile refuses to take both."""
+    from lazybwd._torch.dynamo import stock  # This imports Dynamo, which `enable()` must not.
+
+    _, theirs = split_options(options, [*stock.inductor_option_names(), *_TAKEN_BY_TORCH_COMPILE])
+    taken = {name: theirs.pop(name) for name in _TAKEN_BY_TORCH_COMPILE if name in theirs}
+    # Only the options that were given: the rest may yet come from `enable()`.
+    ours = {name: value for spelled, value in options.items() if (name := spelled.replace("-", "_")) in NAMES}
+    return {**torch._TorchCompileInductorWrapper(mode, theirs, dynamic).config, **taken, **ours}
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,25 +11,16 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.dynamo import frame, probe
-from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.probe import example, plain_spec, shares_memory, tensors_in, works_on_streams
 from lazybwd._torch.eager import engine
 from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import hint
-from lazybwd.graph.kinds import SAME_VALUES, SCALINGS, VIEWS, Kind, kind_of, operator_of
+from lazybwd.graph.operators import SAME_VALUES, SCALINGS, VIEWS, Kind, kind_of, operator_of
 from lazybwd.graph.walks import ancestors, descendants
-from lazybwd.logits.analysis import layers
-from lazybwd.logits.analysis.layers import (
-    Linear,
-    Unsupported,
-    elements,
-    from_a_linear,
-    has_history,
-    is_simple,
-    is_size,
-    is_tensor,
-    name_of,
-)
+from lazybwd.logits.analysis import examples, layers
+from lazybwd.logits.analysis.examples import Unsupported, elements, has_history, is_simple, is_size, is_tensor, name_of
+from lazybwd.logits.analysis.layers import Linear, from_a_linear
 from lazybwd.logits.analysis.matching import Head
 from lazybwd.logits.chunked.kernel import CAPS
 
@@ -86,13 +77,13 @@ def _are_still_logits(logits: Logits) -> bool:
     for source, node in zip(logits.chain, logits.finishing):
         kind, value = kind_of(node), example(node)
         if kind in SCALINGS or kind is Kind.SUM:
-            is_known = all(elements(other) <= classes for other in layers.other_tensors(node, source))
+            is_known = all(elements(other) <= classes for other in examples.other_tensors(node, source))
             is_capped = False
         elif operator_of(node) in CAPS or pytorch_name(node) == "log_softmax":
             is_known = is_capped = True
         else:
             is_known = kind in SAME_VALUES or pytorch_name(node) == "detach"
-            is_known = is_known and (kind not in VIEWS or probe.shares_memory(example(source), value))
+            is_known = is_known and (kind not in VIEWS or shares_memory(example(source), value))
         if not (is_known and node.args.count(source) == 1 and value.is_floating_point()) or "out" in node.kwargs:
             return False
         if value.device != example(source).device:
@@ -103,11 +94,11 @@ def _are_still_logits(logits: Logits) -> bool:
 def check_can_be_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head]) -> None:
     """May raise Unsupported."""
     linear = logits.linear
-    spec = probe.plain_spec(linear.node)
+    spec = plain_spec(linear.node)
     if spec is None or not spec.dtype.is_floating_point or spec.dense_order() != list(range(len(spec.size))):
         raise Unsupported("its logits are complex, transposed or of a subclass, or under a torch.func transform")
     linear.check()
-    if any(probe.works_on_streams(node) or node.target is torch.autograd.grad for node in module.graph.nodes):
+    if any(works_on_streams(node) or node.target is torch.autograd.grad for node in module.graph.nodes):
         raise Unsupported("the region works on streams, or calls autograd.grad")
     sources = {*logits.chain, *(logits.head.path.nodes if logits.head else ())}
     own = sources | {logits.head.loss} if logits.head else sources
@@ -119,7 +110,7 @@ def check_can_be_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head]
     rows = hint(example(linear.node).numel() // example(linear.node).shape[-1]) or 0
     for node in sorted(logits.after_the_loss):
         is_another_heads = any(node is head.loss or node in head.summing for head in heads)
-        sizes = [hint(tensor.numel()) or 0 for tensor in probe.tensors_in(example(node))]
+        sizes = [hint(tensor.numel()) or 0 for tensor in tensors_in(example(node))]
         is_small = all(size <= max(rows, linear.classes) for size in sizes)
         if is_another_heads or not (is_small and is_simple(node)):
             raise Unsupported(f"its loss goes on into {name_of(node)}")

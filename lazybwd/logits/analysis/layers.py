@@ -1,18 +1,16 @@
-"""Reads the nodes of Dynamo's graph by their fake results, and finds the linear layers that may be heads."""
+"""The wide linear layers of Dynamo's graph, and whether such a layer is large enough to be a head."""
 
 import math
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
-from lazybwd._torch.dynamo import probe
 from lazybwd._torch.dynamo.probe import example
-from lazybwd._torch.fx.nodes import is_higher_order, pytorch_name
+from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import expression, hint, is_same_size
 from lazybwd.core.costs import Amount, HeadCost
-from lazybwd.graph.kinds import Kind, any_overload_has, kind_of, operator_of
 from lazybwd.graph.work import bytes_of
+from lazybwd.logits.analysis.examples import Unsupported, elements, is_exposed, is_tensor
 
 LEAST_CLASSES, CLASSES_PER_FEATURE = 512, 2
 """A linear layer is wide if it has at least this many outputs in all, and this many per input feature."""
@@ -32,57 +30,6 @@ DYNAMIC_ROWS = 1024
 
 TOO_SMALL = "its logits are too small for that to pay"
 _LONGEST_PATH = 32
-
-
-class Unsupported(Exception):
-    """The message says why a head does not go by chunks, or why its logits are not lazy."""
-
-
-def is_tensor(value: object) -> TypeGuard[Node]:
-    return isinstance(value, Node) and isinstance(example(value), torch.Tensor)
-
-
-def other_tensors(node: Node, source: Node) -> list[Node]:
-    """The node's tensor inputs, except `source`."""
-    return [operand for operand in node.all_input_nodes if operand is not source and is_tensor(operand)]
-
-
-def is_size(node: Node) -> bool:
-    return kind_of(node) is Kind.SIZE
-
-
-def elements(node: Node) -> int:
-    """The count in the call being traced, or zero if it depends on data."""
-    return hint(example(node).numel()) or 0
-
-
-def has_history(node: Node) -> bool:
-    return is_tensor(node) and example(node).grad_fn is not None
-
-
-def passes_no_gradient(node: Node) -> bool:
-    tensors = probe.tensors_in(example(node))
-    return bool(tensors) and not any(tensor.requires_grad for tensor in tensors)
-
-
-def name_of(node: Node) -> str:
-    """Only for messages. To tell which operator a node calls, use `operator_of`."""
-    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
-
-
-def is_simple(node: Node) -> bool:
-    """Whether the node calls a PyTorch operator that returns something, and has no subgraph and no randomness."""
-    name = operator_of(node)
-    if not name or example(node) is None or is_higher_order(node):
-        return False
-    is_random = any_overload_has(node, torch.Tag.nondeterministic_seeded)
-    return not (is_random or "dropout" in name or name == "gumbel_softmax")  # Python functions have no tags.
-
-
-def is_exposed(node: Node) -> bool:
-    """Whether the user can reach that tensor's memory, through an input or an output of the graph."""
-    ends = [*node.graph.find_nodes(op="placeholder"), *node.graph.output_node().all_input_nodes]
-    return any(probe.shares_memory(example(node), example(end)) for end in ends if is_tensor(end))
 
 
 class Exposed(NamedTuple):

@@ -9,23 +9,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.dynamo import frame, probe
-from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.probe import example, plain_spec
 from lazybwd._torch.fx.nodes import home_of, pytorch_name
 from lazybwd._torch.fx.symbols import hint
 from lazybwd.core.costs import HeadCost
-from lazybwd.graph.kinds import COPIES, SCALINGS, Kind, is_in_place, kind_of, operator_of
+from lazybwd.graph.operators import COPIES, SCALINGS, Kind, is_in_place, kind_of, operator_of
 from lazybwd.graph.walks import ancestors, descendants
 from lazybwd.logits.analysis import layers
-from lazybwd.logits.analysis.layers import (
-    Linear,
-    Unsupported,
-    from_a_linear,
-    is_size,
-    is_tensor,
-    name_of,
-    other_tensors,
-)
+from lazybwd.logits.analysis.examples import Unsupported, is_size, is_tensor, name_of, other_tensors
+from lazybwd.logits.analysis.layers import Linear, from_a_linear
 from lazybwd.logits.analysis.steps import Path, check_unchanged
 
 _LOSSES = ("cross_entropy", "nll_loss")
@@ -122,7 +115,7 @@ def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], los
     path = Path(linear.node, [linear.bias] if linear.bias else [])
     arguments = _arguments_of(loss)
     operands = [linear.hidden, linear.weight, *path.biases, arguments["target"]]
-    if any(probe.plain_spec(node) is None for node in (linear.node, loss, *operands)):
+    if any(plain_spec(node) is None for node in (linear.node, loss, *operands)):
         raise Unsupported("it works on a tensor subclass, or under a torch.func transform")
     if any(node.target is torch.autograd.grad for node in module.graph.nodes):
         raise Unsupported("the region calls autograd.grad")

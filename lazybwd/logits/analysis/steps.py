@@ -9,21 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lazybwd._torch.dynamo import probe
-from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo.probe import example, plain_spec, shares_memory, tensors_in, times_written
 from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import is_same_size
-from lazybwd.graph.kinds import COPIES, SAME_VALUES, VIEWS, Kind, is_in_place, kind_of, operator_of
-from lazybwd.logits.analysis.layers import (
-    Linear,
-    Unsupported,
-    has_one_row,
-    is_simple,
-    is_size,
-    is_tensor,
-    name_of,
-    other_tensors,
-)
+from lazybwd.graph.operators import COPIES, SAME_VALUES, VIEWS, Kind, is_in_place, kind_of, operator_of
+from lazybwd.logits.analysis.examples import Unsupported, is_simple, is_size, is_tensor, name_of, other_tensors
+from lazybwd.logits.analysis.layers import Linear, has_one_row
 from lazybwd.logits.chunked.kernel import CAPS
 
 Scales = list[tuple[object, bool]]
@@ -64,7 +55,7 @@ class Path:
         """`node` is the next on the way to the loss. May raise Unsupported."""
         source, kind, dim = self.nodes[-1], kind_of(node), self.classes_dim
         before, after = example(source), example(node)
-        if probe.plain_spec(node) is None or after.device != before.device:
+        if plain_spec(node) is None or after.device != before.device:
             raise Unsupported(f"its logits go through {name_of(node)}, which changes their type or device")
         if not after.is_floating_point() or torch.promote_types(before.dtype, after.dtype) != after.dtype:
             raise Unsupported(f"its logits are rounded to {after.dtype}")
@@ -119,7 +110,7 @@ def _moved_to(node: Node, source: Node, dim: int) -> int | None:
             return None
         inner = math.prod(before.shape[dim + 1 :])
         dims = [new for new in range(after.dim()) if is_same_size(math.prod(after.shape[new + 1 :]), inner)]
-    elif probe.shares_memory(before, after):
+    elif shares_memory(before, after):
         dims = [new for new in range(after.dim()) if is_same_size(after.stride(new), before.stride(dim))]
     else:
         return None
@@ -130,9 +121,9 @@ def check_unchanged(linear: Linear, path: Path, target: Node, loss: Node, result
     """The chunks run only at `result`, and from a formula in place of the path, so they would miss a write before."""
     writers = [node for node in path.nodes if is_in_place(node)]
     for node in path.nodes:
-        own = [writer for writer in writers if probe.shares_memory(example(writer), example(node))]
+        own = [writer for writer in writers if shares_memory(example(writer), example(node))]
         is_read_before = own and node < own[-1] and sum(not is_size(user) for user in node.users) > 1
-        if is_read_before or probe.times_written(example(node)) > len(own):
+        if is_read_before or times_written(example(node)) > len(own):
             raise Unsupported("its logits are changed in place")
     factors = [factor for scales in path.scales for factor, _ in scales if is_tensor(factor)]
     operands = [(operand, linear.node) for operand in (linear.hidden, linear.weight, *path.biases, *factors)]
@@ -166,12 +157,12 @@ def _may_be_written(operand: Node, nodes: Sequence[Node]) -> bool:
     for node in nodes:
         aliases = _aliases_among(node.all_input_nodes, operand)
         is_unseen = example(node) is None or (is_in_place(node) and node.args[:1] == (operand,))
-        if aliases and (is_unseen or any(map(probe.times_written, aliases))):
+        if aliases and (is_unseen or any(map(times_written, aliases))):
             return True
     return False
 
 
 def _aliases_among(nodes: Sequence[Node], operand: Node) -> list[Tensor]:
     """The results of `nodes` that share the operand's memory."""
-    results = (tensor for node in nodes for tensor in probe.tensors_in(example(node)))
-    return [tensor for tensor in results if probe.shares_memory(tensor, example(operand))]
+    results = (tensor for node in nodes for tensor in tensors_in(example(node)))
+    return [tensor for tensor in results if shares_memory(tensor, example(operand))]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lazybwd.core.values import AutogradNode, Gradient
+from lazybwd.core.values import AutogradNode, Gradient, Gradients
 from lazybwd.logits.chunked import chunks, counting, head_products
 from lazybwd.logits.chunked.chunks import BIAS, HIDDEN, LOGITS, WEIGHT, GradientMask, Job, Results
 from lazybwd.logits.chunked.silent_writes import CHECK
@@ -121,7 +121,7 @@ def _run(job: Job) -> tuple[Results, Tensor | None]:
     return Results(*chunks.HEAD(*job._replace(weight=job.weight.to(job.hidden.dtype), weights=weights))), unit
 
 
-def _times(ctx: AutogradNode, gradients: Sequence[Gradient], factors: Sequence[Tensor | None]) -> tuple[Gradient, ...]:
+def _times(ctx: AutogradNode, gradients: Gradients, factors: Sequence[Tensor | None]) -> tuple[Gradient, ...]:
     """A zero stays zero, as an ignored row's gradient does in eager when the tangent is infinite."""
     found: list[Gradient] = [None] * 4
     for index, (gradient, factor) in enumerate(zip(gradients, factors)):

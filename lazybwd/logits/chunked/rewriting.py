@@ -16,7 +16,7 @@ from lazybwd._torch.dynamo.settings import Settings, stateless
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.symbols import expression, hint
 from lazybwd.core.values import Value
-from lazybwd.graph.kinds import VIEWS, Kind, kind_of, operator_of
+from lazybwd.graph.operators import VIEWS, Kind, kind_of, operator_of
 from lazybwd.logits.analysis.matching import Head
 from lazybwd.logits.analysis.steps import Scales
 from lazybwd.logits.chunked import chunks, kernel
@@ -122,7 +122,7 @@ def loss(*args: Any, **kwargs: Any) -> Tensor:
 as_eager.substitute(loss, functools.partial(_loss, _whole))
 
 
-def with_chunked_heads(
+def with_chunks(
     module: GraphModule,
     heads: Sequence[Head],
     settings: Settings,

@@ -12,15 +12,16 @@ from lazybwd._torch.dynamo import frame, logs
 from lazybwd._torch.dynamo.probe import example
 from lazybwd._torch.eager import cudagraphs, engine, thread_state
 from lazybwd._torch.eager.lazy_tensor import LazyTensor
-from lazybwd.core.activity import Kind
+from lazybwd.core.activity import EventKind
 from lazybwd.core.clock import CLOCK
 from lazybwd.core.records import Feature, RegionRecord
 from lazybwd.core.values import AutogradNode, Gradient
 from lazybwd.graph.specs import TensorSpec
+from lazybwd.logits.analysis.examples import has_history
 from lazybwd.logits.analysis.finding import Logits, Room
-from lazybwd.logits.analysis.layers import TOO_SMALL, Exposed, Linear, has_history
+from lazybwd.logits.analysis.layers import TOO_SMALL, Exposed, Linear
 from lazybwd.logits.lazy.recipe import Factors, Listener, Original, Pending, Recipe, copy_of
-from lazybwd.logits.lazy.split import Values
+from lazybwd.logits.lazy.split import ByNode
 
 _READS = 3
 """Once the lazy logits of this many forwards in a row have been read, the head pauses: it computes logits at once."""
@@ -69,7 +70,7 @@ class Layer:
         self._latest: Callable[[], Tensor | None] = lambda: None
         """The copy of the weight that the latest lazy logits own, until they die or are read."""
 
-    def factors(self, values: Values) -> Factors:
+    def factors(self, values: ByNode) -> Factors:
         """They keep their autograd history."""
         linear = self._linear
         with torch.set_grad_enabled(self._has_history):
@@ -77,7 +78,7 @@ class Layer:
             bias = values[linear.bias].to(self._dtype) if linear.bias else None
             return Factors(values[linear.hidden].to(self._dtype), weight.t() if linear.is_transposed else weight, bias)
 
-    def choose(self, shape: tuple[int, ...], values: Values) -> bool:
+    def choose(self, shape: tuple[int, ...], values: ByNode) -> bool:
         """Whether the coming forward's logits, of that shape, will be lazy. `values` has the inputs."""
         # A user's CUDA graph capture would record the weight's copy, and no read.
         if thread_state.is_on_fake_tensors() or cudagraphs.is_capturing():
@@ -88,7 +89,7 @@ class Layer:
             self._was_lazy = self._habit.on_forward(CLOCK.step) and may_be_lazy and self._fits(shape, values)
         return self._was_lazy
 
-    def _fits(self, shape: tuple[int, ...], values: Values) -> bool:
+    def _fits(self, shape: tuple[int, ...], values: ByNode) -> bool:
         # Stock has one tangent however many logits the user keeps, so only one copy may count on that room.
         room = self._room if self._latest() is None else Room()
         weights = [values[node] for node in room.weights if node in values]
@@ -119,7 +120,7 @@ class Layer:
                 product = factors.product()
             elif factors.bias is not None:
                 product += factors.bias.reshape(-1)
-        self._record.activity.note(Kind.COMPUTED, self.cost)
+        self._record.activity.note(EventKind.COMPUTED, self.cost)
         return self._with_history(factors, product.view(*factors.hidden.shape[:-1], len(factors.weight)).detach())
 
     def of_the_usual_type(self, logits: Tensor) -> Tensor:
@@ -132,15 +133,15 @@ class Layer:
     def _with_history(self, factors: Factors, logits: Tensor) -> Tensor:
         if not self._has_history:
             return logits
-        on_backward = functools.partial(self._record.activity.note, Kind.HEAD_BACKWARD, self.cost)
+        on_backward = functools.partial(self._record.activity.note, EventKind.HEAD_BACKWARD, self.cost)
         with torch.enable_grad():  # The graph may have ended with grad mode off.
             return LinearHead.apply((logits, on_backward), *factors)
 
     def _on_read(self, number: int | None, is_first: bool) -> None:
         """`number` is from `Habit.on_lazy`, or None for a checkpoint's recomputation."""
-        self._record.activity.note(Kind.COMPUTED, self.cost)
+        self._record.activity.note(EventKind.COMPUTED, self.cost)
         if is_first:
-            self._record.count_read()
+            self._record.count("deferred_computed")
             if number is not None:
                 self._habit.on_read(number)
 

@@ -20,7 +20,7 @@ from lazybwd.logits.analysis.layers import Exposed
 from lazybwd.logits.chunked import silent_writes
 from lazybwd.logits.lazy.layer import WithHistoryOf
 from lazybwd.logits.lazy.recipe import Factors
-from lazybwd.logits.lazy.split import Part, Values
+from lazybwd.logits.lazy.split import ByNode, Part
 from lazybwd.output_hooks.hooked_outputs import OutputRef
 
 
@@ -46,13 +46,13 @@ class _Kept(NamedTuple):
     bias: Tensor | None
     of_weight: Tensor | None
     """The weight's fingerprint, if the user's own weight is saved. That happens only if eager's backward reads it."""
-    operands: Values
+    operands: ByNode
     anchor: Tensor
     """A tensor with the logits' history, and no memory."""
 
 
 def with_a_shortcut(
-    way: LongWay, loss: Tensor, logits: Tensor, factors: Factors, exposed: Exposed, values: Values
+    way: LongWay, loss: Tensor, logits: Tensor, factors: Factors, exposed: Exposed, values: ByNode
 ) -> Tensor:
     is_read_by_eager = factors.hidden.requires_grad
     hidden = _owned(factors.hidden, exposed.hidden)

@@ -11,34 +11,26 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from lazybwd._torch.dynamo import frame, probe
-from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo import frame
+from lazybwd._torch.dynamo.probe import autocast_states, example, plain_spec, shares_memory, tensors_in
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import engine, hooks, lazy_tensor, thread_state
-from lazybwd._torch.fx.symbols import Expr, expression, symbols_in
-from lazybwd.core.activity import Kind
+from lazybwd._torch.fx.symbols import expression, symbols_in
+from lazybwd.core.activity import EventKind
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Autocast
-from lazybwd.core.values import Value
-from lazybwd.graph.kinds import SAME_VALUES, kind_of
+from lazybwd.core.values import Expr, Value, Values
+from lazybwd.graph.operators import SAME_VALUES, kind_of
 from lazybwd.graph.specs import SymbolTable, spec_of
 from lazybwd.graph.walks import ancestors
 from lazybwd.logits.analysis import steps
+from lazybwd.logits.analysis.examples import Unsupported, has_history, is_exposed, is_simple, is_tensor, name_of
 from lazybwd.logits.analysis.finding import Logits, Room
-from lazybwd.logits.analysis.layers import (
-    Unsupported,
-    has_history,
-    is_exposed,
-    is_simple,
-    is_tensor,
-    name_of,
-    passes_no_gradient,
-)
 from lazybwd.logits.chunked import chunks
 from lazybwd.logits.lazy.layer import Layer
 from lazybwd.logits.lazy.shortcut import LongWay, with_a_shortcut
 
-Values = dict[Node, Value]
+ByNode = dict[Node, Value]
 
 
 class Part:
@@ -47,7 +39,7 @@ class Part:
     def __init__(self, nodes: Iterable[Node], autocast: dict[Node, Autocast]) -> None:
         self._calls = [(node, has_history(node), autocast[node]) for node in sorted(nodes)]
 
-    def run(self, values: Values, *, with_history: bool = True) -> None:
+    def run(self, values: ByNode, *, with_history: bool = True) -> None:
         """Adds the nodes' results to `values`."""
         current = thread_state.autocast_state() if self._calls else ()
         for node, had_history, autocast in self._calls:
@@ -66,7 +58,7 @@ class Operands:
     def __init__(self, module: GraphModule, nodes: set[Node], own: set[Node], shapes: Sequence[torch.Size]) -> None:
         """`own` are operands that nothing but these nodes uses. `shapes` are wanted before the body runs."""
         self._inputs, self._outputs = module.graph.find_nodes(op="placeholder"), frame.outputs_of(module)
-        specs = [probe.plain_spec(node) if is_tensor(node) else spec_of(example(node)) for node in self._inputs]
+        specs = [plain_spec(node) if is_tensor(node) else spec_of(example(node)) for node in self._inputs]
         self._symbols, self._sizes = SymbolTable(specs), dict[Node, Expr]()
         self.repeated: set[Node] = set()
         """Views and numbers, which are computed again after the body. As its outputs, views would be aliases."""
@@ -90,7 +82,7 @@ class Operands:
         """Whether the operand is computed again after the body. If not, this notes where its value comes from."""
         value = example(node)
         if node.op == "placeholder" or (is_tensor(node) and not self._is_a_view(node)):
-            if is_tensor(node) and probe.plain_spec(node) is None:
+            if is_tensor(node) and plain_spec(node) is None:
                 raise Unsupported("it works on a tensor subclass, or under a torch.func transform")
             self.taken.add(node)
             return False
@@ -108,9 +100,9 @@ class Operands:
         tensors = list(filter(is_tensor, node.all_input_nodes))
         if node in self._outputs or kind_of(node) not in SAME_VALUES or tensors != list(node.args[:1]):
             return False
-        return probe.shares_memory(example(node), example(tensors[0]))
+        return shares_memory(example(node), example(tensors[0]))
 
-    def read(self, inputs: Sequence[Value]) -> tuple[Values, Sequence[tuple[int, ...]]]:
+    def read(self, inputs: Values) -> tuple[ByNode, Sequence[tuple[int, ...]]]:
         """The operands that are known before the body runs, and the wanted shapes."""
         sizes, shapes = self._evaluate(self._symbols.read(inputs))
         return {node: inputs[place] for node, place in self._places} | dict(zip(self._sizes, sizes)), shapes
@@ -138,7 +130,7 @@ class Split:
         self._module, self._found, self._in_a_pool = module, found, settings.cudagraphs
         self.device = example(found[0].node).device
         self._operands = operands_of(module, found)
-        self._autocast = probe.autocast_states(module, settings.autocast)
+        self._autocast = autocast_states(module, settings.autocast)
         self._views = Part(self._operands.repeated, self._autocast)
         after = {node for logits in found for node in logits.after_the_loss}
         self._after = Part(after, self._autocast)
@@ -184,7 +176,7 @@ class Split:
     def idle_inputs(self) -> list[int]:
         """The inputs that may get their gradients only from the logits."""
         graph = self._module.graph
-        behind = ancestors(filter(has_history, self._moved), set(filter(passes_no_gradient, graph.nodes)))
+        behind = ancestors(filter(has_history, self._moved), set(filter(_passes_no_gradient, graph.nodes)))
         return [index for index, node in enumerate(graph.find_nodes(op="placeholder")) if node in behind]
 
     def _is_exposed(self, node: Node) -> bool:
@@ -199,13 +191,13 @@ class Split:
             operands = {operand for node in (*logits.finishing, *nodes) for operand in node.all_input_nodes}
             exposure = {node: self._is_exposed(node) for node in operands - {*logits.chain, *logits.reducing}}
             reducing = Part(nodes, self._autocast)
-            on_taken = functools.partial(record.activity.note, Kind.LONG_WAY, layer.cost)
+            on_taken = functools.partial(record.activity.note, EventKind.LONG_WAY, layer.cost)
             way = LongWay(linear.node, finishing, logits.node, alias, reducing, nodes[-1], exposure, on_taken)
         between = ancestors([logits.node], self._operands.taken)
         sources = self._operands.taken.intersection(operand for node in between for operand in node.all_input_nodes)
         return _Head(layer, linear.node, finishing, logits.node, sorted(filter(is_tensor, sources)), way)
 
-    def around(self, body: Callable[..., Sequence[Value]]) -> Callable[..., list[Value]]:
+    def around(self, body: Callable[..., Values]) -> Callable[..., list[Value]]:
         """What runs the whole region."""
 
         def run(*inputs: Value) -> list[Value]:
@@ -226,7 +218,7 @@ class Split:
         return run
 
 
-def _run_head(head: _Head, is_lazy: bool, product: torch.Tensor | None, values: Values) -> None:
+def _run_head(head: _Head, is_lazy: bool, product: torch.Tensor | None, values: ByNode) -> None:
     layer, way = head.layer, head.long_way
     factors = layer.factors(values)
     if is_lazy:
@@ -253,3 +245,8 @@ def _call_hooks_as_eager_would(logits: torch.Tensor, sources: Sequence[torch.Ten
         return edges is None or edge in edges or any(test() for test in source_tests)
 
     hooks.quiet_unless(is_reached, logits)
+
+
+def _passes_no_gradient(node: Node) -> bool:
+    tensors = tensors_in(example(node))
+    return bool(tensors) and not any(tensor.requires_grad for tensor in tensors)
