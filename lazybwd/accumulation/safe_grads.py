@@ -18,13 +18,13 @@ from lazybwd.forward.backward import Partial
 from lazybwd.forward.parts import NextFunctions
 from lazybwd.forward.state import ForwardState
 from lazybwd.graph.specs import TensorSpec
-from lazybwd.planning import savings
+from lazybwd.planning import planner
 from lazybwd.planning.region_info import RegionInfo
 
 SMALLEST_ADDED = 32 * 1024
 """A smaller gradient, such as a bias's, is left for autograd to add, so the kernel that makes it is compiled once."""
 LEAST_ADDED = 256 * 1024
-"""The gradients that are added in place must come to this much, and to `savings.LEAST_SHARE` of what the plan saves."""
+"""The gradients that are added in place must come to this much, and to `planner.LEAST_SHARE` of what the plan saves."""
 _LOOKS = 8
 """A region that never adds in place looks for a `.grad` in this many backwards, so that its report can say why."""
 
@@ -89,7 +89,7 @@ class Accumulation:
         if overlapping := _overlapping(found):
             self._note("their .grads share memory", [target for target in found if target.leaf.input in overlapping])
             found = [target for target in found if target.leaf.input not in overlapping]
-        least = max(1, LEAST_ADDED, savings.LEAST_SHARE * forward.dispatcher.saved_bytes)
+        least = max(1, LEAST_ADDED, planner.LEAST_SHARE * forward.dispatcher.saved_bytes)
         if sum(target.leaf.nbytes for target in found) < least:
             self._note("they are too small to gain", found)
             return None

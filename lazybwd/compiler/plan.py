@@ -35,7 +35,7 @@ class Plan:
         """`accepts` is for a plan that may assume more of the region's inputs than Dynamo's guards do."""
         self.scope, self.settings, self.forward, self.accepts = scope, settings, forward, accepts
         self.graph, self.pipeline, self.hooked, self.serves = graph, graph.pipeline, hooked, serves
-        """`serves` is the scope that the backward can serve. For more than `scope`, it recomputes a part of the forward."""
+        """The backward can serve all of `serves`. For more than `scope`, it recomputes a part of the forward."""
         self.is_bet = scope != serves
         self.traced = traced = forward.traced
         self.has_backward = bool(serves.defined_tangents)

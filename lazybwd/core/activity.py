@@ -61,9 +61,7 @@ class Activity:
         if self._step != CLOCK.step:
             self._step, self._events = CLOCK.step, [event]
             self._passes.append((self._step, self._events))
-        elif len(self._events) < _EVENTS_KEPT:
-            self._events.append(event)
-        elif event[0] is _FORWARD:
+        elif event[0] is _FORWARD and len(self._events) >= _EVENTS_KEPT:
             self._events[:] = [*self._events[_EVENTS_KEPT // 2 :], event]
         elif len(self._events) <= 2 * _EVENTS_KEPT:  # One retained graph may take any number of backwards.
             self._events.append(event)

@@ -58,7 +58,7 @@ class ForwardState(Generic[InputsT]):
         if not dispatcher.is_measured:
             if thread_state.is_on_fake_tensors():  # DDP's splitter runs each part on fakes, which hold nothing.
                 return
-            dispatcher.measure(saved, start.arguments, self.metadata, region.planner.stock_saves)
+            dispatcher.measure(saved, start.arguments, self.metadata, region.planner.first.saved_bytes)
         region.record.count_forward(dispatcher.record, self.metadata.symbols)
 
     def next_functions(self, ctx: AutogradNode) -> NextFunctions:

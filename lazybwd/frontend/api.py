@@ -121,7 +121,7 @@ def disable() -> None:
     """Undo every `enable()` in this process. What was compiled meanwhile stays with lazybwd."""
     from lazybwd._torch.patches import reroute
 
-    reroute.remove_all()
+    reroute.remove()
 
 
 def _check_keywords(function: str, given: Collection[str], known: list[str]) -> None:

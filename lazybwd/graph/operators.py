@@ -20,6 +20,7 @@ Attributes = Mapping[Any, object]
 
 _MATMULS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
 _AUTOCAST_DOWN = {*_MATMULS, aten.convolution.default, aten.mv.default, aten.addmv.default, aten.dot.default}
+_SEEDED = torch.Tag.nondeterministic_seeded
 _RESHAPES = {aten.view.default, nodes.UNSAFE_VIEW, aten.reshape.default}
 
 
@@ -212,15 +213,11 @@ def is_stride_sensitive(node: Node, attributes: Attributes) -> bool:
 def must_run(node: Node, attributes: Attributes) -> bool:
     if node.op != "call_function" or nodes.is_assertion(node) or node.target is operator.getitem:
         return False
-    return has_effect(node, attributes) or (node.is_impure() and not _is_seeded(node))
+    return has_effect(node, attributes) or (node.is_impure() and not _has_tag(node, _SEEDED))
 
 
 def _has_tag(node: Node, tag: torch.Tag) -> bool:
     return (target := nodes.overload_of(node)) is not None and tag in target.tags
-
-
-def _is_seeded(node: Node) -> bool:
-    return _has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
 def rng_ops(node: Node, attributes: Attributes) -> list[Node]:
@@ -235,4 +232,4 @@ def _is_rng(node: Node) -> bool:
 
 
 def uses_generator(node: Node) -> bool:
-    return _is_seeded(node) and (is_opaque(node) or nodes.argument(node, "dropout_p") != 0)
+    return _has_tag(node, _SEEDED) and (is_opaque(node) or nodes.argument(node, "dropout_p") != 0)

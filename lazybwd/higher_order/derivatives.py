@@ -12,7 +12,7 @@ from lazybwd.core.signature import Scope
 from lazybwd.core.values import Values
 from lazybwd.higher_order.recomputed import Accepts, CompileRegion, Derivative, RecomputedForm
 from lazybwd.higher_order.residuals import CannotCut, ResidualForm
-from lazybwd.planning import savings
+from lazybwd.planning import planner
 from lazybwd.planning.planner import Planner, Role
 
 
@@ -47,8 +47,8 @@ class Derivatives:
     def residual_form_for(self, inputs: Values) -> ResidualForm | None:
         if self._streak_needed is None or self.streak < self._streak_needed or engine.saved_tensor_hooks():
             return None
-        scope, saved_bytes = self._last_scope, self._planner.stock_saves
-        worth_it = not (scope.tangent_types or scope.autocast) and saved_bytes >= savings.LEAST_SAVED
+        scope, saved_bytes = self._last_scope, self._planner.first.saved_bytes
+        worth_it = not (scope.tangent_types or scope.autocast) and saved_bytes >= planner.LEAST_SAVED
         if self._residual_form is None and worth_it and logs.optional_compiles_allowed():
             self._compile_residual_form(scope, inputs)
         return self._residual_form if self._residual_form and self._residual_form.accepts(inputs) else None

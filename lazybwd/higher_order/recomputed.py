@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.eager import engine, hooks, subclasses, thread_state, vmap
+from lazybwd._torch.eager import engine, hooks, subclasses, thread_state
 from lazybwd._torch.fx.symbols import Bindings, symbols_in
 from lazybwd.compiler.plan import Plan
 from lazybwd.compiler.region_graph import CannotTrace, with_mutated_copied
@@ -60,7 +60,7 @@ class RecomputedForm:
     def eagerly(self, inputs: Values, tangents: Values) -> Derived:
         create_graph = torch.is_grad_enabled()
         inputs = list(inputs)
-        with torch.enable_grad(), vmap.outside_transforms():
+        with torch.enable_grad(), subclasses.outside_transforms():
             for index in self._needed:
                 # One input may be computed from another, and the engine adds that path by itself.
                 connected = create_graph and inputs[index].requires_grad
@@ -70,7 +70,7 @@ class RecomputedForm:
     def _evaluate(self, inputs: Values, tangents: Values, create_graph: bool) -> tuple[Value, ...]:
         """The needed gradients, and then the results that `Derived` has."""
         traced = self._first.traced
-        with self._first.settings.as_in_the_forward(), vmap.outside_transforms():
+        with self._first.settings.as_in_the_forward(), subclasses.outside_transforms():
             copies = with_mutated_copied(inputs, traced.mutated)
             outputs = self._graph.run_as_eager(*copies)
         ends = [traced.slots[slot].tensor(copies, outputs) for slot in self._defined]

@@ -1,4 +1,4 @@
-"""Gives an output that feeds later outputs its whole gradient, if a hook, `retain_grad` or `autograd.grad` wants it.
+"""Links a region's outputs as in eager, so that a hooked output that feeds later ones gets its whole gradient.
 
 The outputs are sorted into levels, each fed by the one before. Each level after the first gets a light node, which also
 takes the feeding outputs of the level before. While none is hooked, the node only passes its tangents on. Otherwise
@@ -14,17 +14,28 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.fx import GraphModule, Node
 
 from lazybwd._torch.aot.forward import entered_directly
 from lazybwd._torch.aot.traced import Traced
-from lazybwd._torch.dynamo import frame
-from lazybwd._torch.eager import engine, hooks, vmap
+from lazybwd._torch.dynamo import frame, probe
+from lazybwd._torch.eager import engine, hooks, subclasses
 from lazybwd.core.signature import HookedOutputs
-from lazybwd.core.values import AutogradNode, Gradient, Gradients, OutputMask, Run, Tangents, Value, Values, mask_of
+from lazybwd.core.values import (
+    ALL,
+    AutogradNode,
+    Gradient,
+    Gradients,
+    OutputMask,
+    Run,
+    Tangents,
+    Value,
+    Values,
+    mask_of,
+)
 from lazybwd.forward.state import ForwardState
-from lazybwd.output_hooks.hooked_outputs import OutputObservers, hooked_among, undo_retain_grad
+from lazybwd.output_hooks.hooked_outputs import OutputObservers, OutputRef, hooked_among, undo_retain_grad
 from lazybwd.output_hooks.marks import Level, OutputLevels
-from lazybwd.output_hooks.nested_views import NestedViews
 from lazybwd.planning.region_info import RegionInfo
 
 Serve = Callable[[AutogradNode, Tangents, HookedOutputs | None], Gradients]
@@ -34,6 +45,90 @@ Serve = Callable[[AutogradNode, Tangents, HookedOutputs | None], Gradients]
 _linked = threading.local()
 """Carries the views that `link` has made past AOTAutograd's wrapper, which would make others."""
 _detach = operator.methodcaller("detach")
+
+
+class NestedViews:
+    """Restores the link between two outputs of which one is a view of the other, its parent, which is a view too.
+
+    AOTAutograd takes both from their base, so the gradient of the first would not pass through the parent.
+    """
+
+    def __init__(self, module: GraphModule) -> None:
+        self._parents = _parents(module)
+
+    def linked(self, outputs: dict[int, Value]) -> dict[int, Value]:
+        """`outputs` may be only some of them, by their positions."""
+        outputs = dict(outputs)
+        for index, (parent, is_same) in self._parents.items():
+            if index in outputs and parent in outputs:
+                outputs[index] = outputs[parent] if is_same else _as_a_view_of(outputs[parent], outputs[index])
+        return outputs
+
+    def around(self, region: Run) -> Run:
+        return functools.partial(self._run, region) if self._parents else region
+
+    def _run(self, region: Run, *inputs: Value) -> list[Value]:
+        return list(self.linked(dict(enumerate(region(*inputs)))).values())
+
+
+def _parents(module: GraphModule) -> dict[int, tuple[int, bool]]:
+    """For each output that has any, its nearest parent and whether that is the same tensor. Parents come first."""
+    examples = (probe.example(node) if isinstance(node, Node) else None for node in frame.outputs_of(module))
+    views: dict[int, tuple[Value, torch.Tensor]] = {
+        index: (view, base) for index, view in enumerate(examples) if (base := engine.base_of(view)) is not None
+    }
+    by_edge: dict[tuple[object, int], int] = {}
+    for index, (view, _) in views.items():
+        by_edge.setdefault(engine.gradient_edge(view), index)
+    found = []
+    for index, (view, base) in views.items():
+        edge, path = engine.gradient_edge(view), list[int]()
+        while edge[0] not in (None, base.grad_fn) and len(edge[0].next_functions) == 1:
+            path += [by_edge[edge]] if by_edge.get(edge, index) != index else []
+            edge = edge[0].next_functions[0]
+        if path:
+            parent, _ = views[path[0]]
+            found.append((len(path), index, (path[0], parent is view)))
+    return {index: parent for _, index, parent in sorted(found)}
+
+
+def _as_a_view_of(parent: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    if (base := engine.base_of(view)) is None or base is not engine.base_of(parent):
+        return view
+    is_plain = subclasses.is_plain(parent) and subclasses.is_plain(view) and parent.dtype == view.dtype
+    if not is_plain or _may_overlap(parent):
+        return _refusing_to_miss(parent, view)
+    if hooks.has_output_hooks(view):  # The view feeds other outputs, and was linked before they took it.
+        return view
+    with torch.enable_grad():  # The graph may have ended with grad mode off.
+        return parent.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    """An address would then not tell which of its elements a view has taken."""
+    end = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and step <= end:
+            return True
+        end += (size - 1) * step
+    return False
+
+
+def _refusing_to_miss(parent: torch.Tensor, view: Value) -> torch.Tensor:
+    its_hooks, edge = hooks.OutputHooks.of(parent), engine.edge_of(parent)
+    output = OutputRef(0, weakref.ref(parent), weakref.ref(its_hooks), edge)
+
+    def check(tangents: Gradients, _held: object = (its_hooks, parent.grad_fn)) -> None:
+        is_asked_for = not engine.all_grads_are_needed() and edge in (engine.requested_edges() or ())
+        if any(tangent is not None for tangent in tangents) and (is_asked_for or output.is_hooked(ALL)):
+            raise RuntimeError(
+                "lazybwd cannot pass the gradient of an output through another that it is a view of, where a hook, "
+                "retain_grad() or autograd.grad looks at it. That one is a view with overlapping elements, of another "
+                "dtype, or of a subclass. Take the second view outside the compiled code."
+            )
+
+    view.grad_fn.register_prehook(check)
+    return view
 
 
 class OutputLinks:
@@ -99,7 +194,7 @@ class _Arrived:
         """`ctx` is the region's node."""
         self.tangents: Tangents = [None] * len(forward.region.info.tangent_positions)
         self.whole, stack = 0, contextlib.ExitStack()
-        with vmap.outside_either_vmap():  # Dynamo would compile a checkpoint's recomputation again.
+        with subclasses.outside_either_vmap():  # Dynamo would compile a checkpoint's recomputation again.
             stack.enter_context(forward.unpacking_once(ctx))
         self.close = weakref.finalize(self, stack.close)
         ctx.has_hooked_outputs = True

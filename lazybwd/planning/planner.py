@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import networkx
+from torch.fx import Node
+
 from lazybwd import partition
 from lazybwd._torch.dynamo import logs
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
@@ -18,16 +21,56 @@ from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
 from lazybwd.core.values import ALL, Gradients, Values
 from lazybwd.dispatch import Dispatcher
-from lazybwd.planning import savings
+from lazybwd.graph import operators
+from lazybwd.graph.specs import TensorSpec, spec
+from lazybwd.graph.walks import descendants
 from lazybwd.planning.history import REMEMBERED_SCOPES, History
 from lazybwd.planning.region_info import RegionInfo
 
+LEAST_SAVED, LEAST_SHARE = 32 * 1024, 0.03
+"""A later plan must save this much, and this share of what is saved now."""
 LIMIT = 8
 """Attempts for each role."""
 
 T = TypeVar("T")
 _MAX_OPTIONAL_PLANS = 5
-"""The rest of `compile_budget.LIMIT` is left for replays, which cannot do without their plan."""
+"""The rest of `LIMIT` is left for replays, which cannot do without their plan."""
+
+
+def _is_worth_a_plan(current: Plan, symbols: Sequence[int], scope: Scope) -> bool:
+    """Whether a plan for `scope` would clearly save less than `current`, which serves it, at the sizes `symbols`.
+
+    That speeds the forward too, which no longer writes those bytes. The frontier of what it leaves out is not counted.
+    """
+    everything = _bytes_needed(current, symbols, current.scope)
+    return everything - _bytes_needed(current, symbols, scope) >= max(LEAST_SAVED, LEAST_SHARE * everything)
+
+
+def _bytes_needed(plan: Plan, symbols: Sequence[int], scope: Scope) -> int:
+    """Estimates the min-cut: each piece of recomputation costs its inputs or its results, whichever are smaller."""
+    backward = plan.pruned(scope.defined_tangents, scope.needed_grads).graph
+    sizes = plan.args.symbols.bind(symbols)
+    follows_a_tangent = descendants(node for node in backward.inputs if node.meta["arg"] in plan.args.tangents)
+    if not follows_a_tangent.isdisjoint(backward.graph.output_node().all_input_nodes):
+        follows_a_tangent.add(backward.graph.output_node())
+    recomputation = networkx.Graph()
+    for node in backward.graph.nodes:
+        if node in follows_a_tangent:
+            continue
+        arg = node.meta.get("arg") if node.op == "placeholder" else None
+        if arg is None:
+            recomputation.add_edges_from([(source, node) for source in node.all_input_nodes if source in recomputation])
+        elif plan.input_aliased_by(arg) is None:
+            recomputation.add_node(node)
+
+    def size(node: Node) -> int:
+        return spec(node).nbytes(sizes) if isinstance(spec(node), TensorSpec) else 0
+
+    total = 0
+    for piece in networkx.connected_components(recomputation):
+        results = {operators.base_of(node) for node in piece if not follows_a_tangent.isdisjoint(node.users)}
+        total += min(sum(size(node) for node in piece if node.op == "placeholder"), sum(map(size, results)))
+    return total
 
 
 class Role(enum.Enum):
@@ -81,11 +124,6 @@ class Planner:
         self._chosen: dict[Scope, Dispatcher] = {}
         self._without_gain = 0
 
-    @property
-    def stock_saves(self) -> int:
-        """The bytes that the first plan saves."""
-        return self.first.saved_bytes
-
     def for_forward(self, inputs: Values, is_review_due: bool) -> Dispatcher:
         # A capture stays with the plan that it was warmed up with, whose kernels have all been compiled and timed.
         if is_review_due and not cudagraphs.is_capturing():
@@ -117,7 +155,7 @@ class Planner:
         serving = self._narrowest(self._all, scope)
         if scope.tangent_types or len(self._all) + self._without_gain >= _MAX_OPTIONAL_PLANS:
             return serving or self._active
-        if serving and not savings.is_worth_a_plan(serving.plan, serving.first_symbols, scope):
+        if serving and not _is_worth_a_plan(serving.plan, serving.first_symbols, scope):
             return serving
 
         def find() -> Dispatcher | None:

@@ -17,9 +17,8 @@ from lazybwd.core.values import Run, Value, Values
 from lazybwd.dispatch import Dispatcher
 from lazybwd.forward.region_state import RegionState, Retention
 from lazybwd.higher_order.derivatives import Derivatives
-from lazybwd.output_hooks.light_nodes import OutputLinks
+from lazybwd.output_hooks.light_nodes import NestedViews, OutputLinks
 from lazybwd.output_hooks.marks import OutputLevels
-from lazybwd.output_hooks.nested_views import NestedViews
 from lazybwd.planning.history import HORIZON, History
 from lazybwd.planning.planner import Planner, Role
 from lazybwd.planning.region_info import RegionInfo

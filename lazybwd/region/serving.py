@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from lazybwd._torch.eager import engine, subclasses, thread_state, vmap
+from lazybwd._torch.eager import engine, subclasses, thread_state
 from lazybwd.core.signature import NO_BACKWARD, HookedOutputs, Scope
 from lazybwd.core.values import ALL, AutogradNode, Gradients, Tangents, Value
 from lazybwd.forward import backward
@@ -118,7 +118,7 @@ def _run_unwrapped(info: RegionInfo, scope: Scope, tangents: Tangents, run: Call
     autocast = thread_state.autocast_state()
     if autocast and info.follows_autocast(autocast):
         scope = scope._replace(autocast=autocast)
-    batch, traced = vmap.Batch.of(tangents), info.first.args.tangent_types
+    batch, traced = subclasses.Batch.of(tangents), info.first.args.tangent_types
     if batch:
         tangents[:] = [None if tangent is None else batch.unwrap(tangent) for tangent in tangents]
     with batch.suspended() if batch else contextlib.nullcontext(), thread_state.autocast_off():
@@ -129,7 +129,7 @@ def _run_unwrapped(info: RegionInfo, scope: Scope, tangents: Tangents, run: Call
     return [None if gradient is None else batch.wrap(gradient) for gradient in gradients] if batch else gradients
 
 
-def _type_of(info: RegionInfo, slot: int, tangents: list[Value], batch: vmap.Batch | None) -> Hashable:
+def _type_of(info: RegionInfo, slot: int, tangents: list[Value], batch: subclasses.Batch | None) -> Hashable:
     """The type of one tangent, which may be converted in place."""
     type_, first = subclasses.tangent_type(tangents[slot]), info.first
     if batch:

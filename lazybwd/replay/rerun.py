@@ -8,7 +8,7 @@ operator with a generator of its own.
 import torch
 
 from lazybwd._torch.aot.forward import StandInContext
-from lazybwd._torch.eager import cudagraphs, thread_state, vmap
+from lazybwd._torch.eager import cudagraphs, subclasses, thread_state
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.plan import Results
 from lazybwd.compiler.region_graph import CannotTrace, with_mutated_copied
@@ -124,7 +124,7 @@ class Rerun:
         self._forward.release_unread(self._ctx, self._scope)
 
     def _run(self, dispatcher: Dispatcher) -> Results:
-        with self._forward.inputs.rng_rewound(), vmap.outside_transforms(), torch.no_grad():
+        with self._forward.inputs.rng_rewound(), subclasses.outside_transforms(), torch.no_grad():
             inputs = with_mutated_copied(self.inputs, self._forward.region.info.mutated)
             return dispatcher.plan.run_forward(StandInContext(), inputs)
 

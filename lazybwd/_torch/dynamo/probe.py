@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from lazybwd._torch.eager import engine, subclasses
+from lazybwd._torch.eager import subclasses
 from lazybwd._torch.fx.nodes import callee, home_of
 from lazybwd.core.signature import Autocast
 from lazybwd.core.values import Value
@@ -32,11 +32,6 @@ def is_alias(first: object, second: object) -> bool:
     """As `shares_memory`, for any two results."""
     are_stored = all(isinstance(value, torch.Tensor) and torch._C._has_storage(value) for value in (first, second))
     return are_stored and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
-
-
-def times_written(example: torch.Tensor) -> int:
-    """How often the whole graph writes to the tensor, through any view of it."""
-    return engine.version(example)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:

@@ -94,26 +94,16 @@ class Private(NamedTuple):
 
 class Settings:
     def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any]) -> None:
-        self.inductor = inductor
+        self.inductor, self.private = inductor, Private()
         self.inductor_options = torch._TorchCompileInductorWrapper(mode, dict(options), None).config
         self.autocast, self.grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
         self._configs: dict[Any, dict[str, Any]] = {functorch_config: _values(functorch_config)}
         if inductor:
             self._configs[inductor_config] = _values(inductor_config) | self.inductor_options
+        flags = self._configs.get(inductor_config, {})
+        self.cudagraphs, self.autotunes = bool(flags.get("triton.cudagraphs")), bool(flags.get("max_autotune"))
         self._switches = [get() for get, _ in _SWITCHES]
         self._compile_context = CompileContext.try_get()
-        self.private = Private()
-
-    def _inductor_flag(self, name: str) -> bool:
-        return self.inductor and bool(self._configs[inductor_config][name])
-
-    @property
-    def cudagraphs(self) -> bool:
-        return self._inductor_flag("triton.cudagraphs")
-
-    @property
-    def autotunes(self) -> bool:
-        return self._inductor_flag("max_autotune")
 
     def _with(self, **changes: object) -> "Settings":
         other = copy.copy(self)
@@ -136,7 +126,7 @@ class Settings:
             return self
         off = {"triton.cudagraphs": False}
         configs = self._configs | {inductor_config: self._configs[inductor_config] | off}
-        return self._with(inductor_options=self.inductor_options | off, _configs=configs)
+        return self._with(inductor_options=self.inductor_options | off, _configs=configs, cudagraphs=False)
 
     @contextlib.contextmanager
     def as_in_the_forward(self) -> Iterator[None]:

@@ -112,14 +112,10 @@ def add(rule: EnableRule) -> None:
         _install([*_rules, rule])
 
 
-def remove(rule: EnableRule) -> None:
+def remove(rule: EnableRule | None = None) -> None:
+    """Removes that rule, or else every rule."""
     with _lock:
-        _install([other for other in _rules if other is not rule])
-
-
-def remove_all() -> None:
-    with _lock:
-        _install([])
+        _install([other for other in _rules if rule and other is not rule])
 
 
 def _install(rules: list[EnableRule]) -> None:

@@ -1,4 +1,7 @@
-"""The path from a linear layer to its loss in Dynamo's graph, and the writes in place that would spoil it."""
+"""The path from a linear layer to its loss in Dynamo's graph, and the writes in place that would spoil it.
+
+The version of a node's fake result counts how often the whole graph writes to it, through any view.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lazybwd._torch.dynamo.probe import example, plain_spec, shares_memory, tensors_in, times_written
+from lazybwd._torch.dynamo.probe import example, plain_spec, shares_memory, tensors_in
+from lazybwd._torch.eager import engine
 from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import is_same_size
 from lazybwd.graph.operators import COPIES, SAME_VALUES, VIEWS, Kind, is_in_place, kind_of, operator_of
@@ -123,7 +127,7 @@ def check_unchanged(linear: Linear, path: Path, target: Node, loss: Node, result
     for node in path.nodes:
         own = [writer for writer in writers if shares_memory(example(writer), example(node))]
         is_read_before = own and node < own[-1] and sum(not is_size(user) for user in node.users) > 1
-        if is_read_before or times_written(example(node)) > len(own):
+        if is_read_before or engine.version(example(node)) > len(own):
             raise Unsupported("its logits are changed in place")
     factors = [factor for scales in path.scales for factor, _ in scales if is_tensor(factor)]
     operands = [(operand, linear.node) for operand in (linear.hidden, linear.weight, *path.biases, *factors)]
@@ -157,7 +161,7 @@ def _may_be_written(operand: Node, nodes: Sequence[Node]) -> bool:
     for node in nodes:
         aliases = _aliases_among(node.all_input_nodes, operand)
         is_unseen = example(node) is None or (is_in_place(node) and node.args[:1] == (operand,))
-        if aliases and (is_unseen or any(map(times_written, aliases))):
+        if aliases and (is_unseen or any(map(engine.version, aliases))):
             return True
     return False
 

@@ -181,9 +181,8 @@ class LinearHead(torch.autograd.Function):
             return None, None, None, None
         ctx.on_backward()
         hidden, weight = ctx.saved_tensors
-        needs_hidden, needs_weight, *needs_bias = [
-            node is not None and engine.will_reach(node) for node, _ in ctx.next_functions
-        ]
+        needed = [node is not None and engine.will_reach(node) for node, _ in ctx.next_functions]
+        needs_hidden, needs_weight, *needs_bias = needed
         rows = tangent.reshape(-1, tangent.shape[-1])
         for_hidden = (rows @ weight).reshape(*tangent.shape[:-1], weight.shape[1]) if needs_hidden else None
         for_weight = None
