@@ -86,7 +86,7 @@ def compile_graph(
         run = CLOCK.counting(region_or_stock(), engine.current_backward, on_forward)
     record.note_compile_time(time.perf_counter() - start)
     if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
-        run = _with_plain_inputs(run)
+        run = functools.partial(_on_plain_inputs, run)
     return _with_traced_strides(run, relaxed) if relaxed else run
 
 
@@ -115,13 +115,8 @@ def _meter(module: GraphModule, examples: Values, record: records.RegionRecord) 
 
     def on_forward(arguments: Values, in_backward: bool) -> None:
         sizes = tuple(map(arguments.__getitem__, positions)) if positions else ()
-        note(
-            EventKind.FORWARD,
-            next(_forward_numbers),
-            sizes,
-            0 if weight is None else id(arguments[weight]),
-            in_backward,
-        )
+        block = 0 if weight is None else id(arguments[weight])
+        note(EventKind.FORWARD, next(_forward_numbers), sizes, block, in_backward)
 
     return on_forward
 
@@ -131,8 +126,8 @@ def _needs_gradients(module: GraphModule, examples: Values) -> bool:
     return any(tensor.requires_grad for tensor in tensors)
 
 
-def _with_plain_inputs(run: Run) -> Run:
-    return lambda *inputs: run(*map(lazy_tensor.plain, inputs))
+def _on_plain_inputs(run: Run, *inputs: Value) -> Values:
+    return run(*map(lazy_tensor.plain, inputs))
 
 
 def _with_traced_strides(run: Run, relaxed: list[tuple[int, tuple[int, ...]]]) -> Run:

@@ -21,18 +21,7 @@ from lazybwd._torch.aot.traced import Traced
 from lazybwd._torch.dynamo import frame, probe
 from lazybwd._torch.eager import engine, hooks, subclasses
 from lazybwd.core.signature import HookedOutputs
-from lazybwd.core.values import (
-    ALL,
-    AutogradNode,
-    Gradient,
-    Gradients,
-    OutputMask,
-    Run,
-    Tangents,
-    Value,
-    Values,
-    mask_of,
-)
+from lazybwd.core.values import ALL, AutogradNode, Gradients, OutputMask, Run, Tangents, Value, Values, mask_of
 from lazybwd.forward.state import ForwardState
 from lazybwd.output_hooks.hooked_outputs import OutputObservers, OutputRef, hooked_among, undo_retain_grad
 from lazybwd.output_hooks.marks import Level, OutputLevels
@@ -234,7 +223,7 @@ class CompiledOutputs(torch.autograd.Function):
 
     @staticmethod
     @frame.untraced
-    def backward(ctx: AutogradNode, *tangents: Gradient) -> tuple[Gradient, ...]:
+    def backward(ctx: AutogradNode, *tangents: torch.Tensor | None) -> Gradients:
         node, level = ctx.region_node, ctx.level
         if not engine.all_grads_are_needed():
             undo_retain_grad(node, ctx, level.slots, tangents)

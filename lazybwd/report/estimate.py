@@ -238,10 +238,7 @@ class _Tally:
                 case EventKind.HEAD_BACKWARD, head:  # With a plan, `_bill_backward` bills this to stock.
                     for bill in [self.ours] if self._first_plan else [self.ours, self.stock]:
                         _bill_heads_backward(bill, head, forward.sizes)
-                case (
-                    EventKind.LONG_WAY,
-                    head,
-                ):  # Eager's loss holds the log-softmax and its gradient, beside the logits'.
+                case EventKind.LONG_WAY, head:  # Eager's loss holds the log-softmax and its gradient too.
                     self.ours.add(flops=forward.sizes(head.flops), moved=6 * forward.sizes(head.logits))
                     self.ours.need("the long way", 2 * forward.sizes(head.logits))
                 case EventKind.CHUNKS, flops, written, held:
