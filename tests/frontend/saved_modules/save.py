@@ -1,9 +1,10 @@
-"""Writes the file for the installed torch. The files here were written with lazybwd at commit 0a1e12e.
+"""`python save.py COMMIT` writes the file for the installed torch into the folder of the release that is installed.
 
 A saved module holds Dynamo's own objects too, so each version of torch has its file. Never write one again with a later
-lazybwd: add another.
+lazybwd: add a folder.
 """
 
+import sys
 from pathlib import Path
 
 import torch
@@ -19,4 +20,8 @@ if __name__ == "__main__":
         "debug": lazybwd.compile(model, backend="lazybwd_eager", max_variants=1),
         "weights": {name: value.clone() for name, value in model.state_dict().items()},
     }
-    torch.save(saved, Path(__file__).with_name(f"torch-{torch.__version__.rpartition('.')[0]}.pt"))
+    saved["debug"](torch.randn(5, 4)).sum().backward()  # Users save a module that has run.
+    model.zero_grad()
+    folder = Path(__file__).with_name(sys.argv[1])
+    folder.mkdir(exist_ok=True)
+    torch.save(saved, folder / f"torch-{torch.__version__.rpartition('.')[0]}.pt")
