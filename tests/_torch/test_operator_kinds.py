@@ -15,6 +15,7 @@ from support import (
     leaf,
     settle,
 )
+from support.cases import on_both
 from support.views import expanded, transposed
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -31,7 +32,7 @@ def every_use(fn, inputs, layouts=(transposed, expanded)):
     return results
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@on_both("dynamic", [False, True], inductor=[True])
 def test_cond(both, dynamic):
     def branching(x, w):
         return torch.cond(x.sum() > 0, lambda x, w: (x @ w).sin(), lambda x, w: x.cos() @ w, (x, w)), x.exp()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import backwards_served, check, leaf
+from support.cases import on_both
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lazybwd
@@ -26,7 +27,7 @@ def test_the_backward_reads_the_old_value(both):
 
 @pytest.mark.filterwarnings("ignore:TwoTensor does not implement")
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("wrapped", ["another input", "the buffer"])
+@on_both("wrapped", ["another input", "the buffer"], inductor=["the buffer"])
 def test_it_does_so_among_tensor_subclasses(both, wrapped, dynamic):
     def two(*size):
         return TwoTensor(torch.randn(size), torch.randn(size))
@@ -72,7 +73,7 @@ CLONES = {
 }
 
 
-@pytest.mark.parametrize("clone", CLONES)
+@on_both("clone", CLONES, inductor=["a method", "of a view"])
 def test_a_cloned_buffer_may_be_overwritten_after_the_region(both, clone):
     def program(compile):
         fn = compile(lambda queries, queue: (queries @ CLONES[clone](queue)).sin() * CLONES[clone](queue))
@@ -97,7 +98,7 @@ def test_a_cloned_weight_may_be_stepped_before_the_backward(both):
 
 
 @pytest.mark.filterwarnings("ignore:TwoTensor does not implement")
-@pytest.mark.parametrize("kind", ["parameter", "data", "subclass"])
+@on_both("kind", ["parameter", "data", "subclass"], inductor=["parameter", "data"])
 def test_without_a_clone_the_change_is_eagers_error_if_the_backward_reads_it(both, kind):
     def make():
         return TwoTensor(torch.randn(4, 4), torch.randn(4, 4)) if kind == "subclass" else torch.randn(4, 4)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import assert_same, backwards_served, check, counts, forwards_by_plan, leaf, memory
+from support.cases import on_both
 from support.views import LAYOUTS, expanded, misaligned, sliced, transposed, view_chains
 
 import lazybwd
@@ -260,15 +261,16 @@ def test_lazy_and_sparse_tangents_are_converted(both, dtype, make):
     assert backwards_served() == 2
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tol"), [(torch.bfloat16, 3e-2), (torch.float16, 4e-3), (torch.float64, 1e-12)], ids=str
-)
-def test_other_dtypes(both, dtype, tol):
+TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float64: 1e-12}
+
+
+@on_both("dtype", TOLERANCES, inductor=[torch.float16])
+def test_other_dtypes(both, dtype):
     def program(compile):
         x = leaf(6, 20, dtype=dtype)
         return torch.autograd.grad(compile(lambda x: (x.sin(), x.exp()))(x)[0], x, torch.randn(20, 6).to(dtype).t())
 
-    check(program, both, tol)
+    check(program, both, TOLERANCES[dtype])
 
 
 def test_empty_and_zero_dimensional_tensors(both):

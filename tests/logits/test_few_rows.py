@@ -8,6 +8,7 @@ import itertools
 import pytest
 import torch
 from support import check, counts, eager, grads, memory, operators_run, reasons
+from support.cases import on_both
 from support.language_models import (
     BATCH,
     LOSSES,
@@ -62,9 +63,9 @@ def test_it_has_eagers_gradients(debug, loss, returned):
     check(lambda compile: accumulated_gradients(compile, few_rows(loss, returned=returned)), debug, 1e-4)
 
 
-@pytest.mark.parametrize("returned", [False, True])
-def test_it_has_them_through_inductor(inductor, returned):
-    check(lambda compile: accumulated_gradients(compile, few_rows(returned=returned)), inductor, 1e-4)
+@on_both("returned", [False, True], inductor=[True])
+def test_it_has_them_with_or_without_lazy_logits(both, returned):
+    check(lambda compile: accumulated_gradients(compile, few_rows(returned=returned)), both, 1e-4)
 
 
 def test_hardly_any_row_may_be_labelled(debug):

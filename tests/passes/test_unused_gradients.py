@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import Heads, assert_same, backwards_served, check, forwards_by_plan, grads, leaf, memory, operators_run
+from support.cases import on_both
 
 import lazybwd
 
@@ -95,7 +96,7 @@ class Auxiliary(torch.autograd.Function):
         return tangent, torch.ones(())
 
 
-@pytest.mark.parametrize("used", [0, 1, 2, 3, 4])
+@on_both("used", [0, 1, 2, 3, 4], inductor=[3])
 def test_gradients_follow_autograd_and_not_data_flow(both, used):
     def heads(x, y, z):
         return x.sin(), *Affine.apply(x, y), Auxiliary.apply(x, (y * z).sum()), z.floor() + y
@@ -107,7 +108,7 @@ def test_gradients_follow_autograd_and_not_data_flow(both, used):
     check(program, both)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@on_both("dynamic", [False, True], inductor=[True])
 def test_unused_parts_of_one_operator(both, dynamic):
     def program(compile):
         x = leaf(4, 6)

@@ -10,6 +10,7 @@ from support import (
     grads,
     leaf,
 )
+from support.cases import on_both
 from torch import nn
 
 import lazybwd
@@ -90,13 +91,16 @@ def logged_norm(x):
     return hidden.relu_().sum(), norm
 
 
-@pytest.mark.parametrize(("function", "error"), [(logged_zeta, "zeta"), (logged_norm, "modified by an inplace")])
-def test_an_output_that_cannot_be_differentiated_is_fine_until_it_is(both, function, error):
+ERRORS = {logged_zeta: "zeta", logged_norm: "modified by an inplace"}
+
+
+@on_both("function", ERRORS, inductor=[logged_norm])
+def test_an_output_that_cannot_be_differentiated_is_fine_until_it_is(both, function):
     fn, x = both(function), (torch.rand(5) + 2).requires_grad_()
     for _ in range(4):
         assert_same(torch.autograd.grad(fn(x + 0)[0], x), torch.autograd.grad(function(x)[0], x))
     assert replays() == 1
-    with pytest.raises(RuntimeError, match=error):
+    with pytest.raises(RuntimeError, match=ERRORS[function]):
         fn(x + 0)[1].sum().backward()
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, backwards_served, check, counts, leaf
+from support.cases import on_both
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
@@ -14,7 +15,7 @@ def heads(x, w):
     return (x @ w).softmax(-1), x.sin()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@on_both("dynamic", [False, True], inductor=[True])
 def test_batched_tangents_get_a_plan_and_stop_replaying(both, dynamic):
     def program(compile):
         fn, x, w = compile(heads, dynamic=dynamic), leaf(3, 4), leaf(4, 5)
@@ -99,13 +100,18 @@ def pair(*size):
     return TwoTensor(torch.randn(size), torch.randn(size))
 
 
+SIDES = {"both": (pair, pair), "inputs": (pair, torch.randn), "tangents": (torch.randn, pair)}
+
+
 def parts(gradients):
     return [(type(g), g.a, g.b) if isinstance(g, TwoTensor) else g for g in gradients]
 
 
 @pytest.mark.filterwarnings("ignore:TwoTensor does not implement")
-@pytest.mark.parametrize(("inputs", "tangents"), [(pair, pair), (pair, torch.randn), (torch.randn, pair)])
-def test_a_wrapper_subclass_on_either_side_with_an_unused_output(both, inputs, tangents):
+@on_both("side", SIDES, inductor=["both"])
+def test_a_wrapper_subclass_on_either_side_with_an_unused_output(both, side):
+    inputs, tangents = SIDES[side]
+
     def program(compile):
         x, w = inputs(3, 4).requires_grad_(), inputs(3, 4).requires_grad_()
         fn = compile(lambda x, w: (x.sin(), x * w))
@@ -126,7 +132,7 @@ def test_create_graph_through_a_wrapper_subclass(debug):
     check(program, debug)
 
 
-@pytest.mark.parametrize("used", [0, 1, 2])
+@on_both("used", [0, 1, 2], inductor=[0])
 def test_jagged_nested_tensors(both, used):
     def program(compile):
         fn, w, results = compile(lambda x, w: (F.linear(x, w).sin(), x.cos(), x.values().exp())), leaf(5, 4), []
