@@ -1,14 +1,27 @@
 """Trains to a slim plan with each backend named, and prints what was compiled. Run by test_disk_cache.py."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import torch
+from support.haste import compile_with_haste, reset_compiler
 from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder
 
 from lazybwd.planning.history import HORIZON
+
+GRAPH_CACHES = ("aotautograd", "fxgraph")
+
+
+def entries(cache):
+    return [path for name in GRAPH_CACHES for path in (cache / name).rglob("*") if path.is_file()]
+
+
+def damage(cache):
+    for path in entries(cache):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
 def heads(x, w):
@@ -16,7 +29,7 @@ def heads(x, w):
 
 
 def train(backend):
-    torch.compiler.reset()
+    reset_compiler()
     torch.manual_seed(0)
     x, w = torch.randn(256, 64, requires_grad=True), (torch.randn(64, 64) / 8).requires_grad_()
     fn = heads if backend == "eager" else torch.compile(heads, backend=backend)
@@ -29,11 +42,16 @@ def train(backend):
 
 
 if __name__ == "__main__":
+    compile_with_haste()
     action, artifacts, *backends = sys.argv[1:]
     kernels, build = [], cpp_builder.CppBuilder.build
     cpp_builder.CppBuilder.build = lambda self: (kernels.append(self.get_target_file_path()), build(self))[1]
     if action == "load":
         torch.compiler.load_cache_artifacts(Path(artifacts).read_bytes())
+    if action == "damage":
+        train(backends[0])
+        damage(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
+        counters.clear()
     for backend in backends:
         torch.testing.assert_close(train(backend), train("eager"))
         if action == "save":

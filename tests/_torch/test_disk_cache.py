@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from disk_cache_program import GRAPH_CACHES, damage, entries
 from support import counts, leaf, settle
 from torch._dynamo.utils import counters
 
 PROGRAM = Path(__file__).with_name("disk_cache_program.py")
 WARM = {"traced": 0, "lowered": 0, "built": 0}
-GRAPH_CACHES = ("aotautograd", "fxgraph")
 
 ANOTHER_TORCH = "import torch._inductor.codecache as cache; cache.torch_key.set(b'another')"
 ANOTHER_LAZYBWD = "from lazybwd._torch.aot import capture; capture.code_version = lambda: 'another'"
@@ -35,6 +35,7 @@ def start(cache, *backends, action="none", artifacts="", prelude=""):
     code = f"import runpy, torch\n{prelude}\nrunpy.run_path({str(PROGRAM)!r}, run_name='__main__')"
     command = [sys.executable, "-W", "error:lazybwd", "-c", code, action, artifacts, *backends]
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -44,25 +45,15 @@ def finish(process):
     return json.loads(output.splitlines()[-1])
 
 
-def entries(cache):
-    return [path for name in GRAPH_CACHES for path in (cache / name).rglob("*") if path.is_file()]
-
-
 def forget_graphs(cache):
     for name in GRAPH_CACHES:
         shutil.rmtree(cache / name)
 
 
-def damage(cache):
-    for path in entries(cache):
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-
-
 def test_a_second_process_starts_warm_and_a_damaged_entry_is_a_miss(tmp_path):
-    assert finish(start(tmp_path, "lazybwd"))["traced"] > 0
+    """The first process trains, damages what it has stored, and trains again."""
+    assert finish(start(tmp_path, "lazybwd", action="damage"))["traced"] == 2
     assert finish(start(tmp_path, "lazybwd")) == WARM
-    damage(tmp_path)
-    assert finish(start(tmp_path, "lazybwd"))["traced"] == 2
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import SETTLING_STEPS, assert_same, check, counts, grads, leaf, memory, operators_run, residual_forwards
+from support.haste import reset_compiler
 from support.joint_passes import assume_every_size, joint_passes
 from torch import nn
 from torch.func import functional_call
@@ -218,7 +219,7 @@ def test_the_residual_form_copies_no_large_residual(debug, monkeypatch):
     model, x = network(), leaf(1024, 2)
 
     def held():
-        torch.compiler.reset()
+        reset_compiler()
         fn = debug(model)
         for _ in range(STEPS_TO_RESIDUAL_FORM):
             slope(slope(fn(x), x), x).square().mean().backward()
@@ -287,7 +288,8 @@ def scaled_without_grad(x):
 )
 def test_steady_higher_derivatives_respect_what_autograd_is_told(debug, layer, takes_residual_form):
     def program(compile):
-        return train_on_second_derivatives(compile, network(nn.Linear(32, 32), Lambda(layer)))
+        model = nn.Sequential(nn.Linear(2, 32), Lambda(layer), nn.Tanh(), nn.Linear(32, 1))
+        return train_on_second_derivatives(compile, model)
 
     check(program, debug, 1e-4)
     assert any(residual_forwards()) == takes_residual_form

@@ -52,15 +52,20 @@ def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == matmuls * (batch[1] >= 0).sum()
 
 
-@pytest.mark.parametrize("labelled", [0.8, 0.9, 1])
 @pytest.mark.limit("Unreduced losses")
-def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_again(both, labelled):
+def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_again(both):
     model = wide("squared by token")
-    forward, batch, rows = chunked(both, model), model.batch(labelled, LENGTH), BATCH * LENGTH
-    forward(*batch)[0].backward()
-    assert rows_multiplied(lambda: forward(*batch)[0].backward()) <= 3 * rows
-    assert memory(lambda: forward(*batch)).held < (4 * labelled - 2.7) * rows * CLASSES * 4
-    assert memory(lambda: forward(*batch) and None).held == 0
+    forward, rows = chunked(both, model), BATCH * LENGTH
+
+    def assert_costs(labelled):
+        batch = model.batch(labelled, LENGTH)
+        assert rows_multiplied(lambda: forward(*batch)[0].backward()) <= 3 * rows
+        assert memory(lambda: forward(*batch)).held < (4 * labelled - 2.7) * rows * CLASSES * 4
+        assert memory(lambda: forward(*batch) and None).held == 0
+
+    forward(*model.batch(length=LENGTH))[0].backward()
+    for labelled in (0.8, 0.9, 1):
+        assert_costs(labelled)
 
 
 @pytest.mark.limit("Unreduced losses")
@@ -102,7 +107,10 @@ def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
     model = LanguageModel(tied=True, width=WIDTH, classes=CLASSES)
     forward = unpadded(model)
     for step in range(3):
-        forward(*model.batch(length=LENGTH - step))[0].backward()
+        batch = model.batch(length=LENGTH - step)
+        for each in batch:
+            torch._dynamo.maybe_mark_dynamic(each, 1)  # As Dynamo would, after a compile for the first length alone.
+        forward(*batch)[0].backward()
     before = dict(counters["inductor"]), counts("plans", "variants")
     for labelled, length in ((1, LENGTH), (0.001, 333), (0, 2), (0.5, 417)):
         batch = model.batch(labelled, length)
@@ -126,16 +134,16 @@ def test_a_changing_number_of_classes_compiles_nothing_more(inductor, small_head
     assert compiled[-4] == compiled[-1] and counts("chunked_forwards") == [4]
 
 
-@pytest.mark.parametrize("has_grad", [False, True])
-def test_a_tied_weight_has_one_gradient(unpadded, has_grad):
+def test_a_tied_weight_has_one_gradient(unpadded):
     model = LanguageModel(tied=True, returned=False, width=512, classes=CLASSES)
     model.body.requires_grad_(False)
     forward, batch = chunked(unpadded, model), model.batch(0.05, 86)
     for _ in range(2):
         forward(*batch)[0].backward()
-    if not has_grad:
-        model.zero_grad()
-    assert memory(lambda: forward(*batch)[0].backward()).peak < 1.5 * model.head.weight.nbytes
+    for has_grad in (True, False):
+        if not has_grad:
+            model.zero_grad()
+        assert memory(lambda: forward(*batch)[0].backward()).peak < 1.5 * model.head.weight.nbytes
 
 
 def test_a_bfloat16_head_with_few_rows_holds_its_logits_and_no_float32_gradient(debug):

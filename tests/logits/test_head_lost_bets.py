@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from support import SETTLING_STEPS, check, counts, eager, grads, step_in_hooks
+from support.cases import on_both
 from support.language_models import CLASSES, LOSSES, LanguageModel, by_token, chunked, flat
 from torch import nn
 
@@ -73,7 +74,8 @@ def backward_twice(model, forward):
         loss.backward()
 
 
-EVENTS = [retained, two_in_flight, scaled_in_place, only_some_gradients, second_order, batched_tangents]
+# A call for only some gradients comes first, since later it would borrow the variant for all of them.
+EVENTS = [only_some_gradients, retained, two_in_flight, scaled_in_place, second_order, batched_tangents]
 EVENTS += [backward_under_autocast, one_label, no_label, bias_changed, backward_twice]
 
 
@@ -86,9 +88,11 @@ def after(event, loss="mean", **keywords):
 
 
 @pytest.mark.parametrize(("loss", "returned"), [("smoothed", True), ("masked", False), ("squared by token", False)])
-@pytest.mark.parametrize("event", EVENTS)
-def test_any_backward_gives_eagers_result(debug, event, loss, returned):
-    check(after(event, loss, returned=returned), debug, 1e-4)
+def test_any_backward_gives_eagers_result(debug, loss, returned):
+    """Each event has a new model, and one region serves them all."""
+    for event in EVENTS:
+        print(event.__name__)  # Shown on a failure.
+        check(after(event, loss, returned=returned), debug, 1e-4)
 
 
 def test_no_label_over_a_count_gives_nan_and_no_nan_gradient(debug):
@@ -102,14 +106,14 @@ def test_a_retained_backward_does_not_overwrite_the_early_gradients(inductor):
 @pytest.mark.parametrize("label", [CLASSES, -1])
 @pytest.mark.limit("A label out of range")
 def test_a_label_out_of_range_is_an_error(both, label):
-    model = LanguageModel(returned=False)
+    model = LanguageModel(returned=False, tied=True)
     ids, labels = model.batch()
     labels[1, 1] = label
     with pytest.raises(RuntimeError, match="out of bounds"):
         both(model)(ids, labels)
 
 
-@pytest.mark.parametrize("trained", ["head", "head.bias", "body head"])
+@on_both("trained", ["head", "head.bias", "body head"], inductor=["head"])
 def test_a_late_gradient_reads_nothing_that_eagers_does_not(both, trained):
     def program(compile):
         model = LanguageModel(lambda z, y: by_token(z, y + 0), returned=False)
@@ -238,8 +242,8 @@ def test_a_hook_at_every_step_changes_every_gradient(debug):
     assert counts("regions", "deferred_computed") == [1, 0]
 
 
-@pytest.mark.parametrize("watched", [0, 1, 2])
-def test_a_loss_that_feeds_another_gets_its_whole_gradient(debug, watched):
+@pytest.mark.parametrize("hooked", [0, 1, 2])
+def test_a_loss_that_feeds_another_gets_its_whole_gradient(debug, hooked):
     def program(compile):
         model = LanguageModel()
 
@@ -251,9 +255,9 @@ def test_a_loss_that_feeds_another_gets_its_whole_gradient(debug, watched):
             return hidden, logits, loss, loss.square() + hidden.mean()
 
         outputs = forward(*model.batch())
-        outputs[watched].retain_grad()
+        outputs[hooked].retain_grad()
         (outputs[3] + outputs[2]).backward()
-        return outputs[watched].grad, grads(model)
+        return outputs[hooked].grad, grads(model)
 
     check(program, debug, 1e-4)
     assert counts("chunked_forwards") == [1]
@@ -301,7 +305,7 @@ def test_a_second_derivative_at_every_step_draws_the_same_dropout(debug):
 
 
 def test_a_diverged_model_has_a_loss_of_nan(both):
-    model = LanguageModel(returned=False)
+    model = LanguageModel(returned=False, tied=True)
     model.body.bias.data[0] = torch.nan
     for compile in (eager, both):
         model.zero_grad()

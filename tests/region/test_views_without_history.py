@@ -27,10 +27,9 @@ def second_order(loss, logits, weights):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-@pytest.mark.parametrize("last_step", [plain, through_the_logits, second_order])
 @pytest.mark.parametrize("viewed", range(4))
-def test_it_passes_no_gradient_to_its_base(viewed, last_step, hooked, debug):
-    def train(compile):
+def test_it_passes_no_gradient_to_its_base(viewed, hooked, debug):
+    def train(compile, last_step):
         torch.manual_seed(0)
         leaves, labels = [leaf(32, 4), leaf(4, 4), leaf(64, 4), leaf(4)], torch.randint(64, (32,))
         inputs, weights, run, seen = list(leaves), leaves[:viewed] + leaves[viewed + 1 :], compile(model), []
@@ -42,6 +41,8 @@ def test_it_passes_no_gradient_to_its_base(viewed, last_step, hooked, debug):
             step(*run(*inputs, labels), weights)
         return [each.grad for each in (*leaves, inputs[viewed])], len(seen)
 
-    assert_same(train(debug), train(eager))
-    assert all(counts("deferred_forwards", "chunked_forwards", "bytes_added_in_place"))
-    assert (counts("staged_backwards") != [0]) == hooked
+    names = "deferred_forwards", "chunked_forwards", "bytes_added_in_place", "staged_backwards"
+    for last_step in (plain, through_the_logits, second_order):
+        before = counts(*names)
+        assert_same(train(debug, last_step), train(eager, last_step))
+        assert [now > then for now, then in zip(counts(*names), before)] == [True, True, True, hooked]
