@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, mlp, operators_run
-from support.haste import compile_with_haste
-from support.language_models import LanguageModel
+from support.haste import compile_with_haste, reset_compiler
+from support.language_models import LOSSES, LanguageModel
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -160,6 +160,31 @@ def ddp_with_a_head_by_chunks(compile, **arguments):
 
 def ddp_split_into_buckets_with_a_head_by_chunks(compile):
     return ddp_with_a_head_by_chunks(compile, bucket_cap_mb=0.0001, find_unused_parameters=True)
+
+
+@mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64)
+def ddp_split_into_buckets_with_padded_micro_batches_in_bfloat16(compile):
+    """What `Trainer` does. Each rank compares its own gradients, since `check` has one tolerance for all programs."""
+    if compile is eager:
+        return None
+
+    def gradients(compile):
+        torch.manual_seed(0)
+        model = LanguageModel(LOSSES["padded labels"], tied=True, width=128, classes=8192)
+        wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01)
+        forward = compile(wrapped, fullgraph=False)
+        for step, length in enumerate((60, 52, 64, 56)):
+            with nullcontext() if step % 2 else wrapped.no_sync():
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = forward(*model.batch(length=length + dist.get_rank()))[0]
+                loss.backward()
+        return torch.cat([each.flatten() for each in grads(model)])
+
+    expected = gradients(eager)
+    assert (gradients(compile) - expected).norm() < 2e-2 * expected.norm()
+    stats = lazybwd.stats()
+    assert stats["regions"] > 2 and stats["chunked_forwards"] == 4 and stats["bytes_added_in_place"] > 0
+    assert (stats["deferred_computed"], stats["fallbacks"]) == (0, 0) and any(stats["saved_bytes"])
 
 
 def fsdp_with_a_head_by_chunks(compile):
@@ -330,6 +355,7 @@ PROGRAMS = [
     fsdp_with_an_unread_head,
     ddp_with_a_head_by_chunks,
     ddp_split_into_buckets_with_a_head_by_chunks,
+    ddp_split_into_buckets_with_padded_micro_batches_in_bfloat16,
     fsdp_with_a_head_by_chunks,
     fsdp_with_an_unused_head,
     ddp_with_accumulation,
@@ -356,7 +382,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
     outcomes = {}
     for program, backend in CASES:
-        torch.compiler.reset()
+        reset_compiler()
         try:
             check(program, functools.partial(torch.compile, backend=backend, fullgraph=True), 1e-4)
             outcomes[f"{program.__name__}-{backend}"] = "ok"

@@ -9,18 +9,48 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
+TANGENTS_REPLAY_AND_HOOKS = [
+    "replay/test_tangent_types.py",
+    "forward/test_cuda_graph_steps.py",
+    "replay/test_replay.py",
+    "stages/test_stages.py",
+    "output_hooks/test_feeding_outputs.py",
+    "region/test_unreached_leaves.py",
+]
+ONE_OF_EACH_KIND = [
+    "batched_tangents and False",
+    "vmap_over_autograd_grad",
+    "nested_vmaps",
+    "a_plain_python_subclass",
+    "a_wrapper_subclass_on_either_side",
+    "test_compiled_autograd",
+    "a_step_whose_only_backward_has_no_kernels",
+    "retain_graph_comes_and_goes",
+    "a_step_goes_on_after_create_graph",
+    "separate_backwards_replay_once",
+    "a_replay_draws_the_same_masks",
+    "inputs_kept_for_a_replay_go_through_saved_tensor_hooks",
+    "follows_its_own_autocast_state",
+    "a_replay_frees_the_graph",
+    "a_hook_may_change_its_weight",
+    "a_hook_that_changes_what_a_later_stage_reads",
+    "any_backward_may_follow and some_inputs",
+    "while_compiles_are_forbidden",
+    "every_way_to_look and (not_reached or in_a_penalty or vmapped or under_autocast)",
+    "test_under_a_checkpoint",
+    "with_stages_and_accumulation",
+    "called_only_in_the_steps_that_reach_it",
+    "even_after_an_error",
+]
 SLICES = [
     pytest.param(
-        [
-            "replay/test_tangent_types.py",
-            "forward/test_cuda_graph_steps.py",
-            "replay/test_replay.py",
-            "stages/test_stages.py",
-            "output_hooks/test_feeding_outputs.py",
-            "region/test_unreached_leaves.py",
-        ],
+        TANGENTS_REPLAY_AND_HOOKS, f"not inductor and ({' or '.join(ONE_OF_EACH_KIND)})", id="one of each kind"
+    ),
+    pytest.param(
+        TANGENTS_REPLAY_AND_HOOKS,
         "not inductor and not is_a_view_of",
         id="tangents, replay and hooks",
+        marks=pytest.mark.slow,
     ),
     pytest.param(
         ["gpu/test_gpu_backward.py"],

@@ -88,7 +88,7 @@ EVALUATION = {"eval_strategy": "steps", "eval_steps": 1}
 @pytest.mark.parametrize(
     ("backend", "features"),
     [
-        pytest.param(DEBUG, {}, id="plain"),
+        pytest.param(DEBUG, {}, id="plain", marks=pytest.mark.slow),
         pytest.param(DEBUG, LORA | CHECKPOINTING | PADDED | EVALUATION, id="everything"),
         pytest.param(DEBUG, LORA, id="lora", marks=pytest.mark.slow),
         pytest.param(DEBUG, CHECKPOINTING, id="checkpointing", marks=pytest.mark.slow),
@@ -249,7 +249,7 @@ def test_the_report_names_a_llama_and_its_outputs_under_the_trainers_bf16_wrappe
 
 
 def test_the_report_locates_a_recompile_in_the_model_and_not_in_its_decorator(debug):
-    forward = debug(llama())
+    forward = debug(llama(), dynamic=False)
     for length in (4, 6):
         forward(**pad(sentences([length] * 2)))
     (cause,) = lazybwd.explain().not_compiled

@@ -61,7 +61,8 @@ def test_each_rank_trains_with_lazybwd_to_eagers_weights_and_reports(tmp_path, c
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("flags", [["--bf16"], pytest.param([], marks=pytest.mark.slow)], ids=["bf16", "float32"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--bf16"], []], ids=["bf16", "float32"])
 def test_the_trainers_head_goes_by_chunks_and_its_gradients_add_in_place_on_two_ranks(tmp_path, flags):
     pytest.importorskip("transformers")
     command = [argument.format(port=free_port()) for argument in [*TORCHRUN, *LAZYBWD]]

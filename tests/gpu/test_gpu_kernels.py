@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from gpu_support import DEVICE, MARKS, cuda_only, leaf, randn, take_gradients
 from support import check
+from support.cases import slow
 from support.padded_regions import READERS, program_reading_by
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -14,7 +15,7 @@ import lazybwd
 pytestmark = MARKS
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", [each if each == "custom operator" else slow(each) for each in READERS])
 def test_a_padded_activation_is_read_with_eagers_strides(inductor, reader):
     check(program_reading_by(READERS[reader], DEVICE), inductor, 1e-4)
 

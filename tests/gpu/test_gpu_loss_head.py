@@ -8,6 +8,7 @@ import pytest
 import torch
 from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, leaf, randn, take_gradients
 from support import assert_same, check, counts
+from support.cases import slow
 from support.language_models import (
     LOSSES,
     LanguageModel,
@@ -24,7 +25,8 @@ pytestmark = [*MARKS, pytest.mark.usefixtures("small_heads")]
 
 
 @pytest.mark.parametrize(
-    ("loss", "returned"), [("padded labels", True), ("capped", False), ("masked", False), ("squared by token", False)]
+    ("loss", "returned"),
+    [("padded labels", True), slow("capped", False), slow("masked", False), slow("squared by token", False)],
 )
 def test_a_loss_gives_eagers_gradients_at_any_length(inductor, at_any_size, loss, returned):
     def program(compile):
@@ -39,7 +41,7 @@ def test_a_loss_gives_eagers_gradients_at_any_length(inductor, at_any_size, loss
     check(program, inductor, 1e-4)
 
 
-@pytest.mark.parametrize("length", [20, 400])
+@pytest.mark.parametrize("length", [20, slow(400)])
 @pytest.mark.parametrize(
     ("dtype", "autocast", "scale"),
     [(torch.bfloat16, False, 1), (torch.bfloat16, True, 1), (torch.float16, True, 2**14)],

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gpu_support import BACKEND, DEVICE, MARKS, ON_CUDA
 from support import SETTLING_STEPS
+from support.cases import slow
 from torch.profiler import profile
 
 from models import suites
@@ -17,7 +18,7 @@ pytestmark = MARKS
 
 
 @pytest.mark.parametrize(
-    ("workload", "mode"), [("small_llama", None), ("small_llama", "reduce-overhead"), ("small_cait", None)]
+    ("workload", "mode"), [("small_llama", None), slow("small_llama", "reduce-overhead"), ("small_cait", None)]
 )
 def test_training_follows_eager(workload, mode):
     settings = Settings(BACKEND, device=str(DEVICE), mode=mode)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import Heads, counts, leaf, mlp, settle, step_in_hooks
+from support.cases import slow
 from support.views import transposed
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -90,8 +91,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [(name, dynamic) for name in MODELS for dynamic in (False, True) if name != "transformer"]
+    + [("transformer", False), slow("transformer", True)],
+)
 def test_a_plain_step_has_eagers_flops_and_spares_nothing(debug, name, dynamic):
     model, size = MODELS[name][0](), MODELS[name][1]
     fn, larger = debug(model, dynamic=dynamic), (7, *size[1:])

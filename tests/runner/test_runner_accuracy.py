@@ -33,6 +33,7 @@ def verdict(name, **settings):
     return row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK)
 def test_real_models_pass_on_the_debug_backend(name):
     row = verdict(name, backend="lazybwd_eager")

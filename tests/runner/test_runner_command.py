@@ -67,6 +67,7 @@ def test_any_hugging_face_config_is_a_workload(tmp_path):
     assert type(suites.find(f"hf:{tmp_path}").prepare(Settings()).model).__name__ == "OPTForCausalLM"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", growth.AXES)
 def test_the_calls_of_a_step_grow_no_faster_than_the_graph(axis):
     def calls(count):

@@ -43,14 +43,9 @@ def results(role, task, settings=DEBUG):
     return losses | runner.gradients()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", [HAND_TUNED, PEER])
-@pytest.mark.parametrize(
-    "build",
-    [
-        heads.instruction_tuning,
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (heads.lora, heads.masked_lm, heads.pretraining)),
-    ],
-)
+@pytest.mark.parametrize("build", [heads.instruction_tuning, heads.lora, heads.masked_lm, heads.pretraining])
 def test_a_rewrite_gives_eagers_loss_and_gradients(build, role):
     task = small(build)
     torch.testing.assert_close(results(role, task), results(EAGER, task))

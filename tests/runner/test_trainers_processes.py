@@ -75,10 +75,11 @@ def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monke
     assert "samples/s" in shown and "lazybwd helped: a step takes" in shown and "Cold start" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        pytest.param("abort", "eager: killed by a signal: Abort", marks=pytest.mark.slow),
+        ("abort", "eager: killed by a signal: Abort"),
         ("raise", "eager: ValueError: no more data"),
     ],
 )
