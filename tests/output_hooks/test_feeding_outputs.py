@@ -277,7 +277,7 @@ def test_an_output_that_is_returned_twice_or_that_a_view_is_taken_of(debug):
     check(program, debug)
 
 
-def test_nobody_watching_runs_one_variant_even_under_autograd_grad(debug):
+def test_with_no_output_hooked_it_runs_one_variant_even_under_autograd_grad(debug):
     model = Layers()
     fn = debug(model)
     fn(torch.randn(3, 8))[0].sum().backward()

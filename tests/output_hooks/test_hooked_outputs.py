@@ -68,7 +68,7 @@ WATCHERS = {"hook": lambda output: output.register_hook(torch.neg), "retain_grad
 @pytest.mark.parametrize("how", ["hook", "hook of a dead tensor", "late hook", "late retain_grad", "asked for"])
 @pytest.mark.parametrize("region", PASSED)
 @pytest.mark.limit("A second derivative through a hooked output")
-def test_a_second_derivative_refuses_to_miss_a_watched_output(debug, region, how):
+def test_a_second_derivative_refuses_to_miss_a_hooked_output(debug, region, how):
     x = leaf(3)
     output, *others = debug(PASSED[region])(x)
     loss, wanted = output.sum() + sum(each.sum() for each in others), output if how == "asked for" else x

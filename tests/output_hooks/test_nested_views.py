@@ -51,7 +51,7 @@ def test_it_does_so_if_the_region_only_takes_views(debug):
     ids=["overlapping elements", "another dtype"],
 )
 @pytest.mark.limit("A hooked output that cannot be separated")
-def test_where_an_address_does_not_tell_a_watcher_is_refused(debug, region):
+def test_where_an_address_does_not_tell_a_hook_is_refused(debug, region):
     def program(compile, watch=lambda _: None):
         x = leaf(4, 4)
         parent, view = compile(region)(x)

@@ -92,7 +92,7 @@ def test_a_failure_to_find_names_is_told_and_stops_no_compile(debug):
     assert names() == (["output 0"], [])
 
 
-def test_a_watched_output_has_its_name(debug):
+def test_a_hooked_output_has_its_name(debug):
     def model(x):
         features = x.sin()
         return {"features": features, "score": features.square().sum()}
