@@ -6,6 +6,7 @@ import random
 import warnings
 
 import torch
+from support.haste import reset_compiler
 from torch.utils import _pytree as pytree
 
 import lazybwd
@@ -127,7 +128,7 @@ def problem(case, function, layout, used, want, **keywords):
 
 
 def check_sample(case, backend):
-    torch.compiler.reset()
+    reset_compiler()
     function, stock, outcomes = compiled(case, backend), compiled(case, STOCK[backend]), []
     try:
         backwards = case.backwards()

@@ -11,7 +11,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))
+
 from op_cases import GOOD, check_operator, differentiable_operators
+from support.haste import compile_with_haste
 
 MOST_FALLBACKS = 0.01
 
@@ -57,6 +60,7 @@ def record(log, name, cases):
 
 
 def work(flags, log):
+    compile_with_haste()
     operators = chosen_operators(flags)
     for name in share(operators, flags.worker):
         if name not in finished(log):

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 from support import SETTLING_STEPS, Heads, assert_same
+from support.haste import reset_compiler
 from support.views import LAYOUTS
 from torch import nn
 
@@ -26,7 +27,7 @@ class Training(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         if self.backend == "lazybwd_eager":
-            torch.compiler.reset()
+            reset_compiler()
         torch.manual_seed(0)
         self.reference = Heads(nn.BatchNorm1d(32))
         self.model = copy.deepcopy(self.reference)

@@ -26,6 +26,7 @@ from fuzz_models import Model
 from fuzz_programs import STEPPED, TANGENT
 from fuzz_readers import Readers
 from fuzz_writes import WRITES
+from support.haste import reset_compiler
 from support.thresholds import SIZE_THRESHOLDS
 
 import lazybwd
@@ -74,7 +75,7 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
     """
     steps = []
     if backend:
-        torch.compiler.reset()
+        reset_compiler()
     with (
         warnings.catch_warnings(),
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),

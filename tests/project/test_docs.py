@@ -16,7 +16,7 @@ SAMPLES = [
 ]
 
 
-@pytest.mark.parametrize("code", SAMPLES)
+@pytest.mark.parametrize("code", SAMPLES[1:])
 def test_a_code_sample_runs_lazybwd(code):
     exec(compile(code, "<sample>", "exec"), {"__name__": "sample"})
     assert lazybwd.stats()["variants"] > 0
@@ -42,6 +42,7 @@ def test_no_table_is_wider_than_a_screen(page):
 
 def test_the_readmes_first_example_shows_a_gain(capsys):
     exec(SAMPLES[0].values[0], {"__name__": "sample"})
+    assert lazybwd.stats()["variants"] > 0
     verdict = capsys.readouterr().out.splitlines()[0]
     assert verdict.startswith("lazybwd helped")
     assert verdict in PAGES[0].read_text()

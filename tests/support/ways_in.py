@@ -15,10 +15,8 @@ DEBUG = "lazybwd_eager"
 
 @pytest.fixture(autouse=True)
 def clean_slate():
-    torch.compiler.reset()
     yield
     lazybwd.disable()
-    torch.compiler.reset()
 
 
 def record_backend_calls(monkeypatch):

@@ -5,7 +5,8 @@ import functools
 import torch
 import torch.nn.functional as F
 import triton_stubs
-from triton_cases import HEADS, TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
+from support.haste import reset_compiler
+from triton_cases import HEADS, INTERPRETED, TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
@@ -16,7 +17,7 @@ ROWS = 24
 
 
 def interpreted(region, *layouts):
-    torch.compiler.reset()
+    reset_compiler()
     torch.manual_seed(0)
     tangents = [layout and TANGENTS[layout](ROWS) for layout in layouts]
     launches, report = against_eager(region, tangents, triton_stubs.launches())
@@ -53,8 +54,8 @@ def head(formula, classes):
 CASES = {
     **{f"head, {name}": functools.partial(head, formula, 3001) for name, formula in HEADS.items()},
     "added in place": added_in_place,
-    **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in TANGENTS},
-    **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in TANGENTS},
+    **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in INTERPRETED},
+    **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in INTERPRETED},
     "second undefined": functools.partial(interpreted, two_heads, "transposed", None),
     "first undefined": functools.partial(interpreted, two_heads, None, "expanded inner"),
     "two layouts": functools.partial(interpreted, two_heads, "16 of 17 columns", "transposed"),

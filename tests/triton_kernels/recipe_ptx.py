@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import triton_stubs
+from support.haste import reset_compiler
 from triton_cases import HEADS, TANGENTS, accumulating, against_eager, flexible, normalised, pointwise, two_heads
 from triton_harness import write_report
 
@@ -33,7 +34,7 @@ def tangent_loads(code, kernel):
 
 
 def lowered(region, *layouts, rows=ROWS):
-    torch.compiler.reset()
+    reset_compiler()
     torch.manual_seed(0)
     tangents = [layout and TANGENTS[layout](rows) for layout in layouts]
     (backward,), report = against_eager(region, tangents, triton_stubs.lowerings())

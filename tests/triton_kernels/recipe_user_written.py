@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 import triton_stubs
+from support.haste import reset_compiler
 from torch import Tensor
 from triton_cases import TANGENTS, against_eager
 from triton_harness import write_report
@@ -78,7 +79,7 @@ def region_with(launch):
 
 
 def interpreted(*layouts, launch=launch_by_rows, backend="lazybwd"):
-    torch.compiler.reset()
+    reset_compiler()
     torch.manual_seed(0)
     tangents = [layout and TANGENTS[layout](ROWS) for layout in layouts]
     launches, report = against_eager(region_with(launch), tangents, triton_stubs.launches(), backend)

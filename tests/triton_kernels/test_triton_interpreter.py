@@ -1,7 +1,7 @@
 """Triton kernels run on CPU tensors in Triton's interpreter, behind `torch.compile(backend="lazybwd")`."""
 
 import pytest
-from triton_cases import HEADS, TANGENTS
+from triton_cases import HEADS, INTERPRETED
 from triton_harness import run_recipe
 
 ROWS_OF_16 = [16, 1]
@@ -24,7 +24,7 @@ def assert_one_kernel_reads_in_place(result):
     assert (result["variants"], result["copies"], result["fallbacks"], result["replays"]) == (1, 0, 0, 0)
 
 
-@pytest.mark.parametrize("layout", TANGENTS)
+@pytest.mark.parametrize("layout", INTERPRETED)
 @pytest.mark.parametrize("region", ["pointwise", "normalised"])
 def test_a_generated_kernel_reads_the_tangent_where_it_lies(generated, region, layout):
     assert_one_kernel_reads_in_place(generated[f"{region}, {layout}"])

@@ -5,6 +5,7 @@ import functools
 
 import torch
 from support import assert_same, eager, leaf, variants
+from support.haste import reset_compiler
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
@@ -24,6 +25,8 @@ TANGENTS = {
     "expanded scalar": lambda rows: torch.randn(()).expand(rows, COLUMNS),
 }
 
+INTERPRETED = [layout for layout in TANGENTS if layout not in ("16 of 32 columns", "aligned offset")]
+"""Those two differ from their unaligned neighbours only in the vector loads of the PTX."""
 
 HEADS = {
     "plain": Formula(torch.float32, torch.float32, torch.device("cpu"), False, False, None, 0.0),
@@ -72,7 +75,7 @@ def accumulating(watching):
                 output.backward(torch.randn_like(output) / 16)
         return watched, [table.grad, weight.grad]
 
-    torch.compiler.reset()
+    reset_compiler()
     _, expected = run(eager, contextlib.nullcontext())
     watched, actual = run(functools.partial(torch.compile, backend="lazybwd", fullgraph=True), watching)
     torch.testing.assert_close(actual, expected)
