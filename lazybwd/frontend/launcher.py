@@ -24,11 +24,8 @@ def main(arguments: list[str]) -> NoReturn:
     settings, program = parse(arguments)
     # `execve` keeps the process id. Windows has to start a new process, whose id cannot be known here.
     settings["pid"] = os.getpid() if os.name == "posix" else None
-    environment = {
-        **os.environ,
-        "LAZYBWD_LAUNCH": json.dumps(settings),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP_DIRECTORY), os.environ.get("PYTHONPATH")])),
-    }
+    path = os.pathsep.join(filter(None, [str(_STARTUP_DIRECTORY), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "LAZYBWD_LAUNCH": json.dumps(settings), "PYTHONPATH": path}
     command = [sys.executable, *_interpreter_flags(len(arguments)), *program]
     if os.name != "posix":
         sys.exit(subprocess.call(command, env=environment))

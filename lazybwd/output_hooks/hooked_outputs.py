@@ -131,11 +131,8 @@ def hooked_among(node: AutogradNode, numbers: Sequence[int]) -> list[int]:
             return []
     observers = OutputObservers.of(node)
     requested, passed = observers.requested_and_passed()
-    return [
-        output.slot
-        for output in observers.all
-        if output.slot in numbers and (requested >> output.slot & 1 or output.is_hooked(passed))
-    ]
+    among = [output for output in observers.all if output.slot in numbers]
+    return [output.slot for output in among if requested >> output.slot & 1 or output.is_hooked(passed)]
 
 
 def undo_retain_grad(node: AutogradNode, ctx: AutogradNode, slots: Iterable[int], tangents: Gradients) -> None:

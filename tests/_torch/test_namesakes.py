@@ -11,7 +11,7 @@ from support.language_models import CLASSES, WIDTH
 from torch.fx import Graph
 
 from lazybwd._torch.dynamo import frame, guards
-from lazybwd._torch.fx import callees
+from lazybwd._torch.fx import nodes
 from lazybwd._torch.fx.nodes import is_assertion, is_inductor_rng
 from lazybwd.graph import operators
 from lazybwd.graph.work import work_of
@@ -159,19 +159,19 @@ def test_a_backward_is_not_judged_by_the_names_in_it(name):
 
 @pytest.mark.parametrize("target", [operator.mul, torch.mul, torch.Tensor.mul, aten.mul, aten.mul.Scalar])
 def test_every_spelling_of_an_operator_has_one_name(target):
-    assert callees.pytorch_name(calling(target)) == "mul"
+    assert nodes.pytorch_name(calling(target)) == "mul"
 
 
 def test_a_patch_of_pytorch_is_not_pytorchs(monkeypatch):
     for owner, name in ((F, "cross_entropy"), (F, "linear"), (torch.Tensor, "view")):
         monkeypatch.setattr(owner, name, functools.wraps(getattr(owner, name))(lambda *_: None))
-        assert not callees.name_in_pytorch(getattr(owner, name))
-    assert not callees.name_in_pytorch(torch.masked.log_softmax)
+        assert not nodes.name_in_pytorch(getattr(owner, name))
+    assert not nodes.name_in_pytorch(torch.masked.log_softmax)
 
 
 def test_a_method_that_a_subclass_replaces_is_not_pytorchs():
     graph = Graph()
     node = graph.call_method("view", (graph.placeholder("x"),))
-    assert callees.pytorch_name(node) == "view"
+    assert nodes.pytorch_name(node) == "view"
     node.args[0].meta["example_value"] = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {"view": print}))
-    assert not callees.pytorch_name(node) and examples.name_of(node) == "view"
+    assert not nodes.pytorch_name(node) and examples.name_of(node) == "view"

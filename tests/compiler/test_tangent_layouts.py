@@ -10,7 +10,7 @@ from support.cases import on_both
 from support.views import LAYOUTS, expanded, misaligned, sliced, transposed, view_chains
 
 import lazybwd
-from lazybwd.compiler import autotune
+from lazybwd.compiler import input_layouts
 
 SIZE = (3, 4, 6)
 
@@ -80,8 +80,8 @@ def test_a_tangent_that_a_matmul_would_copy_anyway_shares_the_dense_variant(debu
 
 @pytest.mark.parametrize("copying_is_faster", [False, True])
 def test_max_autotune_follows_the_timing(inductor, monkeypatch, copying_is_faster):
-    time, results = autotune.inductor.milliseconds, iter([2, 1] if copying_is_faster else [1, 2])
-    monkeypatch.setattr(autotune.inductor, "milliseconds", lambda run, device: time(run, device) and next(results))
+    time, results = input_layouts.inductor.milliseconds, iter([2, 1] if copying_is_faster else [1, 2])
+    monkeypatch.setattr(input_layouts.inductor, "milliseconds", lambda run, device: time(run, device) and next(results))
 
     def program(compile):
         x = leaf(8, 16)
@@ -98,7 +98,7 @@ def test_max_autotune_does_not_hold_the_activations_twice_while_it_times(unpadde
             x = (x @ weight).sin()
         return x
 
-    monkeypatch.setattr(autotune.inductor, "milliseconds", lambda run, device: run() or 1)
+    monkeypatch.setattr(input_layouts.inductor, "milliseconds", lambda run, device: run() or 1)
     x, weights, tangent = leaf(1024, 16), [leaf(16, 16) for _ in range(12)], transposed(1024, 16)
     with torch._inductor.config.patch(max_autotune_gemm_backends="ATEN"):
         y = unpadded(deep, mode="max-autotune")(x, *weights)

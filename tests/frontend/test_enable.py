@@ -19,7 +19,7 @@ from torch import compile as imported_earlier
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
-from lazybwd._torch.patches.compile_arguments import stock_compile
+from lazybwd._torch.patches.reroute import stock_compile
 
 
 def double(x):

@@ -83,7 +83,7 @@ def heads_of_any_size(program):
     if program.seed % 2:  # Few programs would reach this with their own sizes.
         patches["logits.heads._holds_the_logits_gradient"] = lambda *_: True
     if program.seed % 5:  # In the others, the sizes decide whether the copy of a weight fits.
-        patches["logits.analysis.room.Room.beside"] = lambda *_: math.inf
+        patches["logits.analysis.finding.Room.beside"] = lambda *_: math.inf
     if program.reads_late:  # Plain logits become lazy again within a phase.
         patches["logits.lazy.layer._FIRST_PAUSE"] = 2
     if program.architecture.ending:

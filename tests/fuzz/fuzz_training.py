@@ -100,7 +100,7 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
 
 @contextlib.contextmanager
 def thresholds(size):
-    values = {} if size is None else {**dict.fromkeys(SIZE_THRESHOLDS, size), "lazybwd.planning.savings.LEAST_SHARE": 0}
+    values = {} if size is None else {**dict.fromkeys(SIZE_THRESHOLDS, size), "lazybwd.planning.planner.LEAST_SHARE": 0}
     with contextlib.ExitStack() as stack:
         for name, value in values.items():
             stack.enter_context(mock.patch(name, value))

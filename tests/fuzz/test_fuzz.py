@@ -95,6 +95,6 @@ def test_the_fuzzer_finds_heads_that_share_their_kept_logits(monkeypatch):
 
 
 def test_the_fuzzer_finds_an_operator_that_is_matched_by_its_name(monkeypatch):
-    for module in ("graph.kinds", "logits.analysis.layers", "logits.analysis.steps"):
+    for module in ("graph.operators", "logits.analysis.layers", "logits.analysis.steps"):
         monkeypatch.setattr(f"lazybwd.{module}.pytorch_name", name_of)
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(241, 341))

@@ -24,7 +24,7 @@ from support import SETTLING_STEPS, Heads, assert_same, backwards_served, check,
 from torch import nn
 
 import lazybwd
-from lazybwd.compiler import autotune
+from lazybwd.compiler import input_layouts
 
 pytestmark = MARKS
 
@@ -251,7 +251,7 @@ def test_timing_a_tangent_does_not_hold_the_activations_twice(inductor):
         peaks.append(torch.cuda.max_memory_allocated(device) - before)
         return 1.0
 
-    with mock.patch.object(autotune.inductor, "milliseconds", peak_in_place_of_a_time):
+    with mock.patch.object(input_layouts.inductor, "milliseconds", peak_in_place_of_a_time):
         output.backward(tangent)
     assert saved >= 15 * x.nbytes
     assert len(peaks) == 2

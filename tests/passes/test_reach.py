@@ -8,7 +8,7 @@ import torch
 from support import Heads, leaf
 
 from lazybwd.compiler.plan import Plan
-from lazybwd.core.signature import mask_of
+from lazybwd.core.values import mask_of
 
 
 class AddsATerm(torch.autograd.Function):

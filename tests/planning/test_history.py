@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from lazybwd.core.signature import Scope, mask_of
+from lazybwd.core.signature import Scope
+from lazybwd.core.values import mask_of
 from lazybwd.planning.history import History
 
 MAIN, SIDE, BOTH = Scope(0b01, 1), Scope(0b10, 1), Scope(0b11, 1)

@@ -4,9 +4,10 @@ import pytest
 
 
 def on_both(name, cases, *, inductor):
-    """Parametrises a test that takes `both`. Every case runs on the debug backend, and those named on Inductor too."""
+    """Parametrises a test that takes `both`. On Inductor, the cases that are not named are left to the slow tests."""
     assert set(inductor) <= set(cases)
-    pairs = [("debug", case) for case in cases] + [("inductor", case) for case in inductor]
+    pairs = [("debug", case) for case in cases]
+    pairs += [("inductor", case) if case in inductor else slow("inductor", case) for case in cases]
     return pytest.mark.parametrize(("both", name), pairs, indirect=["both"])
 
 

@@ -12,8 +12,7 @@ from whole_graphs import CUDA, Compiled
 
 from lazybwd._torch.aot.capture import StockOnly
 from lazybwd._torch.fx.symbols import new_symbol
-from lazybwd.graph.spec_graph import module_calling
-from lazybwd.graph.specs import TensorSpec
+from lazybwd.graph.specs import TensorSpec, module_calling
 
 BATCH, TOKENS, WIDTH = 16, 512, 768
 

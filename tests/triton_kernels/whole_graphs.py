@@ -18,14 +18,15 @@ from torch._inductor.graph import GraphLowering
 from lazybwd import partition
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd.compiler import backward_costs
 from lazybwd.compiler.backward_args import SavedMetadata
+from lazybwd.compiler.region_graph import Captured
+from lazybwd.compiler.variant import cost_of_plan
 from lazybwd.core.options import Options
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.signature import Scope
 from lazybwd.dispatch import Dispatcher
-from lazybwd.graph.spec_graph import module_calling
-from lazybwd.planning.compile_budget import Role
+from lazybwd.graph.specs import module_calling
+from lazybwd.planning.planner import Role
 from lazybwd.region.region import compile_region
 
 CUDA = torch.device("cuda", 0)
@@ -108,9 +109,11 @@ class Compiled:
         settings = Settings(True, mode, {})
         compile_with(_stock_with_its_backward)
         self.stock_forward, self.stock = _lowered[-2:]
-        arguments = settings, Options(100), RegionRecord("test", ""), Role.REGION
+        arguments = settings, Options(100), RegionRecord("test", "")
         self._state = compile_with(
-            lambda module, inputs: compile_region(module, inputs, ["x"] * len(inputs), *arguments)
+            lambda module, inputs: compile_region(
+                Captured(module, inputs, ["x"] * len(inputs), *arguments), Role.REGION
+            )
         )[0].state
         self.forward, self._variants = _lowered[-1], {}
 
@@ -125,10 +128,9 @@ class Compiled:
     def later_plan(self, inputs):
         """The dispatcher of another plan for the same outputs and gradients, and that plan's forward."""
         info = self._state.info
-        plan = partition.later_plan(info.graph, info.first, Scope(), inputs, (), info.first.settings)
-        return Dispatcher(
-            plan, self._state.record, self._state.record.add_plan("a test", 0, backward_costs.of_plan(plan)), 100
-        ), _lowered[-1]
+        plan = partition.later_plan(info.first, Scope(), inputs, (), info.first.settings)
+        record = self._state.record
+        return Dispatcher(plan, record, record.add_plan("a test", 0, cost_of_plan(plan)), 100), _lowered[-1]
 
 
 def _stock_with_its_backward(module, inputs):

@@ -48,11 +48,8 @@ def why_stock_only(inputs: Values) -> str | None:
 
 def compiled_autograd_takes_over() -> bool:
     """Compiled autograd traces the whole backward when it runs."""
-    return bool(
-        torch._dynamo.config.compiled_autograd
-        or compiled_autograd.compiled_autograd_enabled
-        or compiled_autograd.in_compiled_autograd_region
-    )
+    is_on = torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled
+    return bool(is_on or compiled_autograd.in_compiled_autograd_region)
 
 
 class BoxesTangents:

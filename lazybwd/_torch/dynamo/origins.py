@@ -170,11 +170,8 @@ def at_the_end() -> Paths:
         count = len(_parts(value, effects))
         for node, path in _tensors(value, (), effects):
             returned.setdefault(node.name, path)
-    variables = [
-        (value, (name,))
-        for name, value in state.symbolic_locals.items()
-        if name.isidentifier() and not name.startswith("__")
-    ]
+    names = [name for name in state.symbolic_locals if name.isidentifier() and not name.startswith("__")]
+    variables = [(state.symbolic_locals[name], (name,)) for name in names]
     for value, start in [*variables, *((value, ()) for value in ([] if returns else state.stack))]:
         for node, path in _tensors(value, start, effects):
             if path and isinstance(path[0], str):

@@ -37,11 +37,8 @@ from lazybwd.graph.specs import TensorSpec
 Step = Callable[[torch.Tensor], torch.Tensor]
 """From a source's values, which it may overwrite, to those of another source."""
 
-_ABOVE_THE_KERNEL = functools.reduce(
-    DispatchKeySet.add,
-    (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView, DispatchKey.PythonTLSSnapshot),
-    DispatchKeySet(DispatchKey.Python),
-)
+_ABOVE_PYTHON = DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView, DispatchKey.PythonTLSSnapshot
+_ABOVE_THE_KERNEL = functools.reduce(DispatchKeySet.add, _ABOVE_PYTHON, DispatchKeySet(DispatchKey.Python))
 _TAKE_ONLY_METADATA = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _TAKE_ONLY_METADATA |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
 _OWN_ATTRIBUTES = ("_source", "_plain")

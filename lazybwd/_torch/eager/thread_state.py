@@ -36,11 +36,8 @@ is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 _SWITCH_LOCK = threading.Lock()
 _KEYS = torch._C.DispatchKey
 _INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
-_EXCLUDED = functools.reduce(
-    torch._C.DispatchKeySet.add,
-    [getattr(_KEYS, name) for name in dir(_KEYS) if name.startswith("Autocast")],
-    torch._C.DispatchKeySet(_KEYS.AutocastCPU),
-)
+_AUTOCAST = [getattr(_KEYS, name) for name in dir(_KEYS) if name.startswith("Autocast")]
+_EXCLUDED = functools.reduce(torch._C.DispatchKeySet.add, _AUTOCAST, torch._C.DispatchKeySet(_KEYS.AutocastCPU))
 Streams = list[tuple[int, object]]
 
 STREAMS: Any = index_to_external_object_weakref

@@ -21,7 +21,7 @@ from lazybwd.logits.analysis.examples import has_history
 from lazybwd.logits.analysis.finding import Logits, Room
 from lazybwd.logits.analysis.layers import TOO_SMALL, Exposed, Linear
 from lazybwd.logits.lazy.recipe import Factors, Listener, Original, Pending, Recipe, copy_of
-from lazybwd.logits.lazy.split import ByNode
+from lazybwd.logits.lazy.tail import ByNode
 
 _READS = 3
 """Once the lazy logits of this many forwards in a row have been read, the head pauses: it computes logits at once."""

@@ -20,7 +20,7 @@ from lazybwd.logits.analysis.layers import Exposed
 from lazybwd.logits.chunked import silent_writes
 from lazybwd.logits.lazy.layer import WithHistoryOf
 from lazybwd.logits.lazy.recipe import Factors
-from lazybwd.logits.lazy.split import ByNode, Part
+from lazybwd.logits.lazy.tail import ByNode, Part
 from lazybwd.output_hooks.hooked_outputs import OutputRef
 
 
