@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from lazybwd.core.values import Values
-
 if TYPE_CHECKING:
-    from lazybwd.core.values import Expr, Value
+    from lazybwd.core.values import Expr, Value, Values
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Spares the tests, and the programs that they start, the work of PyTorch's compiler that no test looks at."""
 
 import gc
+import shutil
 from unittest import mock
 
 import torch
 from torch._dynamo import guards
+from torch._inductor import cpp_builder
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 
@@ -14,6 +16,10 @@ def compile_with_haste():
     torch._dynamo.config.run_gc_after_compile = False
     # Dynamo flushes the CPU's cache after every compile, only to log how long its guards take.
     guards.profile_guard_manager = lambda *_: 0.0
+    # GNU ld reads all of libtorch's symbols for every kernel, which takes a quarter of the time that g++ needs.
+    if shutil.which("ld.gold"):
+        run = cpp_builder.run_compile_cmd
+        cpp_builder.run_compile_cmd = lambda command, cwd: run(f"{command} -w -fuse-ld=gold", cwd)
 
 
 def reset_compiler():
