@@ -106,7 +106,8 @@ class Judge:
             excused = self.without_hooks.step(self.stock, index).forward_error
             return Verdict.STOCK_CANNOT_RUN if excused else Verdict.ERROR, ours.forward_error.trace
         for name, trace in ours.read_errors.items():
-            return Verdict.ERROR, f"{name} raised:\n{trace}"
+            if trace.splitlines()[-1:] != eager.read_errors.get(name, "").splitlines()[-1:]:  # Eager may refuse it too.
+                return Verdict.ERROR, f"{name} raised:\n{trace}"
         for name, want in eager.values.items():
             if found := difference({name: ours.values[name]}, {name: want}, self.tolerance):
                 return Verdict.WRONG, found
