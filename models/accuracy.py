@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from models import compiler
-from models.contenders import EAGER, TESTED, Contender
+from models.contenders import EAGER, TESTED, Contender, with_options_of
 from models.performance import warmup_steps
 from models.rows import Row
 from models.settings import Settings
-from models.task import Task
+from models.task import Batch, Task
 
 Results = dict[str, Tensor | None]
 
@@ -58,6 +58,14 @@ def worst_error(got: Results, eager: Results, exact: Results) -> tuple[float, st
     return worst
 
 
+def _without_padding(output: Tensor, batch: Batch) -> Tensor:
+    """What `skip_padding` makes of an output: if it has a row for each token, the masked tokens' rows are zeros."""
+    mask = batch.kwargs.get("attention_mask")
+    if mask is None or output.shape[:-1] != mask.shape:
+        return output
+    return output.masked_fill(mask[..., None] == 0, 0)
+
+
 class _Recorder:
     """A contender, and all that its steps show to the training loop."""
 
@@ -65,13 +73,18 @@ class _Recorder:
         self._outputs: Results = {}
         self._in_hooks: Results = {}
         self._runner = Contender(role, task, settings, self._keep_gradient)
+        # Only the references are given zeros. The tested backend has to make its own.
+        self._zeroes_padding = role == EAGER and with_options_of(task, settings).options.get("skip_padding", False)
 
     def _keep_outputs(self, micro_batch: int, reads_all: bool, outputs: Any) -> None:
         tree = outputs if reads_all else self._runner.task.read(outputs)
         which = f" of micro-batch {micro_batch + 1}" if len(self._runner.micro_batches) > 1 else ""
         for path, leaf in tree_flatten_with_path(tree)[0]:
             if isinstance(leaf, Tensor):
-                self._outputs[f"output{keystr(path)}{which}"] = leaf.detach().clone()
+                output = leaf.detach().clone()
+                if self._zeroes_padding:
+                    output = _without_padding(output, self._runner.batch(micro_batch))
+                self._outputs[f"output{keystr(path)}{which}"] = output
 
     def _keep_gradient(self, name: str, parameter: Tensor) -> None:
         """Each call has its own entry, since a hook that fires twice steps its optimiser twice."""

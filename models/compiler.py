@@ -19,6 +19,8 @@ from models.contenders import STOCK, TESTED, Contender, compile_arguments
 from models.settings import Settings
 from models.task import Task
 
+LAZYBWD_COUNTS = ("fallbacks", "plans", "variants", "replays", "copies", "chunked_forwards", "rows_skipped")
+
 
 @contextlib.contextmanager
 def own_dynamo_state() -> Iterator[None]:
@@ -61,7 +63,7 @@ def counts() -> dict[str, int]:
     return {
         "unique_graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": sum(counters["graph_break"].values()),
-        **{name: stats[name] for name in ("fallbacks", "plans", "variants", "replays", "copies", "chunked_forwards")},
+        **{name: stats[name] for name in LAZYBWD_COUNTS},
     }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch.func import functional_call
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from models.settings import Settings
-from models.task import Batch, ByHand, Task, everything
+from models.task import BY_HAND, Batch, ByHand, Task, everything
 
-EAGER, STOCK, TESTED, BY_HAND, LIMIT = "eager", "stock", "tested", "by hand", "limit"
+EAGER, STOCK, TESTED, LIMIT = "eager", "stock", "tested", "limit"
 FEWEST_EVALUATIONS = 2
 """The second forward shows what the first leaves alive."""
 
@@ -28,6 +29,12 @@ def roles(task: Task) -> list[str]:
 
 def backend_of(role: str, settings: Settings) -> str:
     return {EAGER: "", TESTED: settings.backend}.get(role, settings.stock)
+
+
+def with_options_of(task: Task, settings: Settings) -> Settings:
+    """The settings, with the task's own options added if the tested backend is one that knows them."""
+    is_lazybwd = settings.backend.startswith("lazybwd")
+    return replace(settings, options={**task.lazybwd_options, **settings.options}) if is_lazybwd else settings
 
 
 def compile_arguments(role: str, settings: Settings) -> dict[str, Any]:
@@ -90,7 +97,7 @@ class Contender:
         model = self.task.model
         if self.role == EAGER:
             return model
-        arguments = compile_arguments(self.role, self.settings)
+        arguments = compile_arguments(self.role, with_options_of(self.task, self.settings))
         if self.role in self.task.rewrites:
             self._read = everything
             return self.task.rewrites[self.role](self.task, partial(torch.compile, **arguments))
@@ -104,15 +111,15 @@ class Contender:
             return model
         return torch.compile(model, **arguments)
 
-    def _batch(self, micro_batch: int = 0) -> Batch:
-        return self.task.batches[(self.steps * self.task.micro_batches + micro_batch) % len(self.task.batches)]
+    def batch(self, micro_batch: int = 0) -> Batch:
+        return self.task.batch(self.steps * self.task.micro_batches + micro_batch)
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.settings.amp else contextlib.nullcontext()
 
     def forward(self, micro_batch: int = 0, observe: Callable[[Any], None] | None = None) -> Tensor:
         """This micro-batch's share of the loss. The outputs are let go, as in `loss(model(x)).backward()`."""
-        batch = self._batch(micro_batch)
+        batch = self.batch(micro_batch)
         if self.task.before_step and micro_batch == 0:
             self.task.before_step(self.task.model)
         with self._autocast():
@@ -126,9 +133,7 @@ class Contender:
         loss.backward(inputs=self._leaves() if self.task.input_gradients_only else None)
 
     def _leaves(self) -> list[Tensor]:
-        return [
-            tensor for index in self.micro_batches for tensor in self._batch(index).inputs() if tensor.requires_grad
-        ]
+        return [tensor for index in self.micro_batches for tensor in self.batch(index).inputs() if tensor.requires_grad]
 
     def gradients(self) -> dict[str, Tensor | None]:
         inputs = {f"input {index}": leaf.grad for index, leaf in enumerate(self._leaves())}
@@ -166,8 +171,8 @@ class Limit(Contender):
 
     def _whole_step(self, parameters: dict[str, Tensor], args: list[Tensor], target: list[Tensor]) -> Any:
         parameters = {name: value.detach().requires_grad_() for name, value in parameters.items()}
-        args = [arg.detach().requires_grad_(like.requires_grad) for arg, like in zip(args, self._batch().args)]
-        batch = Batch(tuple(args), self._batch().kwargs, *target)
+        args = [arg.detach().requires_grad_(like.requires_grad) for arg, like in zip(args, self.batch().args)]
+        batch = Batch(tuple(args), self.batch().kwargs, *target)
         with self._autocast():
             outputs = functional_call(self.task.model, parameters, batch.args, batch.kwargs)
             loss = self.task.loss(self.task.read(outputs), batch)
@@ -180,7 +185,7 @@ class Limit(Contender):
         return self._call(*inputs)
 
     def forward(self, micro_batch: int = 0, observe: Callable[[Any], None] | None = None) -> Tensor:
-        batch, parameters = self._batch(), dict(self.task.model.named_parameters())
+        batch, parameters = self.batch(), dict(self.task.model.named_parameters())
         loss, gradients = self._call(
             {name: value.detach() for name, value in parameters.items()},
             [arg.detach() for arg in batch.args],

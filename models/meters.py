@@ -75,7 +75,7 @@ def turn_order(contenders: Sequence[T], index: int) -> list[T]:
 
 
 def interleave(contenders: Sequence[Contender], rounds: int) -> dict[str, list[Times]]:
-    """One sample of each contender a round."""
+    """One sample of each contender a round. A sample is whole cycles, so every one has the same batches."""
     cycle = contenders[0].task.cycle
     slowest = max(time_steps(contender, cycle).step for contender in contenders)
     steps = cycle * math.ceil(SHORTEST_SAMPLE / (slowest * cycle))

@@ -28,8 +28,9 @@ def warmup_steps(task: Task, settings: Settings) -> int:
 
     The last of them begins a whole step, because a plan has to meet both a missing `.grad` and an existing one.
     A second batch shape makes Dynamo compile a dynamic region, which then has to settle by itself.
+    A whole cycle follows any opening batches, so that what the timed batches compile counts as compile time.
     """
-    return math.ceil((settings.warmup - 1) / task.micro_batches) + task.cycle
+    return max(math.ceil((settings.warmup - 1) / task.micro_batches), task.opening_steps) + task.cycle
 
 
 def _python_blocks() -> int:
@@ -85,7 +86,8 @@ def _settle(runner: Contender, is_timed: bool) -> tuple[dict[str, Any], WarmUp |
 
 
 def _eagers_run_peak(eager: Contender) -> int:
-    return meters.with_run_peak(eager, lambda: meters.time_steps(eager, EAGER_WARMUP * eager.task.cycle))[1]
+    steps = eager.task.opening_steps + EAGER_WARMUP * eager.task.cycle
+    return meters.with_run_peak(eager, lambda: meters.time_steps(eager, steps))[1]
 
 
 def _cold_compiles(task: Task, settings: Settings, first: dict[str, list[float]]) -> dict[str, list[list[float]]]:

@@ -118,6 +118,9 @@ class Row:
     """GB at the highest point of the whole run from a cold start, evaluation included."""
     run_peak_ratio: float | None = None
 
+    rows_skipped: int | None = None
+    """The dead rows, such as padding, that were left out during the warm-up or the accuracy check."""
+
     @property
     def has_only_steady_peak(self) -> bool:
         return self.run_peak_mem is None and (self.dynamo_peak_mem, self.peak_ratio) != (None, None)

@@ -139,8 +139,11 @@ def performance_table(rows: Iterable[Row]) -> str:
     return f"{markdown(header, lines)}\n\n{LEGEND}"
 
 
+def _accuracy_line(row: Row) -> list[str]:
+    counts = map(_count, (row.chunked_forwards, row.rows_skipped))
+    return [label(row), row.accuracy, _number(row.error_ratio), *counts, notes(row)]
+
+
 def accuracy_table(rows: Iterable[Row]) -> str:
-    lines = [
-        [label(row), row.accuracy, _number(row.error_ratio), _count(row.chunked_forwards), notes(row)] for row in rows
-    ]
-    return markdown(["Workload", "Accuracy", "Worst error / allowed", "Chunked forwards", "Notes"], lines)
+    header = ["Workload", "Accuracy", "Worst error / allowed", "Chunked forwards", "Rows skipped", "Notes"]
+    return markdown(header, map(_accuracy_line, rows))

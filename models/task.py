@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from models.settings import Settings
 
+BY_HAND = "by hand"
+"""The contender that runs a model as its user could edit it. A task's rewrite may take this name."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -74,10 +77,15 @@ class Task:
     """The forwards of one step. Each is followed by its backward, and their gradients add up in `.grad`."""
     optimizer_in_hooks: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None
     """Makes an optimiser for each parameter, which a hook steps during the backward."""
+    opening_batches: list[Batch] = field(default_factory=list)
+    """The first forwards take these, once each, and later ones take `batches`. No timed step takes one."""
+    lazybwd_options: Mapping[str, Any] = field(default_factory=dict)
+    """Entries of torch.compile's options. Only lazybwd is given them, and `--option` overrides them."""
 
     def __post_init__(self) -> None:
-        if self.micro_batches < 1 or len(self.batches) % self.micro_batches:
-            raise ValueError(f"{len(self.batches)} batches do not make steps of {self.micro_batches} micro-batches")
+        for count in (len(self.batches), len(self.opening_batches)):
+            if self.micro_batches < 1 or count % self.micro_batches:
+                raise ValueError(f"{count} batches do not make steps of {self.micro_batches} micro-batches")
         if self.higher_order and (self.micro_batches > 1 or self.optimizer_in_hooks):
             raise ValueError("a higher-order step is traced whole, so it can have neither micro-batches nor hooks")
 
@@ -85,6 +93,17 @@ class Task:
     def cycle(self) -> int:
         """The steps after which the batches repeat."""
         return len(self.batches) // self.micro_batches
+
+    @property
+    def opening_steps(self) -> int:
+        return len(self.opening_batches) // self.micro_batches
+
+    def batch(self, forward: int) -> Batch:
+        """The batch that the forward with this number takes, counting from zero."""
+        opening = len(self.opening_batches)
+        if forward < opening:
+            return self.opening_batches[forward]
+        return self.batches[(forward - opening) % len(self.batches)]
 
     @property
     def batch_size(self) -> int:
@@ -107,14 +126,14 @@ class Task:
         def relayout(tensor: Tensor) -> Tensor:
             return tensor.to(memory_format=torch.channels_last) if channels_last and tensor.dim() == 4 else tensor
 
+        def move_batch(batch: Batch) -> Batch:
+            return replace(batch.map_inputs(move_input), target=None if batch.target is None else move(batch.target))
+
         model = copy.deepcopy(self.model).to(device=device, dtype=dtype)
         for parameter in model.parameters():
             parameter.data = relayout(parameter.data)
-        batches = [
-            replace(batch.map_inputs(move_input), target=None if batch.target is None else move(batch.target))
-            for batch in self.batches
-        ]
-        return replace(self, model=model, batches=batches)
+        batches, opening = (list(map(move_batch, each)) for each in (self.batches, self.opening_batches))
+        return replace(self, model=model, batches=batches, opening_batches=opening)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What is run beside the tests, most important first. A new workload is one more `Job`.
 
 The order is meant to answer the main questions (tests, Llama, BERT) within nine minutes from cold on 16 cores and
-80 GB, which has not been measured. With `DEVICE=cpu` the check takes about 15 minutes of CPU time and times only two
+80 GB, which has not been measured. With `DEVICE=cpu` the check takes about 20 minutes of CPU time and times only two
 rounds, so its ratios are noise.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 from models import suites
 
 TESTS, MODELS, ACCURACY = "tests", "models", "accuracy"
-PARTS = (TESTS, MODELS, ACCURACY, "heads", "layouts", "more")
+PARTS = (TESTS, MODELS, ACCURACY, "heads", "rows", "layouts", "more")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ def jobs(small: bool) -> list[Job]:
         Job("heads", "gpu_head_lora", {**bfloat16, **rounds}, 30),
         Job("heads", "gpu_head_pretraining", {**bfloat16, **rounds}, 30),
         Job("heads", "gpu_head_reading_logits", {**bfloat16, **rounds}, 30),
+        Job("rows", "gpu_rows_classification", {**amp, **rounds}, 14),
+        Job("rows", "gpu_rows_instruction_tuning", {**bfloat16, **rounds}, 30),
+        Job("rows", "gpu_rows_embeddings", {**amp, **rounds}, 14),
+        Job("rows", "gpu_rows_instruction_tuning_skip_padding", {**bfloat16, **rounds}, 30),
+        Job("rows", "gpu_rows_embeddings_skip_padding", {**amp, **rounds}, 14),
         *(Job("layouts", name, layouts, 8) for name, each in suites.WORKLOADS.items() if each.group == "layouts"),
         *(Job("layouts", name, {**layouts, **bfloat16}, 8) for name in ("linear_transpose", "linear_odd_cat")),
         Job("layouts", "tiny_region", {}, 1),

@@ -57,8 +57,10 @@ class ChunkedHead:
     The layer's own gradients go straight into `.grad`, so each loss must get one backward, whose tangent is `tangent`.
     """
 
-    def __init__(self, layer: nn.Linear, tangent: float, compile: Compile) -> None:
+    def __init__(self, layer: nn.Linear, tangent: float, compile: Compile, rows: int | None = None) -> None:
+        """`rows` is the size of a chunk, if it is not the device's usual one."""
         self._layer, self._tangent = layer, tangent
+        self._rows = rows or chunk_rows(layer.weight.device)
         self._loss_and_gradient = compile(_loss_and_gradient)
 
     def __call__(self, hidden: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
@@ -71,7 +73,7 @@ class ChunkedHead:
             bias = None if self._layer.bias is None else self._layer.bias.to(dtype)
             loss, gradient = hidden.new_zeros((), dtype=torch.float32), torch.zeros_like(hidden)
             share = 1 / len(labelled)
-            for rows in labelled.split(chunk_rows(hidden.device)):
+            for rows in labelled.split(self._rows):
                 inputs = hidden.index_select(0, rows).to(dtype)
                 chunk_loss, by_inputs = self._chunk(inputs, labels.index_select(0, rows), weight, bias, share)
                 loss.add_(chunk_loss, alpha=share)
@@ -81,7 +83,7 @@ class ChunkedHead:
     def _loss_alone(self, hidden: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
         sums = [
             nn.functional.cross_entropy(self._layer(hidden[rows]).float(), labels[rows], reduction="sum")
-            for rows in labelled.split(chunk_rows(hidden.device))
+            for rows in labelled.split(self._rows)
         ]
         return torch.stack(sums).sum() / len(labelled)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from models.settings import Settings
 from models.suites import (
+    dead_rows,
     gpu,
     head_families,
     heads,
@@ -12,14 +13,16 @@ from models.suites import (
     huggingface,
     huggingface_any,
     layouts,
+    row_families,
     self_supervised,
     timm_models,
 )
 from models.task import Task, Workload
 
+_HUGGING_FACE = (huggingface, heads, head_families, dead_rows, row_families)
 WORKLOADS = {
     workload.name: workload
-    for module in (layouts, huggingface, heads, head_families, timm_models, self_supervised, higher_order, gpu)
+    for module in (layouts, *_HUGGING_FACE, timm_models, self_supervised, higher_order, gpu)
     for workload in module.WORKLOADS
 }
 SUITES = ("huggingface", "timm", "layouts", "higher_order")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from models.settings import Settings
-from models.suites import heads, huggingface, timm_models
+from models.suites import dead_rows, heads, huggingface, timm_models
 from models.suites.huggingface import Size, encoder
 from models.task import Task, Workload, classification
 
@@ -49,6 +49,15 @@ _WIDE_LLAMAS = (WIDE_LLAMA, huggingface.SMALL_WIDE_LLAMA)
 _STUDENTS = (replace(LLAMA, config={**LLAMA.config, "num_hidden_layers": 4}), huggingface.SMALL_LLAMA)
 _SMALL_HEAD = encoder(1, 32, 2, 128, vocab_size=512, tie_word_embeddings=True)
 _HEAD_LLAMAS = (SHALLOW_LLAMA, Size(_SMALL_HEAD, 16, 64))
+_PADDED_BERTS = (BERT, Size(encoder(2, 32, 2, 128, vocab_size=512), 16, 64))
+_PADDED_LLAMAS = (replace(SHALLOW_LLAMA, batch=8, length=1024), Size(_SMALL_HEAD | {"num_hidden_layers": 2}, 16, 64))
+_PADDED = {
+    "classification": (dead_rows.classification, *_PADDED_BERTS),
+    "embeddings": (dead_rows.embeddings, *_PADDED_BERTS),
+    "embeddings_skip_padding": (dead_rows.skipping_padding(dead_rows.embeddings), *_PADDED_BERTS),
+    "instruction_tuning": (dead_rows.instruction_tuning, *_PADDED_LLAMAS),
+    "instruction_tuning_skip_padding": (dead_rows.skipping_padding(dead_rows.instruction_tuning), *_PADDED_LLAMAS),
+}
 WORKLOADS = [
     _workload("gpu_llama_labels", "huggingface", huggingface.labels, LLAMA, huggingface.SMALL_LLAMA),
     _workload("gpu_llama_hidden_states", "huggingface", huggingface.embeddings, LLAMA, huggingface.SMALL_LLAMA),
@@ -60,6 +69,7 @@ WORKLOADS = [
     _workload("gpu_head_masked_lm", "huggingface", heads.masked_lm, BERT, Size(_SMALL_HEAD, 16, 64)),
     _workload("gpu_head_pretraining", "huggingface", heads.pretraining, *_HEAD_LLAMAS),
     _workload("gpu_head_reading_logits", "huggingface", heads.reading_logits, *_HEAD_LLAMAS),
+    *(_workload(f"gpu_rows_{name}", "huggingface", *build_and_sizes) for name, build_and_sizes in _PADDED.items()),
     _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),
     _workload("gpu_vit", "timm", partial(_classifier, "vit_base_patch16_224"), _IMAGENET, _SMALL_VIT),
     _workload("gpu_resnet", "timm", partial(_classifier, "resnet50"), _IMAGENET, (2, 64, timm_models.SMALL_RESNET)),

@@ -41,13 +41,16 @@ def instruction_tuning(size: Size, settings: Settings) -> Task:
     return _task(model, [(ids, ids.masked_fill(is_prompt, IGNORED)) for ids in texts], settings)
 
 
-def lora(size: Size, settings: Settings) -> Task:
+def with_lora(task: Task) -> Task:
     from peft import LoraConfig, get_peft_model
 
-    task = instruction_tuning(size, settings)
     # By default half of LoRA's weights start at zero, which makes the gradients of the other half zero.
     config = LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     return replace(task, model=get_peft_model(task.model, config))
+
+
+def lora(size: Size, settings: Settings) -> Task:
+    return with_lora(instruction_tuning(size, settings))
 
 
 def masked_lm(size: Size, settings: Settings) -> Task:

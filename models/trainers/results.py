@@ -15,7 +15,17 @@ from models.trainers.messages import Step
 from models.trainers.steps import break_even, first_settled, last_moved, seconds, settle_seconds, steps_at_stocks_speed
 
 FEWEST_SAMPLES = 3
-_COUNTS = ("unique_graphs", "graph_breaks", "fallbacks", "plans", "variants", "replays", "copies", "chunked_forwards")
+_COUNTS = (
+    "unique_graphs",
+    "graph_breaks",
+    "fallbacks",
+    "plans",
+    "variants",
+    "replays",
+    "copies",
+    "chunked_forwards",
+    "rows_skipped",
+)
 
 
 def objection(runs: dict[str, Run], window: slice, settings: Settings) -> str | None:

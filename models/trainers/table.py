@@ -32,6 +32,7 @@ def _notes(row: Row) -> str:
     if row.contender != "tested":
         return f"graph breaks: {row.graph_breaks}" if row.graph_breaks else ""
     counts = {"chunked forwards": row.chunked_forwards, "forwards with lazy logits": row.deferred_forwards}
+    counts |= {"rows skipped": row.rows_skipped}
     return "; ".join(filter(None, [notes(row), *(f"{name}: {count}" for name, count in counts.items() if count)]))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import runner_workloads
 from matplotlib.figure import Figure
 
@@ -61,11 +62,14 @@ def test_the_runs_peak_is_shown_and_a_row_with_only_a_steady_peak_is_marked():
     assert shown(whole, replace(whole, name="c"))[-1] == "1.00"
 
 
-def test_chunked_forwards_are_shown_and_a_file_without_them_still_opens(tmp_path):
-    path, row = tmp_path / "rows.csv", Row("cpu", "model", contender="tested", accuracy="pass", chunked_forwards=5)
+@pytest.mark.parametrize(
+    ("column", "title"), [("chunked_forwards", "Chunked forwards"), ("rows_skipped", "Rows skipped")]
+)
+def test_a_count_is_shown_and_a_file_without_it_still_opens(tmp_path, column, title):
+    path, row = tmp_path / "rows.csv", Row("cpu", "model", contender="tested", accuracy="pass", **{column: 5})
     write_csv([row], path)
-    assert cells(accuracy_table(read_csv(path)))[0]["Chunked forwards"] == "5"
+    assert cells(accuracy_table(read_csv(path)))[0][title] == "5"
     header, line = (text.split(",") for text in path.read_text().splitlines())
-    path.write_text("".join(",".join(each[: header.index("chunked_forwards")]) + "\n" for each in (header, line)))
-    assert read_csv(path) == [replace(row, chunked_forwards=None)]
-    assert cells(accuracy_table(read_csv(path)))[0]["Chunked forwards"] == ""
+    path.write_text("".join(",".join(each[: header.index(column)]) + "\n" for each in (header, line)))
+    assert read_csv(path) == [replace(row, **{column: None})]
+    assert cells(accuracy_table(read_csv(path)))[0][title] == ""
