@@ -156,7 +156,7 @@ class VariantCache:
         if not isinstance(built, Failure):
             return built
         self._failures[signature] = str(built)
-        if not signature.layouts:  # Donating alone is not what makes a compile fail.
+        if not (signature.layouts or signature.rows):  # Donating alone is not what makes a compile fail.
             self._failures[_dense(signature)] = str(built)
         return None
 
@@ -205,5 +205,5 @@ def _candidates(signature: Signature) -> list[Signature]:
 
 
 def _dense(signature: Signature) -> Signature:
-    """The signature that serves any call of its scope, since it takes copied tangents and does not donate."""
-    return replace(signature, layouts=(), donates=False)
+    """The signature that serves any call of its scope: it takes copied tangents, runs every row and never donates."""
+    return replace(signature, layouts=(), donates=False, rows=None)

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -32,6 +32,15 @@ V = TypeVar("V")
 _REMEMBERED = 256
 _Key = tuple[TangentMask, InputMask, SavedMask, Hashable]
 """The defined tangents, the needed gradients, the saved values to keep, and all else that decides a call."""
+
+
+class LiveRows(NamedTuple):
+    """The rows to which one backward may keep."""
+
+    key: Hashable
+    """The `rows` of the signature."""
+    counts: tuple[int, ...]
+    indices: Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +110,7 @@ class Dispatcher:
         may_borrow: bool = True,
         staging: Staging | None = None,
         addable: InputMask = 0,
+        rows: LiveRows | None = None,
     ) -> PreparedCall:
         """The variant overwrites none of the saved values in `kept`.
 
@@ -110,6 +120,8 @@ class Dispatcher:
             self.plan.check_determinism()
         parts = tangents if self.plan.args.plain else self.plan.args.flatten(tangents, metadata)
         facts: tuple[Hashable, ...] = (kept == ALL, may_borrow, staging, addable, metadata.symbols, metadata.strides)
+        if rows:
+            facts += rows.key, rows.counts
         for part in parts:
             if isinstance(part, torch.Tensor):
                 facts += part.stride(), part.storage_offset()
@@ -122,12 +134,15 @@ class Dispatcher:
                 call = self._general(scope, gradients, metadata, parts)
             call = call or self._borrow(*key)
         if call is None:
-            call = self._find(scope, metadata, parts, kept, may_borrow, staging, addable)
+            call = self._find(scope, metadata, parts, kept, may_borrow, staging, addable, rows)
             # A capture makes do with existing variants, which later calls must not.
             if call.is_final and not cudagraphs.is_capturing():
                 _remember(self._recent, key, replace(call, is_hit=not call.fallback))
         if call.fallback:
             self._region_record.fall_back(call.fallback)
+        if rows and call.variant.signature.rows:
+            pick, indices = call.pick_reads, rows.indices
+            return replace(call, pick_reads=lambda values: [*pick(values), *indices])
         return call
 
     def run(
@@ -191,6 +206,7 @@ class Dispatcher:
         may_borrow: bool,
         staging: Staging | None,
         addable: InputMask,
+        rows: LiveRows | None,
     ) -> PreparedCall:
         plan, args = self.plan, self.plan.args
         pruned = plan.pruned(scope.defined_tangents, scope.needed_grads)
@@ -203,6 +219,8 @@ class Dispatcher:
         facts = (dense, *(tensor.facts for tensor in real))
         decided = self._copy_decisions.get(facts)
         forced, signature = decided or _remember(self._copy_decisions, facts, self._decide_copies(dense, real, call))
+        if rows:
+            signature, call = replace(signature, rows=rows.key), replace(call, counts=rows.counts)
 
         variant, fallback, unstaged, is_final = None, None, None, True
         if staging:

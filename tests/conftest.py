@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch._inductor.config
 from support.haste import compile_with_haste, reset_compiler
-from support.thresholds import SIZE_THRESHOLDS
+from support.thresholds import ROW_THRESHOLDS, SIZE_THRESHOLDS
 
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -78,6 +78,13 @@ def small_heads(monkeypatch):
         monkeypatch.setattr(f"lazybwd.logits.analysis.layers.{name}", 0)
     for name in ("_CPU_ROWS", "_DEVICE_ROWS"):
         monkeypatch.setattr(f"lazybwd.logits.chunked.chunks.{name}", (16, 16))
+
+
+@pytest.fixture
+def few_rows(monkeypatch):
+    """Even a small model skips its dead rows."""
+    for name, value in ROW_THRESHOLDS.items():
+        monkeypatch.setattr(name, value)
 
 
 @pytest.fixture(params=["debug", "inductor"])

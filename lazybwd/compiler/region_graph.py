@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot.inductor import Boxed
+from lazybwd._torch.aot.rewriting import Rewrite
 from lazybwd._torch.dynamo import as_eager, frame, functions
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings
@@ -46,6 +47,7 @@ class Captured(NamedTuple):
     settings: Settings
     options: Options
     record: RegionRecord
+    rewrite: Rewrite | None = None
 
 
 class RegionGraph:
@@ -59,6 +61,10 @@ class RegionGraph:
         self._computed = {index for index in self._requires_grad if not examples[index].is_leaf}
         self.functions = [function for function, _ in functions.calls_in(module) if function]
         self.why_only_first_order = as_eager.why_only_first_order(module)
+        self.has_other_outputs = bool(captured.rewrite and captured.rewrite.changes_outputs)
+        """Whether its plans return other values than the module does."""
+        if self.has_other_outputs:
+            self.why_only_first_order = "the option skip_padding changes its outputs"
         self.symbols = SymbolTable(self._specs)
         self._facts = known_facts(examples)
         self.traceable = not any(isinstance(n, torch.SymInt) for index in special for n in examples[index].shape)

@@ -34,6 +34,8 @@ class Call:
     pruned: Pruned
     symbols: Sequence[int]
     shapes: Shapes
+    counts: Ints = ()
+    """The sizes of its sets of live rows."""
 
     def stride(self, arg: ArgIndex) -> Ints:
         _, stride = self.shapes[arg]
@@ -41,13 +43,14 @@ class Call:
 
     def symbols_for(self, signature: Signature) -> list[int]:
         free = [n for arg, layout in signature.layouts for n in layout.free_strides(self.stride(arg))]
-        return [*self.symbols, *free]
+        return [*self.symbols, *(self.counts if signature.rows else ()), *free]
 
 
 @dataclass(frozen=True)
 class Variant:
     run: inductor.Boxed
-    """Takes the values of `Call.symbols_for`, the arguments that the pruned graph reads, and the `.grad`s."""
+    """Takes the values of `Call.symbols_for`, the arguments that the pruned graph reads, any indices of live rows, and
+    the `.grad`s."""
     accepts: Guard
     signature: Signature
     shapes: Shapes

@@ -38,6 +38,8 @@ class EventKind(enum.Enum):
     """The variant's `BackwardCost`, its `PlanCost`, the values of its symbols, and the bytes that it did not copy."""
     STAGED = enum.auto()
     """The number of stages, whether hooks freed the gradients in between, and whether they unpack saved tensors."""
+    ROWS = enum.auto()
+    """For each set of rows its part of the work, then its live rows and all its rows, and whether a forward ran."""
     ZEROS = enum.auto()
     """The bytes of the zeros that were given in place of gradients."""
 

@@ -21,6 +21,8 @@ class OptionKeywords(TypedDict, total=False):
     stages: bool
     defer_outputs: bool
     chunk_loss: bool
+    skip_rows: bool
+    skip_padding: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Options:
     stages: bool = True
     defer_outputs: bool = True
     chunk_loss: bool = True
+    skip_rows: bool = True
+    skip_padding: bool = False
 
     def __post_init__(self) -> None:
         if type(self.max_variants) is not int:
@@ -41,8 +45,10 @@ class Options:
             raise ValueError(f"Option 'max_variants' must be at least 1, not {self.max_variants}.")
         _check_choice("unused_gradients", self.unused_gradients, ("none", "zeros"))
         _check_choice("keep_inputs", self.keep_inputs, ("auto", True, False))
-        for name in ("repartition", "fuse_accumulation", "stages", "defer_outputs", "chunk_loss"):
+        for name in (field.name for field in fields(self) if field.type is bool):
             _check_choice(name, getattr(self, name), (True, False))
+        if self.skip_padding and not self.skip_rows:
+            raise ValueError("Option 'skip_padding' cannot be on while 'skip_rows' is off.")
 
 
 NAMES = tuple(field.name for field in fields(Options))

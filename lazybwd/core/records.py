@@ -15,6 +15,7 @@ INTERNAL = {"internal": True}
 """Marks the fields that `Report.regions` leaves out."""
 _TOTALS = ["hits", "misses", "copies", "replays", "bytes_not_copied", "zero_bytes_not_allocated"]
 _TOTALS += ["bytes_added_in_place", "staged_backwards", "deferred_forwards", "deferred_computed", "chunked_forwards"]
+_TOTALS += ["rows_skipped"]
 _OUTPUT = re.compile(r"^(the base of )?output (\d+)")
 
 
@@ -25,6 +26,7 @@ class Feature(enum.Enum):
     STAGES = "not_staged"
     LAZY_LOGITS = "not_deferred"
     CHUNKED_LOSS = "not_chunked"
+    DEAD_ROWS = "not_skipped"
 
 
 class FallbackWarning(UserWarning):
@@ -115,6 +117,11 @@ class RegionRecord:
     chunked_heads: list[str] = field(default_factory=list)
     """The weights of the heads that some forward has computed by chunks."""
     chunked_forwards: int = 0
+    rows_skipped: int = 0
+    rows_seen: int = 0
+    """These two count the rows of most of the work, in the forwards and backwards that ran on packed rows."""
+    padding_share: float = 0.0
+    """The part of its first batch's output rows that `skip_padding` would make zeros."""
     reasons: dict[Feature, dict[str, list[str]]] = field(default_factory=dict, metadata=INTERNAL)
     """Why each feature did not apply, each reason with the names of the inputs or outputs that it held for."""
     fallbacks: dict[str, int] = field(default_factory=dict)
@@ -201,6 +208,15 @@ class RegionRecord:
     def count_chunked(self, heads: list[str]) -> None:
         self.chunked_forwards += 1
         self.chunked_heads = heads
+
+    def count_rows(self, counts: Sequence[tuple[int, int]], shares: Sequence[float], *, in_forward: bool) -> None:
+        """For each set of rows: how many were live and of how many, and the part of the work that runs on it."""
+        self.activity.note(EventKind.ROWS, shares, counts, in_forward)
+        _, (live, total) = max(zip(shares, counts))
+        self.rows_skipped, self.rows_seen = self.rows_skipped + total - live, self.rows_seen + total
+
+    def note_padding(self, share: float) -> None:
+        self.padding_share = share
 
     def leave_to_stock(self, reason: str, *, warn: bool, is_fallback: bool = True) -> None:
         self.left_to_stock = reason

@@ -91,6 +91,8 @@ class Signature:
     staging: Staging | None = None
     added: InputMask = 0
     """A bit for each gradient that is added into its `.grad`, and not returned."""
+    rows: Hashable = None
+    """If the variant runs only on the live rows, what its pass needs for that."""
 
     def differences(self, other: "Signature") -> list[str]:
         mine, theirs = dict(self.layouts), dict(other.layouts)
@@ -100,6 +102,7 @@ class Signature:
             "retain_graph": self.donates != other.donates,
             "the hooks that watch it": self.staging != other.staging,
             "the gradients that it adds into .grad": self.added != other.added,
+            "skipping dead rows": self.rows != other.rows,
         }
         layouts = ["a layout" for arg in {*mine, *theirs} if mine.get(arg) != theirs.get(arg)]
         return [what for what, differs in changed.items() if differs] + layouts

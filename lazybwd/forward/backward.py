@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from lazybwd._torch.eager import engine, thread_state
 from lazybwd.core.signature import Scope
 from lazybwd.core.values import ALL, AutogradNode, Gradient, Gradients, InputMask, Tangents, Value
-from lazybwd.dispatch import Dispatcher, PreparedCall
+from lazybwd.dispatch import Dispatcher, LiveRows, PreparedCall
 from lazybwd.forward.state import ForwardState
 
 
@@ -25,6 +25,7 @@ def prepare(
     addable: InputMask = 0,
     in_stages: bool = False,
     retain: bool = False,
+    rows: LiveRows | None = None,
 ) -> tuple[Dispatcher, PreparedCall, list[Value]]:
     """Finds the variant, and takes the saved values for it. The caller must then run it.
 
@@ -42,7 +43,7 @@ def prepare(
     may_borrow = not forward.finished_backwards or forward.available == ALL
 
     while True:
-        call = dispatcher.prepare(scope, forward.metadata, tangents, kept, may_borrow, staging, addable)
+        call = dispatcher.prepare(scope, forward.metadata, tangents, kept, may_borrow, staging, addable, rows)
         is_late = in_stages and call.variant.signature.staging is not None
         try:
             saved = forward.take_saved(ctx, scope, call.saved_reads, retained, hold, is_late)

@@ -9,6 +9,7 @@ import torch
 
 from lazybwd._torch.eager import engine, thread_state
 from lazybwd._torch.eager.cudagraphs import Graphed
+from lazybwd.compiler.backward_args import Late, now
 from lazybwd.compiler.plan import Results
 from lazybwd.core.layout import restrided
 from lazybwd.core.signature import SavedIndex, Scope
@@ -29,6 +30,8 @@ class ForwardState(Generic[InputsT]):
     sources: Sources | None = None
     _leftovers: Leftovers | None = None
     _unpacked: list[torch.Tensor] | None = None
+    _peeked: list[Late] | None = None
+    """All that hooks hold, if `peek_at` has unpacked a part of it. Hooks need not allow unpacking a tensor twice."""
 
     def __init__(self, ctx: AutogradNode, start: Start[InputsT], results: Results, graphed: Graphed | None) -> None:
         self.region, self.dispatcher = region, dispatcher = start.region, start.dispatcher
@@ -133,11 +136,12 @@ class ForwardState(Generic[InputsT]):
         stays_packed = late and is_packed and not (hold or to_check or self.finished_backwards or self._unpacked)
         tensors: list[Value]
         if stays_packed:
-            tensors, unchecked = unpacked_when_read(ctx, self._strides), self._unchecked
+            tensors, unchecked = self._peeked or unpacked_when_read(ctx, self._strides), self._unchecked
         elif reads or hold or self._is_at_hand:
             tensors, unchecked = self._unpack(ctx, reads)
         else:
             tensors, unchecked = [], self._unchecked
+        self._peeked = None
         saved = [*(tensors[:count] or [None] * count), *unchecked]
         if self._graphed:
             self.before_reading([saved[index] for index in reads])
@@ -187,6 +191,16 @@ class ForwardState(Generic[InputsT]):
         saved = [*tensors[: self.dispatcher.plan.args.num_checked], *unchecked] if available == ALL else None
         return saved, tensors[self._inputs_start :]
 
+    def peek_at(self, ctx: AutogradNode, indices: Sequence[SavedIndex]) -> list[Value]:
+        """Some of the plan's saved values, for a backward that will call `take_saved` next."""
+        if indices and self.is_packed and not (self.finished_backwards or self._unpacked):
+            self._peeked = unpacked_when_read(ctx, self._strides)
+        tensors, unchecked = (
+            (self._peeked, self._unchecked) if self._peeked or not indices else self._unpack(ctx, indices)
+        )
+        saved = [*(tensors or ())[: self.dispatcher.plan.args.num_checked], *unchecked]
+        return [now(saved[index]) for index in indices]
+
     def before_reading(self, values: Iterable[Value]) -> None:
         """Tells CUDA graphs that a backward begins, and raises if they have overwritten any of `values`."""
         if self._graphed and not self.is_packed:  # What a hook has packed is no longer in their pool.
@@ -199,6 +213,8 @@ class ForwardState(Generic[InputsT]):
         unchecked = self._unchecked
         if self._unpacked is not None:
             return list(self._unpacked), unchecked
+        if self._peeked is not None:
+            return list(map(now, self._peeked)), unchecked
         if held := self._leftovers and self._leftovers.get():
             tensors, unchecked = list(held.tensors), held.unchecked
         else:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from lazybwd._torch.aot import capture
+from lazybwd._torch.aot.rewriting import RewriteFailed
 from lazybwd._torch.dynamo import as_eager, frame, functions, guards, origins, probe
 from lazybwd._torch.dynamo.settings import COMPILE_LOCK, Settings
 from lazybwd._torch.eager import engine, lazy_tensor
@@ -27,6 +28,7 @@ from lazybwd.logits.heads import casts_in_eager, with_heads
 from lazybwd.planning.planner import Role
 from lazybwd.region.region import compile_region
 from lazybwd.report import naming
+from lazybwd.rows import forward as rows
 
 _Diagnose = Callable[[], str | None]
 """If a failure is due to PyTorch's private APIs, it warns of that and returns the cause."""
@@ -64,7 +66,7 @@ def compile_graph(
     def region_or_stock() -> Run:
         reason = frame.why_stock_only(examples)
         if not _needs_gradients(module, examples):
-            return stock(module) if reason else with_heads(captured, lambda body, _: stock(body.module))
+            return stock(module) if reason else with_heads(captured, lambda body, _: _without_a_backward(body))
         if reason:
             return stock(module, reason)
         functions.trace_again_if_unrecorded(module)
@@ -91,7 +93,31 @@ def compile_graph(
 
 
 def _region(body: Captured, idle_inputs: Sequence[int]) -> Run:
-    return compile_region(body, Role.REGION, idle_inputs)[0]
+    return _skipping_rows(body, lambda captured: compile_region(captured, Role.REGION, idle_inputs)[0])
+
+
+def _without_a_backward(body: Captured) -> Run:
+    def compile_(captured: Captured) -> Run:
+        module, examples, _, settings, _, record, rewrite = captured
+        if rewrite:
+            return rows.in_forms(*capture.compile_without_a_backward(module, examples, settings, rewrite), record)
+        return capture.compile_stock(module, examples, settings)
+
+    run = _skipping_rows(body, compile_)
+    records.register(body.record)
+    return run
+
+
+def _skipping_rows(body: Captured, compile_: Callable[[Captured], Run]) -> Run:
+    if not (packer := rows.packer_for(body)):
+        return compile_(body)
+    spare = frame.copy_for_later(body.module)
+    run = attempt(lambda: compile_(body._replace(rewrite=packer)), lambda error: not isinstance(error, RewriteFailed))
+    if not isinstance(run, Failure):
+        return run
+    lost = "skip_padding is ignored" if packer.skip_padding else "it runs every row"
+    body.record.fall_back(f"{lost}, because the analysis of its rows failed: {run.error}")
+    return compile_(body._replace(module=spare))
 
 
 def _meter(module: GraphModule, examples: Values, record: records.RegionRecord) -> OnForward:

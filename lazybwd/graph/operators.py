@@ -29,6 +29,8 @@ OWN_MATMULS: dict[Any, Any] = {}
 
 The adding operator takes that tensor, the permutation under which it is the product, and the matmul's own arguments.
 """
+TANGENT_CHECKS: set[Any] = set()
+"""The operators by which a feature checks a tangent. Each returns its first argument, and nothing may bypass it."""
 
 
 class Kind(enum.Enum):

@@ -20,6 +20,8 @@ from lazybwd.graph import operators
 
 RECOMPUTED_FROM = "lazybwd_recomputed_from"
 """The entry of a saved value's `meta` that marks it as the user's memory, from which the backward recomputes."""
+ROW_HINT = "lazybwd_row_hint"
+"""The entry in which the joint graph leaves what it has shown of a value's dead rows."""
 
 
 @dataclass(frozen=True)
@@ -109,17 +111,17 @@ class SymbolTable:
             if index not in sizes_only:
                 places += [(expr, index, "stride", dim) for dim, expr in enumerate(spec.stride)]
                 places.append((spec.offset, index, "offset", 0))
-        self._places: dict[Expr, tuple[int, str, int]] = {}
+        self.places: dict[Expr, tuple[int, str, int]] = {}
         for expr, index, attribute, dim in places:
             if isinstance(expr, sympy.Symbol):
-                self._places.setdefault(expr, (index, attribute, dim))
-        self.symbols = list(self._places)
+                self.places.setdefault(expr, (index, attribute, dim))
+        self.symbols = list(self.places)
 
     def read(self, values: Values) -> tuple[int, ...]:
-        return tuple([_read(values[index], attribute, dim) for index, attribute, dim in self._places.values()])
+        return tuple([_read(values[index], attribute, dim) for index, attribute, dim in self.places.values()])
 
     def knows(self, spec: TensorSpec) -> bool:
-        return symbols_in([*spec.size, *spec.stride]) <= self._places.keys()
+        return symbols_in([*spec.size, *spec.stride]) <= self.places.keys()
 
     def evaluator(self, exprs: Sequence[Expr]) -> Callable[[Sequence[int]], Any]:
         """A fast function from the symbols' values to those of `exprs`, each an expression or a tuple of them."""
@@ -153,7 +155,7 @@ class SpecGraph:
         result = SpecGraph(module.graph, {name: operator.attrgetter(name)(module) for name in names}).copy()
         for position, node in enumerate(result.graph.nodes):
             value, eager = traced_value(node), eager_inputs(node, spec_of)
-            node.meta = {key: node.meta[key] for key in (*PORTABLE_META, RECOMPUTED_FROM) if key in node.meta}
+            node.meta = {key: node.meta[key] for key in (*PORTABLE_META, RECOMPUTED_FROM, ROW_HINT) if key in node.meta}
             node.meta.update(spec=spec_of(value), position=position)
             if node.op == "placeholder" and spec(node) is None:
                 node.meta["opaque"] = value
@@ -201,6 +203,9 @@ class SpecGraph:
         graph = Graph()
         graph.output(graph.graph_copy(self.graph, {}))
         return SpecGraph(graph, self.attributes)
+
+    def become(self, other: "SpecGraph") -> None:
+        self.graph = other.copy().graph
 
     def module(self) -> GraphModule:
         return GraphModule(self.attributes, self.graph)

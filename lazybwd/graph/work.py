@@ -1,5 +1,6 @@
 """Reads what a graph's cost depends on from the shapes that it was traced with, in Dynamo's graphs and ATen graphs."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from lazybwd._torch.fx.nodes import callee, is_higher_order, traced_value
+from lazybwd._torch.fx.symbols import hint
 from lazybwd.core.costs import Amount, Operation, Work
 from lazybwd.graph.operators import Kind, any_overload_has, kind_of, operator_of
 from lazybwd.graph.specs import ScalarSpec, TensorSpec, spec, spec_of
@@ -21,6 +23,24 @@ def bytes_of(nodes: Iterable[object]) -> Amount:
 def work_of(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object], ends: Iterable[object]) -> Work:
     """`attributes` has the nodes' subgraphs. `ends` are what the nodes read and return."""
     return Work(tuple(_operations(nodes, attributes)), bytes_of(ends))
+
+
+def matmul_products(module: GraphModule) -> int:
+    """Roughly how many multiplications the linear layers of one of Dynamo's graphs take, at the sizes of this call."""
+    total = 0
+    for node in (node for child in module.modules() if isinstance(child, GraphModule) for node in child.graph.nodes):
+        result, operands = _floats(node)[:1], [size for source in node.all_input_nodes for size in _floats(source)]
+        if result and result[0] and len(operands) > 1 and not is_higher_order(node) and _may_multiply(node):
+            *rows, width = result[0]
+            total += math.prod(rows) * sum(math.prod(size) for size in operands[1:] if len(size) == 2 and width in size)
+    return total
+
+
+def _floats(node: Node) -> list[list[int]]:
+    """The sizes of each tensor of floats that the node returns."""
+    values = value if isinstance(value := traced_value(node), (tuple, list)) else [value]
+    tensors = (part for part in values if isinstance(part, torch.Tensor) and part.is_floating_point())
+    return [[hint(size) or 1 for size in tensor.shape] for tensor in tensors if not tensor.is_nested]
 
 
 def _operations(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object]) -> Iterator[Operation]:

@@ -28,6 +28,9 @@ from lazybwd.logits.chunked import rewriting
 from lazybwd.logits.lazy import layer
 from lazybwd.logits.lazy.split import Split, operands_of
 
+_ADDITIONS = Kind.SUM, Kind.DIFFERENCE
+_SHIFTED = "skip_padding makes zeros of the head's input, and a bias would be added to those"
+
 
 class _Heads(NamedTuple):
     body: GraphModule
@@ -73,20 +76,23 @@ def _rewritten(captured: Captured) -> _Heads | None:
         return None
     split = Split(module, lazy, settings, captured.record) if lazy else None
     holding = [head for head in chunked if _holds_the_logits_gradient(head, module, captured.examples)]
-    numbers = {} if settings.cudagraphs else {logits.head: n for n, logits in enumerate(lazy) if logits.head}
+    # With `skip_padding`, the logits come from other hidden states than the loss does.
+    shares_logits = not (settings.cudagraphs or captured.options.skip_padding)
+    numbers = {} if not shares_logits else {logits.head: n for n, logits in enumerate(lazy) if logits.head}
     nodes, outputs = (split.body, tuple(split.outputs)) if split else (None, None)
     return _Heads(rewriting.with_chunks(module, chunked, settings, nodes, outputs, holding, numbers), chunked, split)
 
 
 def _choose(module: GraphModule, captured: Captured) -> tuple[list[Head], list[Logits]]:
     """The heads that go by chunks, and the logits that may be lazy. The record is told why the others do not."""
-    original, _, names, settings, options, record = captured
+    original, _, names, settings, options, record, _ = captured
     heads, reasons = find_heads(module, names, settings.cudagraphs) if options.chunk_loss else ([], {})
     for head in (head for head in heads if head.is_returned):
         reasons[head.name] = head.why_whole if options.defer_outputs else "defer_outputs is off"
     lazy, is_at_a_break = list[Logits](), bool(frame.graph_break_of(original))
     for logits in finding.candidates(module, heads, is_at_a_break) if options.defer_outputs else ():
-        if why := _why_not_lazy(logits, module, heads, lazy):
+        is_shifted = logits.linear.bias or any(kind_of(node) in _ADDITIONS for node in logits.finishing)
+        if why := _SHIFTED if options.skip_padding and is_shifted else _why_not_lazy(logits, module, heads, lazy):
             record.why_not(Feature.LAZY_LOGITS, why, [f"output {logits.output}"])
             reasons |= {logits.head.name: f"its logits are returned, and {why}"} if logits.head else {}
         else:

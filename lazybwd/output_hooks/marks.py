@@ -16,6 +16,7 @@ from lazybwd._torch.fx.nodes import aten
 from lazybwd.compiler.plan import Plan
 from lazybwd.core.signature import HookedOutputs
 from lazybwd.core.values import bits
+from lazybwd.graph import operators
 from lazybwd.graph.specs import SpecGraph, spec
 from lazybwd.passes import build
 
@@ -93,6 +94,7 @@ def cut_at_outputs(backward: SpecGraph, hooked: HookedOutputs, tangents: Sequenc
                 mark.update_arg(0, _zeros_in_place_of(mark))
             elif hooked.whole >> slot & 1:
                 tangent = inputs[tangents[slot]]
+                tangent = next((user for user in tangent.users if user.target in operators.TANGENT_CHECKS), tangent)
                 same_strides = spec(tangent).stride == spec(mark).stride
                 mark.update_arg(0, tangent if same_strides else build.laid_out_as(graph, tangent, spec(mark)))
     if hooked.asked:

@@ -1,7 +1,7 @@
 """What a variant's passes work on, and the few nodes that they add to its graph."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import torch
@@ -48,6 +48,7 @@ def laid_out_as(graph: Graph, value: Node, spec: TensorSpec) -> Node:
     """`value` with the strides of `spec`. Inductor fuses the copy into its readers, so it is seldom made."""
     order = _order(spec)
     permuted = graph.call_function(aten.permute.default, (value, order))
+    permuted.meta["spec"] = _in_order(spec, order)
     dense = graph.call_function(aten.clone.default, (permuted,), {"memory_format": torch.contiguous_format})
     return _permuted_back(graph, dense, order, spec)
 
@@ -89,7 +90,12 @@ def _order(spec: TensorSpec) -> list[int]:
     return spec.dense_order() or list(range(len(spec.size)))
 
 
+def _in_order(spec: TensorSpec, order: list[int]) -> TensorSpec:
+    return replace(spec, size=tuple(spec.size[dim] for dim in order)).contiguous()
+
+
 def _permuted_back(graph: Graph, dense: Node, order: list[int], spec: TensorSpec) -> Node:
+    dense.meta["spec"] = _in_order(spec, order)
     node = graph.call_function(aten.permute.default, (dense, [order.index(dim) for dim in range(len(order))]))
     node.meta["spec"] = spec
     return node

@@ -11,12 +11,15 @@ from lazybwd.output_hooks import marks
 from lazybwd.output_hooks.light_nodes import OutputLinks
 from lazybwd.passes import column_sums, eager_strides, gradients, tangent_layout
 from lazybwd.replay.kept_inputs import InputKeeper
+from lazybwd.rows import backward
+from lazybwd.rows.backward import BackwardRows
 from lazybwd.stages import staged
 from lazybwd.stages.chain import Stager
 
 PIPELINE = Pipeline(
     cut_at_outputs=marks.cut_at_outputs,
     passes=(
+        backward.pack,
         eager_strides.restore,
         gradients.scatter_into_addends,
         rewrite.add_into_grads,
@@ -39,3 +42,5 @@ class Features:
     accumulation: Accumulation
     pooled_grads: PooledGrads | None
     """Only under CUDA graphs."""
+    rows: BackwardRows | None
+    """Only where a backward may skip rows."""

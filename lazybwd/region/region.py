@@ -11,7 +11,7 @@ from lazybwd._torch.eager import engine
 from lazybwd.accumulation.pooled_grads import PooledGrads
 from lazybwd.accumulation.safe_grads import Accumulation
 from lazybwd.compiler.plan import Plan
-from lazybwd.compiler.region_graph import Captured, RegionGraph
+from lazybwd.compiler.region_graph import CannotTrace, Captured, Check, RegionGraph
 from lazybwd.core import records
 from lazybwd.core.values import Run, Value, Values
 from lazybwd.dispatch import Dispatcher
@@ -25,6 +25,9 @@ from lazybwd.planning.region_info import RegionInfo
 from lazybwd.region import node, serving
 from lazybwd.region.features import PIPELINE, Features
 from lazybwd.replay.kept_inputs import InputKeeper
+from lazybwd.rows.backward import BackwardRows
+from lazybwd.rows.forward import in_forms
+from lazybwd.rows.joint import Packer
 from lazybwd.stages.chain import Stager
 
 _STREAK_NEEDED = {Role.REGION: HORIZON, Role.RESIDUAL_DERIVATIVE: 1}
@@ -37,11 +40,24 @@ def compile_region(captured: Captured, role: Role, idle_inputs: Collection[int] 
     `idle_inputs` keep their autograd edges even if no output depends on them.
     """
     graph, nested = RegionGraph(captured, PIPELINE), NestedViews(captured.module)
-    first = partition.first_plan(graph, captured.module, captured.examples, captured.settings)
+    first = partition.first_plan(graph, captured)
     records.register(captured.record)
     if not isinstance(first, Plan):
-        return nested.around(first), None
-    return Region(RegionInfo(first, idle_inputs), nested, captured, role), first
+        return in_forms(nested.around(first.run), first.findings, captured.record), None
+    region, findings = Region(RegionInfo(first, idle_inputs), nested, captured, role), first.traced.uncompiled.findings
+    lasting = captured._replace(module=graph.module, examples=(), rewrite=None)
+
+    def compile_form(packer: Packer, inputs: Values) -> tuple[Run, Check]:
+        shapes, _, examples = graph.examples(inputs)
+        other = lasting._replace(module=graph.copy_to_compile(), examples=examples, rewrite=packer)
+        with other.settings.compiling(shapes, "form"), other.settings.as_in_the_forward():
+            its_graph, its_views = RegionGraph(other, PIPELINE), NestedViews(other.module)
+            if not isinstance(plan := partition.first_plan(its_graph, other), Plan):
+                raise CannotTrace("traced again, it needs no backward")
+        return Region(RegionInfo(plan, idle_inputs), its_views, other, role), graph.check(shapes)
+
+    can_trace_again = graph.traceable and first.has_own_inputs
+    return in_forms(region, findings, captured.record, compile_form if can_trace_again else None), first
 
 
 class Region:
@@ -56,6 +72,7 @@ class Region:
 
         levels = OutputLevels.of(first) if role is Role.REGION else None  # Nobody can hook a derivative's outputs.
         has_residual_form = self._can_repartition and first.has_backward and traced.flat and traced.is_functional
+        has_residual_form = has_residual_form and not info.graph.has_other_outputs
         # The residual form has no light nodes, so a hook on an output that feeds another would miss that gradient.
         streak_needed = _STREAK_NEEDED.get(role) if has_residual_form and not levels else None
         self._features = Features(
@@ -65,6 +82,7 @@ class Region:
             stager=Stager(info, record, options.stages),
             accumulation=Accumulation(info, record, options.fuse_accumulation),
             pooled_grads=PooledGrads(info.edges) if info.cudagraphs else None,
+            rows=BackwardRows.of(traced.uncompiled.findings, record),
         )
         self._forward_of = functools.cache(self._bind)
 

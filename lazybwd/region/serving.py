@@ -98,7 +98,8 @@ def _hand_over(ctx: AutogradNode, forward: Forward, scope: Scope, tangents: Tang
     if chain and ctx.lazybwd_hooks and ctx.lazybwd_hooks():
         chain = None  # A hook on the node itself is given all that the node returns.
     addable = additions.mask if additions else 0
-    dispatcher, call, saved = backward.prepare(ctx, forward, scope, tangents, addable, in_stages=bool(chain))
+    rows = ctx.features.rows and ctx.features.rows.find(ctx, forward, scope, tangents)
+    dispatcher, call, saved = backward.prepare(ctx, forward, scope, tangents, addable, bool(chain), rows=rows)
     signature = call.variant.signature
     if signature.staging and isinstance(chain, StageChain):
         grads = additions.late_grads(signature.added) if additions else ()

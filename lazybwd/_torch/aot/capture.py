@@ -11,7 +11,7 @@ Private APIs:
 - `has_recomputable_rng_ops`, `must_recompute`: whether a checkpoint must save a generator's state.
 - `CppScheduling.can_fuse_vertical_outer_loop`: switched off for a kernel of our own.
 - `compile_fx(inner_compile=...)`, `aot_autograd`, `boxed_nop`, `min_cut_rematerialization_partition`,
-  `torch._functorch.config`: compile with Inductor or without.
+  `select_decomp_table`, `torch._functorch.config`: compile with Inductor or without.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import inspect
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from torch._dynamo.backends.common import aot_autograd
@@ -29,12 +29,15 @@ from torch._functorch import partitioners
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config as inductor_config
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx import GraphModule
 
-from lazybwd._torch.aot import cutting, forward, joint
+from lazybwd._torch.aot import cutting, forward, joint, rewriting
 from lazybwd._torch.aot.cutting import Chooser
+from lazybwd._torch.aot.rewriting import Rewrite
 from lazybwd._torch.aot.traced import ForwardFacts, Traced, UncompiledBackward
 from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
@@ -68,11 +71,24 @@ class CompiledForward:
         return self._run
 
 
-def compile_stock(module: GraphModule, inputs: Values, settings: Settings) -> Run:
+class Inference(NamedTuple):
+    """A region that needs no backward."""
+
+    run: Run
+    findings: Any = None
+    """Of its rewrite, unless it comes from the disk cache."""
+
+
+def compile_stock(module: GraphModule, inputs: Values, settings: Settings, is_rewritten: bool = False) -> Run:
     with cacheable(module):
         if settings.inductor:
             return compile_fx(module, inputs, config_patches=settings.inductor_options)  # type: ignore[return-value]
-        return _without_inductor(module, inputs)
+        return _without_inductor(module, inputs, None, is_rewritten)
+
+
+def compile_without_a_backward(module: GraphModule, inputs: Values, settings: Settings, rewrite: Rewrite) -> Inference:
+    with cached_apart(f"{code_version()} {rewrite!r}"), rewriting.without_a_backward(rewrite) as found:
+        return Inference(compile_stock(module, inputs, settings, is_rewritten=True), *found)
 
 
 def compile_apart(module: GraphModule, inputs: Values, shapes: FreshShapes, settings: Settings, what: str) -> Run:
@@ -93,7 +109,10 @@ def _uncompiled(graph: GraphModule, examples: Any) -> Run:
     return boxed_nop(GraphModule(graph, graph.graph), examples)
 
 
-def _without_inductor(module: GraphModule, inputs: Values, compiler: Run | None = None) -> Run:
+def _without_inductor(module: GraphModule, inputs: Values, compiler: Run | None, is_rewritten: bool) -> Run:
+    """A rewrite knows the operators that Inductor's decompositions leave. Random ones stay eager's."""
+    with inductor_config.patch(fallback_random=True):
+        decompositions: Any = select_decomp_table() if is_rewritten else None
     with functorch_config.patch(unlift_effect_tokens=True):
         return aot_autograd(
             fw_compiler=compiler or _uncompiled,
@@ -101,16 +120,20 @@ def _without_inductor(module: GraphModule, inputs: Values, compiler: Run | None 
             inference_compiler=_uncompiled,
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
+            decompositions=decompositions,
         )(module, inputs)
 
 
 def compile_forward(
-    module: GraphModule, inputs: Values, settings: Settings, scope: Scope, tangents: dict[int, Value], chooser: Chooser
-) -> CompiledForward | Run:
-    """Returns a plain function if the region needs no backward.
-
-    `tangents` are examples for `scope.tangent_types`. The `repr` of `chooser` goes into the cache key.
-    """
+    module: GraphModule,
+    inputs: Values,
+    settings: Settings,
+    scope: Scope,
+    tangents: dict[int, Value],
+    chooser: Chooser,
+    rewrite: Rewrite | None,
+) -> CompiledForward | Inference:
+    """`tangents` are examples for `scope.tangent_types`. The `repr` of the last two goes into the cache key."""
     start, forwards, node = time.perf_counter(), list[ForwardFacts](), list[Apply]()
 
     def compile_unless_backward(graph: GraphModule, examples: Values, **arguments: Any) -> Any:
@@ -123,13 +146,18 @@ def compile_forward(
             cutting.pin_strides_saved_in_place(graph.graph)
         return compile_fx_inner(graph, examples, **arguments) if settings.inductor else _uncompiled(graph, examples)  # type: ignore[arg-type]
 
+    def on_traced(traced: GraphModule, metadata: Any) -> Any:
+        show_to_the_chooser(traced.graph, metadata)  # It asks what eager reads, so it sees the graph as it was traced.
+        return rewrite and rewriting.apply(rewrite, traced, metadata)
+
     # Graph-safe generators need stock's backward; they only matter to CUDA graphs.
     graphsafe = functorch_config.graphsafe_rng_functionalization and settings.cudagraphs
     with (
         cacheable(module),
-        cached_apart(f"{code_version()} {scope!r} {chooser!r}"),
+        cached_apart(f"{code_version()} {scope!r} {chooser!r} {rewrite!r}"),
         functorch_config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=graphsafe),
-        cutting.choosing(chooser) as on_traced,
+        cutting.choosing(chooser) as show_to_the_chooser,
+        rewriting.without_a_backward(rewrite) as found,
         joint.traced_for(scope, tangents, on_traced) as notes,
         mock.patch.object(partitioners, "has_recomputable_rng_ops", _recomputes_random_numbers),
         _replacing_apply(node) as traces,
@@ -138,9 +166,9 @@ def compile_forward(
         if settings.inductor:
             run: Any = compile_fx(module, inputs, compile_unless_backward, settings.inductor_options)
         else:
-            run = _without_inductor(module, inputs, compile_unless_backward)
+            run = _without_inductor(module, inputs, compile_unless_backward, bool(rewrite))
     run = frame.unwrap_disabled(run)
-    return CompiledForward(traces[-1], time.perf_counter() - start, run, node) if traces else run
+    return CompiledForward(traces[-1], time.perf_counter() - start, run, node) if traces else Inference(run, *found)
 
 
 def _recomputes_random_numbers(graph: GraphModule) -> bool:
@@ -164,7 +192,9 @@ def _as_graph(
     static_inputs = frozenset(arguments.pop("static_input_idxs", ()))
     fakes = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     facts, hints = known_facts(fakes), size_hints(fakes)
-    return UncompiledBackward(forward, backward, static_inputs, facts, hints, notes.gradient_order, arguments)
+    return UncompiledBackward(
+        forward, backward, static_inputs, facts, hints, notes.gradient_order, notes.findings, arguments
+    )
 
 
 def _uncompiled_behind(compiled: Any) -> UncompiledBackward | None:

@@ -65,11 +65,13 @@ class Notes:
     """Whether AOTAutograd has traced through our `create_joint`."""
     gradient_order: list[int] = field(default_factory=list)
     """The inputs, in the order in which the engine finished their gradients."""
+    findings: Any = None
+    """What `on_traced` has returned."""
 
 
 @contextlib.contextmanager
 def traced_for(
-    scope: Scope, examples: dict[int, Tensor], on_traced: Callable[[torch.fx.Graph, ViewAndMutationMeta], None]
+    scope: Scope, examples: dict[int, Tensor], on_traced: Callable[[torch.fx.GraphModule, ViewAndMutationMeta], Any]
 ) -> Iterator[Notes]:
     """Applies to the first joint graph in the block only, because Inductor traces its patterns the same way later.
 
@@ -84,7 +86,7 @@ def traced_for(
         with mock.patch.object(graph_capture, "create_joint", create_joint_once), _outputs_left_in_place():
             result = dispatch(*args, fw_metadata=fw_metadata)
         _prefer_primal_objects(result[0])
-        on_traced(result[0].graph, fw_metadata)
+        notes.findings = on_traced(result[0], fw_metadata)
         return result
 
     def create_joint_once(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

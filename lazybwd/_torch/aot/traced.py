@@ -104,6 +104,8 @@ class UncompiledBackward:
     size_hints: dict[Expr, int]
     gradient_order: list[int]
     """The inputs, in the order in which eager finishes their gradients."""
+    findings: Any
+    """What the rewrite of the joint graph has returned, if there was one."""
     inductor_arguments: dict[str, Any] = field(default_factory=dict)
     backward_state_indices: Sequence[int] = ()
     num_symints_saved_for_bw_: int = 0
@@ -163,7 +165,7 @@ class Traced:
         self.run_forward = runner(function)
         self.metadata, self.uncompiled, self.detached = metadata, uncompiled, detached
         self.forward, self.backward = uncompiled.forward, uncompiled.backward
-        self.slots = _slots(metadata)
+        self.slots = slots_of(metadata)
         self.views = _views(metadata, self.slots)
         """The outputs that have no tangent of their own. The key is the number of slots plus the output's position."""
         self.tangents = list(metadata.subclass_tangent_meta)
@@ -219,7 +221,7 @@ def _owners(metas: Sequence[object] | None, count: int) -> dict[int, int]:
     return {flat: i for i in range(count) for flat in (subclasses.flat_range(metas[i]) if metas else [i])}
 
 
-def _slots(metadata: ViewAndMutationMeta) -> list[TangentSlot]:
+def slots_of(metadata: ViewAndMutationMeta) -> list[TangentSlot]:
     mutated, outputs = metadata.mutated_inp_runtime_indices, metadata.output_info
     slots = [
         TangentSlot(position, "input", index)

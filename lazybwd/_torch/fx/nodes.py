@@ -43,8 +43,17 @@ FORCE_STRIDES = inductor_prims.force_stride_order
 UNSAFE_VIEW = aten._unsafe_view.default
 UNSAFE_INDEX_PUT = aten._unsafe_index_put.default
 MASKED_SCATTER_ADD = aten._unsafe_masked_index_put_accumulate.default
+UNSAFE_INDEX = aten._unsafe_index.Tensor
+ATTENTION = {
+    f"_scaled_dot_product_{kernel}{direction}": bool(direction)
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    for direction in ("", "_backward")
+}
+"""The names of the fused kernels of attention, each with whether it is a backward. They name their arguments alike."""
 PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
 """The entries of `Node.meta` that Inductor reads, and that belong to no ShapeEnv."""
+PLACE_META = (*PORTABLE_META, "recompute", "ac_graph_id", "nn_module_stack", "source_fn_stack")
+"""Those that say where in the user's program a node stands, and in which of its checkpoints."""
 _FUNCTIONAL_COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional"}
 _COLLECTIVES = _FUNCTIONAL_COLLECTIVES | {"c10d", "_dtensor", "symm_mem", "fsdp"}
 
@@ -97,6 +106,12 @@ def overload_of(node: Node) -> OpOverload | None:
 def describe(node: Node) -> str:
     """The operator's name. An operator that mutates or has an effect is an argument of a higher-order operator."""
     return str(next((value for value in node.args if isinstance(value, OpOverload)), node.target))
+
+
+def source_of(node: Node) -> tuple[str, str]:
+    """The name of the operator that the node is a part of, and the traceback of the user's call."""
+    whole = node.meta.get("original_aten", node.target)
+    return name_in_pytorch(whole).strip("_") or describe(node), node.meta.get("stack_trace") or ""
 
 
 def is_higher_order(node: Node) -> bool:

@@ -4,6 +4,7 @@ Private APIs:
 - `SymInt.node`, `sympy_interp`, `PythonReferenceAnalysis`: read an expression, and evaluate it on any kind of number.
 - `PythonPrinter`, `SYMPY_INTERP`: turn expressions into Python code.
 - `ShapeEnv.var_to_range`, `.divisible`: what `mark_dynamic` and `torch._check` have said of a symbol.
+- `create_unbacked_symint`, `_constrain_range_for_size`, `var_to_hint_override`: a size that depends on data.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, _constrain_range_for_size
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -43,6 +44,15 @@ def is_same_size(first: Value, second: Value) -> bool:
 
 def new_symbol(name: str) -> Expr:
     return sympy.Symbol(name, integer=True, positive=True)
+
+
+def size_from_data(fake: torch.Tensor, least: int) -> Value:
+    """A new size, for the fake result of an operator that picks some of the elements of `fake`."""
+    env, most = fake.fake_mode.shape_env, fake.numel()  # type: ignore[attr-defined]
+    size = env.create_unbacked_symint()
+    _constrain_range_for_size(size, min=least, max=most if isinstance(most, int) and most > least else None)
+    env.var_to_hint_override[size.node.expr] = max(least, (hint(most) or 0) // 2)  # The min-cut weighs tensors by it.
+    return size
 
 
 def symbols_in(exprs: Iterable[Expr]) -> set[Expr]:

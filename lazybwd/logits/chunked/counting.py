@@ -58,7 +58,7 @@ def _choose(hidden: Tensor, rows: Tensor, is_needed: Tensor, count: Tensor) -> t
 _COUNT = operators.define(
     "count_rows", "(Tensor flags) -> Tensor", _count, lambda flags: flags.new_empty((), dtype=torch.int64)
 )
-_CHOOSE = operators.define(
+CHOOSE = operators.define(
     "choose_rows",
     "(Tensor hidden, Tensor rows, Tensor is_needed, Tensor count) -> (Tensor, Tensor)",
     _choose,
@@ -70,7 +70,7 @@ def choose_rows(hidden: Tensor, rows: Tensor, is_needed: Tensor) -> tuple[Tensor
     """The places of `rows` in the order in which to take them, and on the CPU how many to take."""
     count = _COUNT(is_needed)
     _compute_early(count)
-    return _CHOOSE(hidden, rows, is_needed, count)
+    return CHOOSE(hidden, rows, is_needed, count)
 
 
 def _compute_early(tensor: Tensor) -> None:

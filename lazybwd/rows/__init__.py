@@ -1,0 +1,1 @@
+"""Skips the rows that cannot reach a result, such as padding."""
