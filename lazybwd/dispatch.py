@@ -41,6 +41,8 @@ class LiveRows(NamedTuple):
     """The `rows` of the signature."""
     counts: tuple[int, ...]
     indices: Sequence[torch.Tensor]
+    on_run: Callable[[], None]
+    """It is called only if a variant really keeps to them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,7 @@ class PreparedCall:
     """Whether it was found among the recent calls. The variant cache counts its own hits."""
     borrowed: bool = False
     """Whether the variant computes more than the scope needs, and so may read more."""
+    rows: LiveRows | None = None
 
 
 class Dispatcher:
@@ -140,10 +143,7 @@ class Dispatcher:
                 _remember(self._recent, key, replace(call, is_hit=not call.fallback))
         if call.fallback:
             self._region_record.fall_back(call.fallback)
-        if rows and call.variant.signature.rows:
-            pick, indices = call.pick_reads, rows.indices
-            return replace(call, pick_reads=lambda values: [*pick(values), *indices])
-        return call
+        return replace(call, rows=rows) if rows and call.variant.signature.rows else call
 
     def run(
         self, call: PreparedCall, metadata: SavedMetadata, saved: list[Value], tangents: list[Value], grads: Values = ()
@@ -165,7 +165,9 @@ class Dispatcher:
             values[arg] = (copied if copy else restrided)(now(values[arg]), stride)
         CLOCK.on_backward()
         self._region_record.count_call(self.record, call.variant.record, metadata.symbols, call.is_hit, call.traffic)
-        return [*call.symbols, *call.pick_reads(values), *grads]
+        if call.rows:
+            call.rows.on_run()
+        return [*call.symbols, *call.pick_reads(values), *(call.rows.indices if call.rows else ()), *grads]
 
     def _borrow(self, defined: TangentMask, needed: InputMask, kept: SavedMask, facts: Hashable) -> PreparedCall | None:
         """The first call that needs fewer gradients may be the only one, so it borrows a variant that gives more."""

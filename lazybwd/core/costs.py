@@ -30,6 +30,11 @@ class Amount:
         return sum(number * math.prod(map(value_of, symbolic)) for number, symbolic in self.terms)
 
 
+def rows_spared(shares: Iterable[float], counts: Iterable[tuple[int, int]]) -> float:
+    """The part of a graph's work that is skipped. Each set of rows has its part, its live rows and all its rows."""
+    return sum(share * (1 - live / total) for share, (live, total) in zip(shares, counts))
+
+
 class Operation(NamedTuple):
     """A call that may be a matmul, a convolution or attention, or be made of those. Specs stand for its inputs."""
 

@@ -20,7 +20,7 @@ from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.nodes import name_in_pytorch
 from lazybwd._torch.fx.symbols import evaluate, symbols_in
 from lazybwd.core.activity import Activity, Event, EventKind
-from lazybwd.core.costs import Amount, BackwardCost, HeadCost, Operation, PlanCost, Work
+from lazybwd.core.costs import Amount, BackwardCost, HeadCost, Operation, PlanCost, Work, rows_spared
 from lazybwd.core.failures import attempt
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.values import Expr
@@ -45,14 +45,14 @@ class Sizes:
     """Call it with an `Amount`, to get that amount at these values of the symbols."""
 
     def __init__(self, bindings: Iterable[tuple[Expr, object]] = ()) -> None:
-        self._bindings = {symbol: value for symbol, value in bindings if isinstance(value, int)}
+        self.bindings = {symbol: value for symbol, value in bindings if isinstance(value, int)}
 
     def __call__(self, amount: Amount) -> int:
         return amount.at(self._value_of)
 
     def flops_and_bytes(self, work: Work) -> tuple[int, int]:
         """A graph moves its inputs and results, and twice the results of its matmuls. Inductor fuses most others."""
-        return _flops_and_bytes(work, tuple(self._bindings.items()))
+        return _flops_and_bytes(work, tuple(self.bindings.items()))
 
     def flops(self, operation: Operation) -> int:
         args, kwargs = map_aggregate((operation.args, operation.kwargs), self._on_meta)  # type: ignore[arg-type,misc]
@@ -71,7 +71,7 @@ class Sizes:
 
     def _value_of(self, size: Expr) -> int:
         """A size that depends on data counts as 1. So does a ragged size, or one in DDP's trial run of a part."""
-        return evaluate(size, self._bindings) if symbols_in([size]) <= self._bindings.keys() else 1
+        return evaluate(size, self.bindings) if symbols_in([size]) <= self.bindings.keys() else 1
 
 
 @functools.lru_cache(256)
@@ -169,16 +169,29 @@ class _Forward:
         self.sizes, self.weights, self.is_recomputation = Sizes(), 0, False
         self.plan: PlanCost | None = None
         self.saved, self.owned_by_lazy_logits, self.has_chunks = 0, 0, False
+        self.spared, self._totals, self._bindings = 0.0, dict[int, int](), dict[Expr, int]()
+        """The part of its work that dead rows have spared."""
+        self._own_symbols = set(symbols)
         for event in events:
             match event:
+                case EventKind.ROWS, shares, counts, True:
+                    self.spared, self._totals = rows_spared(shares, counts), dict(counts)
                 case EventKind.FORWARD, _, values, weights, in_backward:
                     self.sizes, self.weights, self.is_recomputation = Sizes(zip(symbols, values)), weights, in_backward
                 case EventKind.PLAN, plan, values:
-                    self.plan, self.saved = plan, Sizes(zip(plan.symbols, values))(plan.saved)
+                    self.plan, self._bindings = plan, dict(zip(plan.symbols, values))
+                    self.saved = Sizes(self._bindings.items())(plan.saved)
                 case EventKind.DEFERRED, owned:
                     self.owned_by_lazy_logits += owned
                 case EventKind.CHUNKS, *_:
                     self.has_chunks = True
+
+    def as_in_stock(self, symbols: Sequence[Expr]) -> Sizes:
+        """The sizes for a plan with these symbols, with all the rows in the place of each count of live ones."""
+        counts = (symbol for symbol in symbols if symbol not in self._own_symbols and symbol in self._bindings)
+        dense = {symbol: self._totals.get(self._bindings[symbol], self._bindings[symbol]) for symbol in counts}
+        most = dict.fromkeys(symbols, max(self._totals.values(), default=1))
+        return Sizes((most | self._bindings | self.sizes.bindings | dense).items())
 
 
 class _Backward:
@@ -192,8 +205,11 @@ class _Backward:
         _, self.cost, plan, values, self.not_copied = events[0]
         self.forward, self.whole, self.sizes = forward, plan.backward, Sizes(zip(plan.symbols, values))
         self.stages, self.frees_gradients, self.unpacks, self.zeros = 1, False, False, 0
+        self.spared = 0.0
         for event in events:
             match event:
+                case EventKind.ROWS, shares, counts, False:
+                    self.spared = rows_spared(shares, counts)
                 case EventKind.STAGED, stages, frees_gradients, unpacks:
                     self.stages, self.frees_gradients, self.unpacks = stages, frees_gradients, unpacks
                 case EventKind.ZEROS, size:
@@ -253,8 +269,12 @@ class _Tally:
         self.stock.pay(cost.work, sizes, times)
         self.ours.pay(cost.work, sizes, times)
         stocks_outputs, stocks_saved = sizes(cost.outputs), forward.saved
-        if self._first_plan and forward.plan is not self._first_plan:
-            stocks_saved = sizes(self._first_plan.saved)
+        if self._first_plan and (forward.spared or forward.plan is not self._first_plan):
+            stocks_saved = forward.as_in_stock(self._first_plan.symbols)(self._first_plan.saved)
+        flops, moved = sizes.flops_and_bytes(cost.work)
+        flops -= sum(sizes(head.flops) for head in self._record.heads)
+        moved -= sizes(cost.work.ends) + 2 * sum(sizes(head.logits) for head in self._record.heads)
+        self.ours.add(flops=-int(forward.spared * flops), moved=-int(forward.spared * moved))
         our_outputs = sizes(cost.outputs) + forward.owned_by_lazy_logits
         self.ours.add(moved=2 * forward.owned_by_lazy_logits)
         for head in self._record.heads:  # `cost` has each head's whole logits, and no plan of ours does.
@@ -278,16 +298,20 @@ class _Tally:
 
     def _stocks(self, backward: _Backward) -> tuple[BackwardCost, Sizes]:
         """Stock runs the first plan's whole backward. It has no derivatives, so each is compared with itself."""
-        if self._first_plan and backward.whole is self._first_plan.backward:
+        if self._first_plan and backward.whole is self._first_plan.backward and not backward.forward.spared:
             return (backward.whole if self._record.cost else backward.cost), backward.sizes
         if self._record.cost and self._first_plan and self._first_plan.backward.tangents.terms:
-            return self._first_plan.backward, backward.forward.sizes
+            return self._first_plan.backward, backward.forward.as_in_stock(self._first_plan.symbols)
         return backward.cost, backward.sizes
 
     def _bill_backward(self, backward: _Backward) -> None:
         (whole, stocks_sizes), cost, sizes = self._stocks(backward), backward.cost, backward.sizes
         self.stock.pay(whole.work, stocks_sizes)
         self.ours.pay(cost.work, sizes)
+        flops, moved = sizes.flops_and_bytes(cost.work)
+        self.ours.add(
+            flops=-int(backward.spared * flops), moved=-int(backward.spared * (moved - sizes(cost.work.ends)))
+        )
         tangents, added = sizes(cost.tangents), sizes(cost.added)
         # Stock writes zeros, copies, and gradients that it then reads to add them.
         besides = max(0, stocks_sizes(whole.tangents) - tangents) + backward.not_copied + added

@@ -122,6 +122,7 @@ def _region_data(record: RegionRecord, step: Data | None) -> Data:
     region |= {feature.value: copy.deepcopy(record.reasons.get(feature, {})) for feature in Feature}
     region["not_staged"] = list(region["not_staged"])
     region["not_deferred"] = {reason: named(outputs) for reason, outputs in region["not_deferred"].items()}
+    region["rows_skipped_share"] = region["rows_skipped"] / max(1, region["rows_seen"])
     region["compile_seconds"] += sum(part["compile_seconds"] for part in [*plans, *variants])
     region["bytes_not_saved"] = sum(plan["forwards"] * plan["bytes_not_saved"] for plan in plans)
     return {**region, "gains": gains_of(region), "step": step}

@@ -18,7 +18,7 @@ _VARIANT_ROWS = {
     "Added in place": "added_in_place",
     "Watched": "watched_outputs",
 }
-_NOTES = ("graph_break", "left_to_stock", "plans", "gains", "not_deferred", "not_chunked", "fallbacks")
+_NOTES = ("graph_break", "left_to_stock", "plans", "gains", "not_deferred", "not_chunked", "not_skipped", "fallbacks")
 """A region with none of these gets no paragraph of its own."""
 _CAUSES = {
     "skipped": "Runs in eager: {functions}\n    Because of {source}: {reason}",
@@ -134,6 +134,13 @@ def _region_lines(region: Data) -> list[str]:
         lines.append(f"  Lazy in {forwards}, and read in {late}: {_listed(region['deferred_outputs'])}")
     lines += [f"  Not lazy, because {why}: {_listed(names)}" for why, names in region["not_deferred"].items()]
     lines += [f"  Not by chunks, because {why}: {_listed(names)}" for why, names in region["not_chunked"].items()]
+    for why, where in region["not_skipped"].items():
+        lines.append(f"  Rows are not skipped{' in ' * bool(where)}{' and '.join(where)}, because {why}.")
+    if region["padding_share"]:
+        lines.append(
+            f"  With skip_padding=True its forward would also skip the {region['padding_share']:.0%} of its rows "
+            "that are padding, and return zeros for them."
+        )
     return lines + [f"  Fallback, {count(n, 'time')}: {reason}" for reason, n in region["fallbacks"].items()]
 
 
@@ -144,6 +151,7 @@ def gains_of(region: Data) -> list[str]:
     skipped, outputs = region["deferred_forwards"] - region["deferred_computed"], region["deferred_outputs"]
     heads, chunked = ", ".join(region["chunked_heads"]), region["chunked_forwards"]
     gains = {
+        f"skipped {region['rows_skipped_share']:.0%} of the rows": region["rows_skipped"],
         f"computed the loss of {heads} by chunks in {count(chunked, 'forward')}": chunked,
         f"did not compute {', '.join(outputs)} in {count(skipped, 'forward')}": skipped,
         f"did not copy {_size(region['bytes_not_copied'])} of tangents": region["bytes_not_copied"],

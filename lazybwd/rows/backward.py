@@ -1,5 +1,6 @@
 """Skips rows in a backward whose forward ran them all, from the zero rows of the tangents that have arrived."""
 
+import functools
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from lazybwd._torch.dynamo.settings import COMPILE_LOCK
 from lazybwd._torch.eager import cudagraphs, engine
 from lazybwd._torch.fx.symbols import new_symbol
 from lazybwd.compiler.plan import Plan
+from lazybwd.core.costs import rows_spared
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.records import Feature, RegionRecord
 from lazybwd.core.signature import ArgIndex, Scope
@@ -21,7 +23,7 @@ from lazybwd.graph.specs import SpecGraph, TensorSpec, spec
 from lazybwd.logits.chunked.counting import is_queued
 from lazybwd.passes import build
 from lazybwd.passes.build import Draft
-from lazybwd.rows import calls, habit, packing
+from lazybwd.rows import calls, packing
 from lazybwd.rows.analysis import causes, formulas
 from lazybwd.rows.analysis.facts import Facts, hint_of
 from lazybwd.rows.analysis.layout import Layout, layout_of
@@ -109,7 +111,7 @@ class BackwardRows:
         masks = watch.probe.masks(symbols, [values[arg] for arg in watch.reads])
         if is_queued(masks[0]):
             engine.backward_memo()[_HAS_WAITED] = True
-        spared = habit.spared(watch.shares, counts := calls.count(masks))
+        spared = rows_spared(watch.shares, counts := calls.count(masks))
         watch.habit.note(packs := spared >= LEAST_SPARED)
         if packs not in watch.has_run and watch.has_run:
             # An odd batch without padding is not worth a compile, since the packed variant serves it too.
@@ -117,8 +119,8 @@ class BackwardRows:
         watch.has_run.add(packs)
         if not packs:
             return None
-        self._record.count_rows(counts, watch.shares, in_forward=False)
-        return LiveRows(watch.packed, tuple(live for live, _ in counts), calls.indices(masks, counts))
+        on_run = functools.partial(self._record.count_rows, counts, watch.shares, in_forward=False)
+        return LiveRows(watch.packed, tuple(live for live, _ in counts), calls.indices(masks, counts), on_run)
 
     def _may_wait(self, tangents: Tangents) -> bool:
         """Each wait empties the device's queue, so only the first region of a backward gets one."""

@@ -8,9 +8,10 @@ import torch
 from lazybwd._torch.aot.rewriting import Joint
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.nodes import aten
+from lazybwd.core.costs import rows_spared
 from lazybwd.core.values import Expr, Values
 from lazybwd.graph.specs import ScalarSpec, SymbolTable, TensorSpec, spec
-from lazybwd.rows import calls, habit, packing, prelude, zeroing
+from lazybwd.rows import calls, packing, prelude, zeroing
 from lazybwd.rows.analysis import causes, padding
 from lazybwd.rows.analysis.facts import Facts
 from lazybwd.rows.analysis.layout import Layout, layout_of
@@ -42,7 +43,7 @@ class Findings(NamedTuple):
 
     def is_enough(self, counts: calls.Counts) -> bool:
         least = LEAST_SPARED_BESIDE_A_BACKWARD if self.why_dense == causes.RETURNED else LEAST_SPARED
-        return habit.spared(self.shares, counts) >= least
+        return rows_spared(self.shares, counts) >= least
 
     def pays(self, inputs: Values) -> bool:
         return bool(self.probe and self.is_enough(self.counts(self.probe, inputs)))

@@ -6,16 +6,17 @@ import json
 import sys
 import traceback
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from support import SETTLING_STEPS, Heads, check, counts, eager, grads, leaf, mlp, operators_run
+from support import SETTLING_STEPS, Heads, check, counts, eager, encoders, grads, leaf, mlp, operators_run
 from support.haste import compile_with_haste, reset_compiler
 from support.language_models import LOSSES, LanguageModel
+from support.thresholds import ROW_THRESHOLDS
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -345,7 +346,62 @@ def create_graph_through_a_collective(compile):
     return torch.autograd.grad(y.sum(), x, create_graph=True)[0].detach()
 
 
+@contextmanager
+def skipping_few_rows():
+    with ExitStack() as stack:
+        for name, value in ROW_THRESHOLDS.items():
+            stack.enter_context(mock.patch(name, value))
+        yield
+
+
+def batches_by_rank():
+    """The second rank begins without padding, so it compiles other code than the first does."""
+    batches = [(encoders.padded(), encoders.unpadded()), (encoders.padded(20, 9), encoders.padded())]
+    return [pair[dist.get_rank()] for pair in batches]
+
+
+@skipping_few_rows()
+def ddp_whose_ranks_have_different_rows(compile):
+    model = encoders.Encoder()
+    fn = compile(DistributedDataParallel(model), fullgraph=False)
+    results = [encoders.step(fn, *batch) for batch in batches_by_rank()]
+    assert compile is eager or counts("rows_skipped")[0]
+    return results, grads(model)
+
+
+@skipping_few_rows()
+def ddp_split_into_buckets_whose_ranks_have_different_rows(compile):
+    model = encoders.Encoder(depth=2, width=192)
+    fn = compile(DistributedDataParallel(model, bucket_cap_mb=1), fullgraph=False)
+    for batch in batches_by_rank():
+        encoders.step(fn, *batch)
+    assert compile is eager or (counts("regions")[0] > 1 and counts("rows_skipped")[0])
+    return grads(model)
+
+
+def ddp_split_into_buckets_ignores_skip_padding(compile):
+    model = encoders.Encoder(loss=None, depth=2, width=192)
+    fn = compile(DistributedDataParallel(model, bucket_cap_mb=1), fullgraph=False, options={"skip_padding": True})
+    with nullcontext() if compile is eager else pytest.warns(lazybwd.FallbackWarning, match="optimize_ddp"):
+        return encoders.step(fn, *encoders.padded()), grads(model)
+
+
+@skipping_few_rows()
+def fsdp_whose_ranks_have_different_rows(compile):
+    model = encoders.Encoder(depth=2)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh())
+    fn = compile(model, fullgraph=False)
+    results = [encoders.step(fn, *batch) for batch in batches_by_rank()]
+    assert compile is eager or counts("rows_skipped")[0]
+    return results, [grad.full_tensor() for grad in grads(model)]
+
+
 PROGRAMS = [
+    ddp_whose_ranks_have_different_rows,
+    ddp_split_into_buckets_whose_ranks_have_different_rows,
+    ddp_split_into_buckets_ignores_skip_padding,
+    fsdp_whose_ranks_have_different_rows,
     ddp_whose_ranks_use_different_heads,
     ddp_with_a_static_graph,
     ddp_split_into_buckets,

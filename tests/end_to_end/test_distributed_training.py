@@ -10,6 +10,7 @@ import pytest
 
 @pytest.mark.limit("Sparse and DTensor tangents")
 @pytest.mark.limit("A hooked output that cannot be separated")
+@pytest.mark.limit("`skip_padding` under DDP")
 def test_two_ranks_match_eager(tmp_path):
     """One pair of processes runs every program, since starting them takes longer than most programs do."""
 

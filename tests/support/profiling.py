@@ -47,3 +47,12 @@ def operators_run(fn):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         fn()
     return [event.name for event in profiler.events()]
+
+
+def products(fn):
+    """The multiplications of the two-dimensional matmuls that `fn()` runs."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        fn()
+    first = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    factors = (event.input_shapes[first[event.name] :][:2] for event in profiler.events() if event.name in first)
+    return sum(rows * inner * columns for (rows, inner), (_, columns) in factors)

@@ -16,7 +16,7 @@ def variants():
 
 
 def reasons(key):
-    """Of `not_added`, `not_staged`, `not_deferred` or `not_chunked`, in one text."""
+    """Of `not_added`, `not_staged`, `not_deferred`, `not_chunked` or `not_skipped`, in one text."""
     return "; ".join(reason for region in lazybwd.explain().regions for reason in region[key])
 
 

@@ -1,15 +1,15 @@
 """Names the operator that keeps a graph's rows alive, for the report."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import Node
 
 from lazybwd._torch.fx.nodes import source_of
 from lazybwd.rows.analysis import formulas, streams
-from lazybwd.rows.analysis.formulas import EVERY, Formula
-from lazybwd.rows.analysis.layout import Layout, has_rows, wide_matmuls
+from lazybwd.rows.analysis.formulas import Atom, Axis, Formula, Join
+from lazybwd.rows.analysis.layout import Layout, has_rows, own_set, wide_matmuls
 from lazybwd.rows.analysis.liveness import Liveness
 from lazybwd.rows.analysis.table import call_of
 
@@ -20,40 +20,54 @@ _LEAST_SHARE = 0.1
 
 
 def why_dense(liveness: Liveness, layout: Layout) -> str | None:
-    """Why the matmul nearest to the loss that runs on all its rows does so. None if there is no such matmul."""
+    """Why a matmul takes every row, or every row of each sequence that it takes. The nearest to the loss is told of."""
     facts = liveness.facts
-    work = {node: n for node, n in wide_matmuls(liveness).items() if (node in facts.in_backward) == facts.at_hand}
-    dense = [node for node in work if node not in layout.packed and node not in layout.sums]
-    if not dense or sum(map(work.__getitem__, dense)) < _LEAST_SHARE * sum(work.values()):
+    work = wide_matmuls(liveness)
+    work = {node: work[node] for node in work if has_rows(node) and (node in facts.in_backward) == facts.at_hand}
+    markers = {node: _unresolved(own_set(liveness, layout.needs, node), facts.shape(node)[0]) for node in work}
+    rows = {node: facts.usual(facts.shape(node)[0]) for node, marker in markers.items() if marker}
+    if not rows or sum(map(work.__getitem__, rows)) < _LEAST_SHARE * sum(work.values()):
         return None
-    rows = {node: facts.usual(facts.shape(node)[0]) for node in dense if has_rows(node)}
-    if not (dense := [node for node in rows if rows[node] == max(rows.values())]):
-        return None
+    dense = [node for node in rows if rows[node] == max(rows.values())]
     if facts.at_hand:
-        return _from_the_tangents(liveness, dense[0])
-    return _from_the_results(liveness, layout, dense[-1])
+        return _from_the_tangents(liveness, dense[0], markers[dense[0]])
+    return _from_the_results(liveness, layout, dense[-1], markers[dense[-1]])
 
 
-def _from_the_results(liveness: Liveness, layout: Layout, start: Node) -> str | None:
+def _unresolved(formula: Formula, rows: Any) -> Atom | None:
+    """A marker for the runs of a matmul's rows that the set takes all together, if there are any."""
+    runs = {rows, *(axis.stride for atom in formulas.atoms(formula) for axis in atom.axes if axis.dim == 0)} - {1}
+    markers = (Atom(None, (Axis(0, 1, run),)) for run in sorted(runs, key=str))
+    return next((marker for marker in markers if _spans(formula, marker)), None)
+
+
+def _spans(formula: Formula, marker: Atom) -> bool:
+    """Whether a part of the set is the same all along the marker's axes."""
+
+    def overlaps(axis: Axis, other: Axis) -> bool:
+        pairs = (axis, other), (other, axis)
+        apart = any(formulas.quotient(a.stride, formulas.product([b.stride, b.size])) is not None for a, b in pairs)
+        return axis.dim == other.dim and not apart
+
+    def axes(term: Formula) -> Iterator[Axis]:
+        return (axis for atom in formulas.atoms(term) for axis in atom.axes)
+
+    terms = formula.terms if isinstance(formula, Join) and not formula.is_and else [formula]
+    return any(not any(overlaps(axis, other) for axis in axes(term) for other in marker.axes) for term in terms)
+
+
+def _from_the_results(liveness: Liveness, layout: Layout, node: Node, marker: Any) -> str:
     """Follows the readers that need every row, for as long as they work row by row."""
-    edges: dict[tuple[Node, Node], list[formulas.Move]] = {
-        (source, reader): down for source, reader, down, _ in streams.edges_of(liveness, lambda *_: True)
-    }
-    marker: Any = formulas.over(None, liveness.facts.shape(start), [0])
-    node = start
+    edges = {(source, reader): down for source, reader, down, _ in streams.edges_of(liveness, _keeps_rows(liveness))}
 
     def order(reader: Node) -> tuple[bool, bool, Node]:
         return reader.op != "output", reader in liveness.facts.in_backward, reader
 
     while True:
-        readers = (
-            part
-            for user in sorted(node.users, key=order)
-            for part in (user, *(p for p in user.users if call_of(p) is user))
-        )
-        for reader in readers:
-            read = [formula for source, formula in liveness.reads(reader, layout.needs[reader]) if source is node]
-            if _spans(read, marker):
+        users = sorted(node.users, key=order)
+        for reader in (part for user in users for part in (user, *(p for p in user.users if call_of(p) is user))):
+            reads = liveness.reads(reader, layout.needs[reader])
+            if any(source is node and _spans(formula, marker) for source, formula in reads):
                 break
         else:
             return f"{_named(node)} might make a NaN of rows that are skipped"
@@ -65,23 +79,21 @@ def _from_the_results(liveness: Liveness, layout: Layout, start: Node) -> str | 
         node = reader
 
 
-def _from_the_tangents(liveness: Liveness, start: Node) -> str | None:
-    edges = {(source, reader): up for source, reader, _, up in streams.edges_of(liveness, lambda *_: True)}
-    node, marker = start, formulas.over(None, liveness.facts.shape(start), [0])
+def _from_the_tangents(liveness: Liveness, node: Node, marker: Any) -> str | None:
+    edges = {(source, reader): up for source, reader, _, up in streams.edges_of(liveness, _keeps_rows(liveness))}
     while True:
-        for source in liveness.facts.in_backward.intersection(call_of(node).all_input_nodes):
+        for source in sorted(liveness.facts.in_backward.intersection(call_of(node).all_input_nodes)):
             moved = (source, node) in edges and streams.through(marker, edges[source, node])
-            if moved and _spans([liveness.nonzero[source]], moved):
+            if moved and _spans(liveness.nonzero[source], moved):
                 node, marker = source, moved
                 break
         else:
             return f"the backward of {_named(node)} gives every row a gradient" if node.op != "placeholder" else None
 
 
-def _spans(sets: Iterable[Formula], marker: formulas.Atom) -> bool:
-    """Whether one of the sets has a part of every row."""
-    dims = formulas.dims_of(marker)
-    return any(formulas.some(found, formulas.dims_of(found) - dims) == EVERY for found in sets)
+def _keeps_rows(liveness: Liveness) -> Any:
+    """A matmul mixes the rows of its second factor, as attention by hand mixes its keys."""
+    return lambda node, place: not (liveness.rules[node].result and place == 1)
 
 
 def _named(node: Node) -> str:
