@@ -3,7 +3,9 @@
 `cpu` checks the tests themselves on a machine without a GPU. `none` does so on the debug backend, for `make test`.
 """
 
+import contextlib
 import os
+import warnings
 
 import pytest
 import torch
@@ -49,6 +51,20 @@ def take_gradients(tensors):
         taken.append(None if tensor.grad is None else tensor.grad.clone())
         tensor.grad = None
     return taken
+
+
+@contextlib.contextmanager
+def waits():
+    """A list that gets an entry for each wait for the device."""
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 def head_steps(model, forward, heads):

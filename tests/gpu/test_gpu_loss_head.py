@@ -1,12 +1,10 @@
 """A head that goes by chunks, with a device's matmuls, Triton's kernels and CUDA graphs."""
 
-import contextlib
 import functools
-import warnings
 
 import pytest
 import torch
-from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, leaf, randn, take_gradients
+from gpu_support import DEVICE, MARKS, ON_CUDA, cuda_only, leaf, randn, take_gradients, waits
 from support import assert_same, check, counts
 from support.cases import slow
 from support.language_models import (
@@ -56,20 +54,6 @@ def test_the_error_in_half_precision_is_of_eagers_size(inductor, dtype, autocast
 def test_few_rows_add_straight_into_grad(inductor, at_any_size, autocast):
     model = LanguageModel(returned=False, width=64, classes=5003).to(DEVICE)
     assert_errors_are_of_eagers_size(errors_when_added_in_place(inductor, model, autocast))
-
-
-@contextlib.contextmanager
-def waits():
-    """A list that gets an entry for each wait for the device."""
-    found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    found += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 @cuda_only

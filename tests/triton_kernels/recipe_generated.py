@@ -1,19 +1,27 @@
 """Runs the Triton kernels that Inductor generates for lazybwd's variants, in Triton's interpreter."""
 
 import functools
+from unittest import mock
 
+import padded_encoder
 import torch
 import torch.nn.functional as F
 import triton_stubs
+from padded_encoder import BATCH, WEIGHTS, WIDTH, hidden_states, loss, mask_of, pooled, summary_of
+from support import assert_same, leaf
 from support.haste import reset_compiler
+from torch._inductor.graph import GraphLowering
 from triton_cases import HEADS, INTERPRETED, TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
 from triton_harness import write_report
 
+import lazybwd
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.cut import exposure
 from lazybwd.logits.chunked.kernel import KERNELS, register, row_stride
 
 ROWS = 24
+LENGTH, TEXTS = 10, [(10, 3, 6), (1, 4, 2)]
+"""The length of two padded batches, and those of the texts in each."""
 
 
 def interpreted(region, *layouts):
@@ -51,7 +59,29 @@ def head(formula, classes):
     return {"kernels": [launch.kernel for launch in launches]}
 
 
+def packed(region):
+    """Two batches with different shares of padding, beside eager."""
+    reset_compiler()
+    torch.manual_seed(0)
+    compiled, codes, skipped = torch.compile(region, backend="lazybwd", fullgraph=True), [], []
+    weights = [(torch.randn(size) / 4).requires_grad_() for size in WEIGHTS]
+
+    def step(forward, x, mask):
+        result = forward(x, mask, *weights)
+        return result, torch.autograd.grad(pooled(result, mask) if result.dim() else result, [x, *weights])
+
+    with padded_encoder.few_rows(), mock.patch.object(GraphLowering, "save_output_code", codes.append):
+        for lengths in TEXTS:
+            batch, before = (leaf(BATCH, LENGTH, WIDTH), mask_of(lengths, LENGTH)), lazybwd.stats()["rows_skipped"]
+            assert_same(step(compiled, *batch), step(region, *batch))
+            skipped.append(lazybwd.stats()["rows_skipped"] - before)
+    padding = [BATCH * LENGTH - sum(lengths) for lengths in TEXTS]
+    return {"skipped": skipped, "padding": padding, "graphs": list(map(summary_of, codes))}
+
+
 CASES = {
+    "packed forward": functools.partial(packed, loss),
+    "packed backward": functools.partial(packed, hidden_states),
     **{f"head, {name}": functools.partial(head, formula, 3001) for name, formula in HEADS.items()},
     "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in INTERPRETED},

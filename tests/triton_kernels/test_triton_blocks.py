@@ -1,10 +1,7 @@
 """Whole blocks, lowered for sm_90 by stock and by lazybwd. Kernels and bytes are counted, and nothing is timed."""
 
-import subprocess
-from pathlib import Path
-
 import pytest
-from triton_harness import run_recipe
+from triton_harness import run_on_fake_cuda
 
 BLOCKS = ["llama block", "vit block", "resnet block"]
 REGIONS = [*BLOCKS, "layer norm", "softmax", "linear", "linear on 129 rows"]
@@ -12,10 +9,7 @@ REGIONS = [*BLOCKS, "layer norm", "softmax", "linear", "linear on 129 rows"]
 
 @pytest.fixture(scope="module")
 def lowered(tmp_path_factory):
-    library = tmp_path_factory.mktemp("preload") / "no_streams.so"
-    source = Path(__file__).with_name("no_streams.cpp")
-    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", library], check=True)
-    return run_recipe("recipe_blocks.py", tmp_path_factory, LD_PRELOAD=str(library), TRITON_INTERPRET="0")
+    return run_on_fake_cuda("recipe_blocks.py", tmp_path_factory)
 
 
 def strided(result):

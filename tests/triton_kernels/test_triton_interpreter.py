@@ -1,6 +1,7 @@
 """Triton kernels run on CPU tensors in Triton's interpreter, behind `torch.compile(backend="lazybwd")`."""
 
 import pytest
+from padded_encoder import assert_kernels_move_the_rows
 from triton_cases import HEADS, INTERPRETED
 from triton_harness import run_recipe
 
@@ -80,3 +81,10 @@ def test_a_scatter_and_a_cast_each_add_into_grad_in_one_kernel(generated):
 @pytest.mark.parametrize("formula", HEADS)
 def test_a_heads_kernel_gives_the_losses_and_overwrites_the_logits_with_their_gradient(generated, formula):
     assert {name[:7] for name in generated[f"head, {formula}"]["kernels"]} == {"triton_"}
+
+
+@pytest.mark.parametrize("half", ["forward", "backward"])
+def test_one_set_of_packed_kernels_gives_eagers_values_for_two_shares_of_padding(generated, half):
+    result = generated[f"packed {half}"]
+    assert result["skipped"] == result["padding"]
+    assert_kernels_move_the_rows(result["graphs"], in_forward=half == "forward")

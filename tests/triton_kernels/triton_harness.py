@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import traceback
+import zlib
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,10 +24,11 @@ class Report:
         return result
 
 
-def run_recipe(script, tmp_path_factory, **environment):
-    """Runs it once a test run, however many xdist workers ask."""
+def run_recipe(script, tmp_path_factory, cases=(), **environment):
+    """Runs it once a test run, however many xdist workers ask. Without `cases` it runs them all."""
+    name = f"{Path(script).stem}_{zlib.crc32(repr(cases).encode()):x}"
     base = tmp_path_factory.getbasetemp()
-    directory = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / Path(script).stem
+    directory = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
     directory.mkdir(exist_ok=True)
     output = directory / "report.json"
     environment = {
@@ -40,10 +42,18 @@ def run_recipe(script, tmp_path_factory, **environment):
     }
     with FileLock(directory / "lock"):
         if not output.exists():
-            command = [sys.executable, str(_HERE / script), str(output)]
+            command = [sys.executable, str(_HERE / script), str(output), *cases]
             done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
             assert done.returncode == 0, done.stderr
     return Report(json.loads(output.read_text()))
+
+
+def run_on_fake_cuda(script, tmp_path_factory, cases=()):
+    """For a recipe that gives the autograd engine fake CUDA tensors."""
+    library = tmp_path_factory.getbasetemp() / "no_streams.so"
+    if not library.exists():
+        subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", _HERE / "no_streams.cpp", "-o", library], check=True)
+    return run_recipe(script, tmp_path_factory, cases, LD_PRELOAD=str(library), TRITON_INTERPRET="0")
 
 
 def write_report(cases):

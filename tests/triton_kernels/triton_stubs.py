@@ -147,22 +147,30 @@ def pretend_to_have_an_h100():
 
 
 @contextlib.contextmanager
+def compiling_to_ptx():
+    """Two lists. One gets the code of each graph that Inductor compiles in the block, and the other its kernels."""
+    codes, kernels = [], []
+
+    def load(_, name, source, device_str="cuda"):
+        loaded = getattr(PyCodeCache.load(source), name)
+        kernels.append(Kernel(name, _ptx(loaded)))
+        return loaded
+
+    with (
+        mock.patch.object(AsyncCompile, "triton", load),
+        mock.patch.object(GraphLowering, "save_output_code", codes.append),
+    ):
+        yield codes, kernels
+
+
+@contextlib.contextmanager
 def lowerings():
     """A list that gets each graph that is compiled in the block. Call `pretend_to_have_an_h100` first."""
     seen = []
 
     def lower(module, examples, **arguments):
-        run, codes, kernels = _on_the_cpu(module, examples), [], []
-
-        def load(_, name, source, device_str="cuda"):
-            loaded = getattr(PyCodeCache.load(source), name)
-            kernels.append(Kernel(name, _ptx(loaded)))
-            return loaded
-
-        with (
-            mock.patch.object(AsyncCompile, "triton", load),
-            mock.patch.object(GraphLowering, "save_output_code", codes.append),
-        ):
+        run = _on_the_cpu(module, examples)
+        with compiling_to_ptx() as (codes, kernels):
             _inductor(_moved(module, _CUDA), examples, **arguments)
         seen.append(Lowered(codes[-1], kernels))
         return run
