@@ -13,11 +13,10 @@ from lazybwd._torch.aot.joint import GATE
 from lazybwd._torch.fx.nodes import aten, is_assertion
 from lazybwd.graph import operators
 from lazybwd.graph.specs import TensorSpec, spec
-from lazybwd.rows.analysis import formulas
-from lazybwd.rows.analysis.layout import Layout, Place
+from lazybwd.rows.analysis.layout import Layout
 from lazybwd.rows.analysis.links import Broadcast, Link
 from lazybwd.rows.analysis.liveness import Liveness
-from lazybwd.rows.analysis.streams import Rows
+from lazybwd.rows.analysis.streams import Place, place_of_operand
 from lazybwd.rows.analysis.table import Packs, Rule, call_of
 from lazybwd.rows.emitter import Emitter, Indices, sized
 
@@ -42,13 +41,8 @@ def drop_unread(graph: Graph, kept: set[Node]) -> None:
 
 class _Packer:
     def __init__(self, liveness: Liveness, layout: Layout, emit: Emitter, sets: Sequence[Indices]) -> None:
-        self._facts, self._rules, self._layout, self._emit, self._sets = (
-            liveness.facts,
-            liveness.rules,
-            layout,
-            emit,
-            sets,
-        )
+        self._liveness, self._facts, self._rules = liveness, liveness.facts, liveness.rules
+        self._layout, self._emit, self._sets = layout, emit, sets
         self._packed: dict[tuple[Node, Place], Node] = {}
         self._unpacked: dict[Node, Node] = {}
         self._arguments = {node: (node.args, node.kwargs) for node in self._facts.graph.nodes}
@@ -79,22 +73,14 @@ class _Packer:
     def _on_rows(self, node: Node, place: Place) -> Node:
         if (node, place) not in self._packed:
             rule = self._rules.get(node)
-            if rule and rule.is_a_view and self._place_of_operand(node, rule, rule.links[0], place):
+            if rule and rule.is_a_view and place_of_operand(self._liveness, node, rule.links[0], place):
                 self._packed[node, place] = self._run_packed(node, rule, place)
             else:
                 self._packed[node, place] = self._emit.pack(self._whole(node), place.dims, self._sets[place.number])
         return self._packed[node, place]
 
-    def _place_of_operand(self, node: Node, rule: Rule, link: Link, place: Place) -> Place | None:
-        """None unless the operand has all the rows, as whole dimensions."""
-        marker = formulas.over(None, self._facts.shape(node), place.dims)
-        marker = formulas.moved(formulas.moved(marker, rule.result.forwards) if rule.result else marker, link.backwards)
-        if marker and (rows := Rows(0, marker)).are_whole_dims(self._facts.shape(link.source)):
-            return Place(place.number, rows.dims)
-        return None
-
-    def _operand(self, node: Node, rule: Rule, link: Link, place: Place) -> Node:
-        if found := self._place_of_operand(node, rule, link, place):
+    def _operand(self, node: Node, link: Link, place: Place) -> Node:
+        if found := place_of_operand(self._liveness, node, link, place):
             return self._on_rows(link.source, found)
         if set(link.dims).isdisjoint(place.dims):
             return self._whole(link.source)
@@ -108,7 +94,7 @@ class _Packer:
         emit, call, (*outer, inner) = self._emit, call_of(node), place.dims
         count = self._sets[place.number].count
         shape = [count if dim == inner else 1 if dim in outer else n for dim, n in enumerate(self._facts.shape(node))]
-        result, operands = sized(spec(node), shape), {k.source: self._operand(node, rule, k, place) for k in rule.links}
+        result, operands = sized(spec(node), shape), {k.source: self._operand(node, k, place) for k in rule.links}
         first, link = operands[rule.links[0].source], rule.links[0]
         if rule.packs in (Packs.BY_RESHAPE, Packs.BY_EXPAND):
             return emit.reshape(first, shape) if rule.packs is Packs.BY_RESHAPE else emit.expand(first, shape)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lazybwd.core.values import Expr
-from lazybwd.rows.analysis.formulas import Array, Atom, Block, Formula, Join
+from lazybwd.rows.analysis.formulas import ORDINARY, Array, Atom, Block, Formula, Join
 
 Ints = list[int]
 
@@ -28,6 +28,11 @@ def _nonzero(value: Tensor, dims: Ints) -> Tensor:
     if dims and value.is_floating_point():
         return value.amax(dims).bool() | value.amin(dims).bool()
     return _any(value.bool(), dims)
+
+
+def _ordinary(value: Tensor) -> Tensor:
+    """A large addend anywhere might cancel a mask, so then nothing is certain."""
+    return (value >= -ORDINARY) & (value.amax() <= ORDINARY)
 
 
 def _narrow(flags: Tensor, shape: Ints, window: Ints) -> Tensor:
@@ -66,7 +71,7 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "nonzero": _nonzero,
     "minus_infinity": lambda value: value == -torch.inf,
     "least": lambda value: value <= torch.finfo(value.dtype).min,
-    "ordinary": lambda value: value.abs() <= torch.finfo(value.dtype).max / 4,
+    "ordinary": _ordinary,
     "triangle": lambda flags: flags.tril(),
     "any": _any,
     "narrow": _narrow,

@@ -17,6 +17,8 @@ import sympy
 from lazybwd.core.values import Expr
 
 Shape = tuple[Expr, ...]
+ORDINARY = 2**14
+"""No ordinary score is larger. That is far from the least float of every type, so types may be mixed."""
 _remembered = functools.lru_cache(4096)
 
 

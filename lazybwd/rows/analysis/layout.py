@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from lazybwd._torch.fx.nodes import argument, aten, pytorch_name
+from lazybwd._torch.fx.nodes import argument, aten
 from lazybwd.graph import operators
 from lazybwd.graph.specs import spec
 from lazybwd.rows.analysis import formulas, streams
+from lazybwd.rows.analysis.finiteness import Finiteness, risky_operands
 from lazybwd.rows.analysis.formulas import EVERY, NOTHING, Atom, Block, Formula
 from lazybwd.rows.analysis.links import Broadcast
 from lazybwd.rows.analysis.liveness import Liveness, Needs
-from lazybwd.rows.analysis.streams import Rows
-from lazybwd.rows.analysis.table import Packs, Rule, call_of, stays_finite
+from lazybwd.rows.analysis.streams import Place, Rows
+from lazybwd.rows.analysis.table import Packs, Rule
 
 LEAST_WIDTH = 32
 """A narrower matmul is bound by memory, so copying its rows costs what skipping them saves."""
@@ -33,13 +34,6 @@ class RowSet(NamedTuple):
     """One of its values."""
 
 
-class Place(NamedTuple):
-    number: int
-    """Of its set."""
-    dims: tuple[int, ...]
-    """The value's dimensions that make up its rows, outermost first."""
-
-
 class Layout(NamedTuple):
     sets: list[RowSet]
     packed: dict[Node, Place]
@@ -47,14 +41,15 @@ class Layout(NamedTuple):
     sums: dict[Node, list[tuple[int, Place]]]
     """The matmuls and sums over the rows, each with the positions of the arguments that it takes packed."""
     needs: Needs
+    wider: dict[int, int]
+    """For the number of a stream's narrower set, that of its other set."""
 
 
 def layout_of(liveness: Liveness) -> Layout:
     in_full: set[Node] = set()
     while True:
-        choice = _Choice(liveness, liveness.needed(in_full))
-        layout = choice.layout()
-        if not (unsafe := _not_finite(liveness, layout, in_full)):
+        layout = _Choice(liveness, liveness.needed(in_full)).layout()
+        if not (unsafe := Finiteness(liveness, layout.needs, layout.packed, layout.wider).unsafe() - in_full):
             return layout
         in_full |= unsafe
 
@@ -164,7 +159,8 @@ class _Choice:
             for node, found in sums.items()
             if (operand := node.args[found[0][0]]) in places
         }
-        return Layout(sets, {node: places[node] for node in packed if node in places}, taken, self._needs)
+        wider = {numbers[s, True]: numbers[s, False] for s, _ in numbers if {(s, True), (s, False)} <= numbers.keys()}
+        return Layout(sets, {node: places[node] for node in packed if node in places}, taken, self._needs, wider)
 
     def _keys(self, packed: Collection[Node]) -> dict[Node, tuple[int, bool]]:
         """Each value's stream, and whether it lies within the stream's narrower set."""
@@ -175,8 +171,7 @@ class _Choice:
         merged = {
             streams_of[node]
             for node in packed
-            if node not in narrow and not stays_finite(node)
-            if partial.intersection(_risky_operands(self._liveness, node))
+            if node not in narrow and partial.intersection(_risky_bases(self._liveness, node))
         }
         return {node: (stream, node in narrow and stream not in merged) for node, stream in streams_of.items()}
 
@@ -203,37 +198,14 @@ def _can_pack(rule: Rule, marker: Atom) -> bool:
     """An operand may lack the rows only if it is repeated along them, or is the other factor of a matmul."""
     if rule.packs is not Packs.AS_IT_IS or len({link.source for link in rule.links}) != len(set(rule.links)):
         return False
-    return bool(rule.result) or all(isinstance(k, Broadcast) or formulas.moved(marker, k.backwards) for k in rule.links)
+    if rule.result:  # Neither factor has rows that take up both dimensions of the product.
+        return len(marker.axes) == 1
+    return all(isinstance(link, Broadcast) or formulas.moved(marker, link.backwards) for link in rule.links)
 
 
-def _risky_operands(liveness: Liveness, node: Node) -> list[Node]:
-    """The values that the node reads, past any views. Any numerator is safe."""
-    found = []
-    for source in node.args[1:2] if pytorch_name(node) == "div" else node.all_input_nodes:
-        if not isinstance(source, Node):
-            continue
+def _risky_bases(liveness: Liveness, node: Node) -> Iterator[Node]:
+    """The node's risky operands, past any views."""
+    for source in risky_operands(node):
         while (rule := liveness.rules.get(source)) and rule.is_a_view:
             source = rule.links[0].source
-        found.append(source)
-    return found
-
-
-def _not_finite(liveness: Liveness, layout: Layout, in_full: Collection[Node]) -> set[Node]:
-    """The operators that would run on rows which nobody has computed, and might make a NaN of them.
-
-    A later product with zero would not remove that NaN.
-    """
-    partial: set[Node] = set()
-    for node in liveness.facts.graph.nodes:
-        is_cut = node in layout.packed and node not in liveness.facts.in_backward
-        if layout.needs[node] != EVERY and (is_cut or not partial.isdisjoint(call_of(node).all_input_nodes)):
-            partial.add(node)
-    softmaxes = {softmax.exponent for softmax in liveness.softmaxes}
-    totals = {user for exponent in softmaxes for user in exponent.users if user.target is aten.sum.dim_IntList}
-    found = set()
-    for node in liveness.rules.keys() - softmaxes - set(in_full):
-        if not stays_finite(node):
-            risky = partial.intersection(_risky_operands(liveness, node)) - totals
-            if risky - layout.packed.keys() if node in layout.packed else risky:
-                found.add(node)
-    return found
+        yield source

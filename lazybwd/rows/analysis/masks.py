@@ -13,7 +13,7 @@ from lazybwd.graph import operators
 from lazybwd.graph.specs import spec
 from lazybwd.rows.analysis import formulas
 from lazybwd.rows.analysis.facts import Facts, constant_of, hint_of, is_float
-from lazybwd.rows.analysis.formulas import EVERY, NOTHING, Formula, both, either, moved, negated
+from lazybwd.rows.analysis.formulas import EVERY, NOTHING, ORDINARY, Formula, both, either, moved, negated
 from lazybwd.rows.analysis.links import Link, Window
 from lazybwd.rows.analysis.table import Rule
 
@@ -111,7 +111,7 @@ class Masks:
             return _ORDINARY
         if (value := constant_of(node)) is not None:
             lowest = torch.finfo(spec(node).dtype).min
-            tests = value == -math.inf, value <= lowest, abs(value) <= -lowest / 4
+            tests = value == -math.inf, value <= lowest, abs(value) <= ORDINARY
             return Scores(*(EVERY if holds else NOTHING for holds in tests))
         if link := self._as_its_source(node):
             return self.scores(link.source).through(link)
@@ -130,7 +130,8 @@ class Masks:
         if name == "add" and len(rule.links) == 2 and not node.kwargs:
             infinite, least, ordinary = zip(*self._operands(rule.links))
             return Scores(either(*infinite), either(*least), both(*ordinary))
-        if rule.condition:
+        # A large addend might cancel a mask.
+        if rule.condition and not any((constant_of(value) or 0) > ORDINARY for value in node.args):
             chosen, pairs = self.truth(rule.condition), zip(*self._operands(rule.links[1:]))
             chosen = chosen and moved(chosen, rule.links[0].forwards)
             return Scores(*(_where(chosen, *pair) for pair in pairs))

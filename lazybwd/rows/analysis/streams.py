@@ -8,6 +8,7 @@ from torch.fx import Node
 from lazybwd.rows.analysis import formulas
 from lazybwd.rows.analysis.facts import is_float
 from lazybwd.rows.analysis.formulas import EVERY, Atom, Formula, Move, Shape, moved
+from lazybwd.rows.analysis.links import Link
 from lazybwd.rows.analysis.liveness import Liveness
 
 Edge = tuple[Node, Node, list[Move], list[Move]]
@@ -39,6 +40,23 @@ class Rows(NamedTuple):
         rows = moved(rows, formulas.Permuted(tuple(dims.index(dim) if dim in dims else None for dim in everything)))
         rows = moved(rows, formulas.Reshaped(tuple(shape[dim] for dim in dims), (self.count,)))
         return rows if rows and formulas.dims_of(rows) else EVERY
+
+
+class Place(NamedTuple):
+    number: int
+    """Of its set."""
+    dims: tuple[int, ...]
+    """The value's dimensions that make up its rows, outermost first."""
+
+
+def place_of_operand(liveness: Liveness, node: Node, link: Link, place: Place) -> Place | None:
+    """None unless the operand has all the rows, as whole dimensions."""
+    facts, result = liveness.facts, liveness.rules[node].result
+    moves = [result.forwards, link.backwards] if result else [link.backwards]
+    marker = through(formulas.over(None, facts.shape(node), place.dims), moves)
+    if marker and (rows := Rows(0, marker)).are_whole_dims(facts.shape(link.source)):
+        return Place(place.number, rows.dims)
+    return None
 
 
 def edges_of(liveness: Liveness, crosses: Callable[[Node, int], bool]) -> Iterator[Edge]:
