@@ -53,8 +53,8 @@ def in_forms(
     first: Run, findings: Findings | None, record: RegionRecord, compile_form: CompileForm | None = None
 ) -> Run:
     """What runs a region, given the form that was compiled first."""
-    if findings and findings.why_dense:
-        record.why_not(Feature.DEAD_ROWS, findings.why_dense, ["the forward"])
+    for why in filter(None, [findings.why_dense, findings.why_no_zeros] if findings else []):
+        record.why_not(Feature.DEAD_ROWS, why, ["the forward"])
     return Forms(first, findings, record, compile_form) if findings and (findings.probe or findings.padding) else first
 
 

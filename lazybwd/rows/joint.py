@@ -23,6 +23,7 @@ LEAST_SPARED = 0.05
 """The part of the work that a batch must spare, to pay for the copies around attention."""
 LEAST_SPARED_BESIDE_A_BACKWARD = 0.15
 """If a region returns every row, its backward may skip rows by itself, so most of the gain needs no packed forward."""
+_NO_PADDING = "skip_padding has found no output whose rows an attention mask hides"
 
 
 class Findings(NamedTuple):
@@ -37,6 +38,7 @@ class Findings(NamedTuple):
     padding: Probe | None
     """It finds the rows of the outputs that `skip_padding` leaves."""
     why_dense: str | None
+    why_no_zeros: str | None
 
     def counts(self, probe: Probe, inputs: Values) -> calls.Counts:
         return calls.count(probe.masks(self.symbols.read(inputs), [inputs[index] for index in probe.reads]))
@@ -76,13 +78,15 @@ class Packer:
             liveness = _analysed(joint, symbols)
         elif padded and (mask := zeroing.mask_for(liveness.facts, max(padded), shown[max(padded)])):
             left = Probe.of(liveness.facts, mask[:1], spec(max(padded)).device, joint.attributes)
+        unmet = _NO_PADDING if self.skip_padding and not padded else None
         if not self.may_pack:
-            return Findings(self, symbols, None, [], None, None)
+            return Findings(self, symbols, None, [], None, None, unmet)
         liveness.leave_hints()
         layout = layout_of(liveness)
         blocks, shares = [found.rows for found in layout.sets], [found.share for found in layout.sets]
-        findings = Findings(self, symbols, None, shares, left, causes.why_dense(liveness, layout))
-        if findings.is_enough([(0, 1)] * len(shares)):
+        findings = Findings(self, symbols, None, shares, left, causes.why_dense(liveness, layout), unmet)
+        # Blocks that return every row need no keys for their padding, but looking for it would wait once in each.
+        if findings.is_enough([(1, 2) if findings.why_dense == causes.RETURNED else (0, 1)] * len(shares)):
             device = spec(layout.sets[0].example).device
             findings = findings._replace(probe=Probe.of(liveness.facts, blocks, device, joint.attributes))
         findings = findings._replace(again=self._chosen(findings))

@@ -49,8 +49,8 @@ _WIDE_LLAMAS = (WIDE_LLAMA, huggingface.SMALL_WIDE_LLAMA)
 _STUDENTS = (replace(LLAMA, config={**LLAMA.config, "num_hidden_layers": 4}), huggingface.SMALL_LLAMA)
 _SMALL_HEAD = encoder(1, 32, 2, 128, vocab_size=512, tie_word_embeddings=True)
 _HEAD_LLAMAS = (SHALLOW_LLAMA, Size(_SMALL_HEAD, 16, 64))
-_PADDED_BERTS = (BERT, Size(encoder(2, 32, 2, 128, vocab_size=512), 16, 64))
-_PADDED_LLAMAS = (replace(SHALLOW_LLAMA, batch=8, length=1024), Size(_SMALL_HEAD | {"num_hidden_layers": 2}, 16, 64))
+_PADDED_BERTS = (BERT, Size(encoder(2, 64, 2, 256, vocab_size=512), 16, 64))
+_PADDED_LLAMAS = (replace(SHALLOW_LLAMA, batch=8, length=1024), Size(_SMALL_HEAD | encoder(2, 64, 2, 256), 16, 64))
 _PADDED = {
     "classification": (dead_rows.classification, *_PADDED_BERTS),
     "embeddings": (dead_rows.embeddings, *_PADDED_BERTS),

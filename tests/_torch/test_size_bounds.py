@@ -1,11 +1,15 @@
 """What Dynamo knows of a dynamic size reaches Inductor in every later compile, since it picks kernels by that."""
 
+import math
+
 import pytest
 import torch
 from support import SETTLING_STEPS, Heads, check
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import lazybwd
+from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
+from lazybwd._torch.fx.symbols import evaluate, expression
 
 
 @pytest.fixture
@@ -52,3 +56,9 @@ def test_variants_and_later_plans_know_the_bounds_and_serve_every_size_within_th
 def test_a_derivative_knows_the_bounds(inductor, known):
     check(training([256, 512], marked=True, create_graph=True), inductor)
     assert known == [[True, True, False]] * 2
+
+
+def test_a_size_that_is_rounded_up_by_a_true_division_moves_to_another_shape_env():
+    """Efficient attention saves a tensor of such a size."""
+    (first,), (second,) = FreshShapes([70]).symints, FreshShapes([100]).symints
+    assert int(evaluate(expression(math.ceil(first / 32) * 32), {expression(first): second})) == 128

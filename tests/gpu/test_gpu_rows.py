@@ -138,7 +138,7 @@ def test_a_forward_and_a_backward_each_wait_at_most_once(inductor, region):
         waits_of_a_step(forward, lengths)
     (before,) = counts("rows_skipped")
     for lengths in BATCHES:
-        assert waits_of_a_step(forward, lengths) in ([(1, 0)] if region is with_its_loss else [(0, 1), (1, 1)])
+        assert waits_of_a_step(forward, lengths) == ((1, 0) if region is with_its_loss else (0, 1))
     assert counts("rows_skipped") == [before + sum(PADDING)]
 
 
@@ -154,7 +154,7 @@ def test_of_blocks_that_are_compiled_one_by_one_only_the_first_of_a_backward_wai
     for lengths in BATCHES * 2:
         waits_of_a_step(forward, lengths)
     (before,) = counts("rows_skipped")
-    assert [waits_of_a_step(forward, lengths)[1] for lengths in BATCHES] == [1, 1]
+    assert [waits_of_a_step(forward, lengths) for lengths in BATCHES] == [(0, 1), (0, 1)]
     assert counts("rows_skipped") == [before + sum(PADDING)]
     assert "waits for the device only once" in reasons("not_skipped")
 

@@ -36,6 +36,7 @@ def test_padding_is_zeros_in_a_region_that_is_too_small_to_pack(debug, with_grad
 def test_without_a_mask_no_row_is_padding(debug):
     model, batch = Encoder("causal", None), padded()
     assert_same(debug(model, options=SKIPPING)(*batch), model(*batch))
+    assert "skip_padding has found no output" in str(lazybwd.explain())
 
 
 def test_a_row_that_one_layer_sees_is_no_padding(debug):

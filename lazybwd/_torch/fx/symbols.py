@@ -7,6 +7,7 @@ Private APIs:
 - `create_unbacked_symint`, `_constrain_range_for_size`, `var_to_hint_override`: a size that depends on data.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -59,10 +60,14 @@ def symbols_in(exprs: Iterable[Expr]) -> set[Expr]:
     return {symbol for expr in exprs if isinstance(expr, sympy.Basic) for symbol in expr.free_symbols}
 
 
+class _Analysis(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)  # PyTorch's own gives a sympy expression for a SymInt.
+
+
 def evaluate(expr: Expr, bindings: Bindings) -> Value:
     if not isinstance(expr, sympy.Basic):
         return expr
-    return bindings[expr] if expr in bindings else sympy_interp(PythonReferenceAnalysis, bindings, expr)  # type: ignore[arg-type]
+    return bindings[expr] if expr in bindings else sympy_interp(_Analysis, bindings, expr)  # type: ignore[arg-type]
 
 
 def evaluate_all(exprs: Iterable[Expr], bindings: Bindings) -> tuple[Value, ...]:
