@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 
 from torch.fx import Node, map_arg
 
-from lazybwd._torch.aot.joint import GATE
+from lazybwd._torch.aot.joint import GATE, WHOLE
 from lazybwd._torch.fx.nodes import aten, pytorch_name
 from lazybwd.graph import operators
 from lazybwd.graph.specs import ROW_HINT
@@ -76,7 +76,8 @@ class Liveness:
         """What the graph's results need of each value. The nodes `in_full` get all of their operands."""
         needs: Needs = dict.fromkeys(self.facts.graph.nodes, NOTHING)
         for node in reversed(self.facts.graph.nodes):
-            if node.op == "output" or operators.must_run(node, {}) or node in in_full:
+            # The user may read an output's whole gradient, even where nothing before that output does.
+            if node.op == "output" or node.target is WHOLE or operators.must_run(node, {}) or node in in_full:
                 needs[node] = EVERY
             for source, formula in self.reads(node, needs[node], node in in_full):
                 needs[source] = either(needs[source], formula)
