@@ -49,6 +49,8 @@ def compile_graph(
         records.register(record := naming.describe_region(module, name))
         reason = "compiled autograd compiles its backward, and its forward runs in eager"
         record.leave_to_stock(reason, warn=False, is_fallback=False)
+        if options.skip_padding:
+            record.fall_back(f"skip_padding is ignored, because {reason}")
         return functools.partial(as_eager.run, module)
     if uncompiled := casts_in_eager(module, examples):
         return uncompiled

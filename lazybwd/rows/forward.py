@@ -82,9 +82,10 @@ class Forms:
         packs, run = first_packs if is_fixed else self._is_packed, self._first
         if packs != first_packs:
             packs, run = (packs, other) if (other := self._other_form(inputs)) else (first_packs, run)
+        calls.latest.set([])
         outputs = run(*inputs)
-        if packs:
-            self._record.count_rows(counts := calls.latest.get(), findings.shares, in_forward=True)
+        if packs and (counts := calls.latest.get()):  # The residual form of a region runs every row.
+            self._record.count_rows(counts, findings.shares, in_forward=True)
             self._habit.note(findings.is_enough(counts))
             self._is_packed = not self._habit.is_dense
         return outputs

@@ -11,6 +11,7 @@ from lazybwd._torch.fx.nodes import aten
 from lazybwd.core.costs import rows_spared
 from lazybwd.core.values import Expr, Values
 from lazybwd.graph.specs import ScalarSpec, SymbolTable, TensorSpec, spec
+from lazybwd.logits.chunked.counting import is_queued
 from lazybwd.rows import calls, packing, prelude, zeroing
 from lazybwd.rows.analysis import causes, padding
 from lazybwd.rows.analysis.facts import Facts
@@ -85,14 +86,18 @@ class Packer:
         layout = layout_of(liveness)
         blocks, shares = [found.rows for found in layout.sets], [found.share for found in layout.sets]
         findings = Findings(self, symbols, None, shares, left, causes.why_dense(liveness, layout), unmet)
-        # Blocks that return every row need no keys for their padding, but looking for it would wait once in each.
-        if findings.is_enough([(1, 2) if findings.why_dense == causes.RETURNED else (0, 1)] * len(shares)):
-            device = spec(layout.sets[0].example).device
-            findings = findings._replace(probe=Probe.of(liveness.facts, blocks, device, joint.attributes))
+        if layout.sets and self._may_pay(findings, like := spec(layout.sets[0].example)):
+            findings = findings._replace(probe=Probe.of(liveness.facts, blocks, like.device, joint.attributes))
         findings = findings._replace(again=self._chosen(findings))
         if findings.again.packs:
             _pack(joint, symbols, liveness, layout)
         return findings
+
+    def _may_pay(self, findings: Findings, like: TensorSpec) -> bool:
+        """A block that returns every row still needs no keys for its padding, but that is not worth a wait in each."""
+        if findings.why_dense != causes.RETURNED or self.skip_padding:
+            return findings.is_enough([(0, 1)] * len(findings.shares))
+        return not is_queued(like) and findings.is_enough([(1, 2)] * len(findings.shares))
 
     def _chosen(self, findings: Findings) -> "Packer":
         with thread_state.as_at_the_top():

@@ -141,6 +141,7 @@ def test_an_interpreter_that_would_ignore_the_hook_is_refused(tmp_path):
         ("--no-fuse-accumulation --no-stages train.py", {"fuse_accumulation": False, "stages": False}, "train.py"),
         ("--no-defer-outputs train.py", {"defer_outputs": False}, "train.py"),
         ("--no-chunk-loss train.py", {"chunk_loss": False}, "train.py"),
+        ("--skip-padding train.py", {"skip_padding": True}, "train.py"),
         ("--unused-gradients zeros -- -odd.py", {"unused_gradients": "zeros"}, "-- -odd.py"),
     ],
 )

@@ -142,6 +142,7 @@ def test_a_forward_and_a_backward_each_wait_at_most_once(inductor, region):
     assert counts("rows_skipped") == [before + sum(PADDING)]
 
 
+@pytest.mark.limit("Several regions on a GPU")
 def test_of_blocks_that_are_compiled_one_by_one_only_the_first_of_a_backward_waits(inductor):
     blocks = [inductor(Block().to(DEVICE)) for _ in range(3)]
 

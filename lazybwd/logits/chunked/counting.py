@@ -14,6 +14,7 @@ from torch.fx import Node
 from lazybwd._torch.eager import cudagraphs
 from lazybwd._torch.fx.nodes import decides_a_size, home_of, traced_node
 from lazybwd.graph import operators
+from lazybwd.graph.specs import TensorSpec
 from lazybwd.graph.walks import ancestors
 
 _WITH_A_QUEUE = ("cuda",)
@@ -23,7 +24,7 @@ _sent: "weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, torch.Even
 """For the memory of each count, its copy on the CPU and the event after which the copy is valid."""
 
 
-def is_queued(tensor: Tensor) -> bool:
+def is_queued(tensor: Tensor | TensorSpec) -> bool:
     """Whether reading the tensor's values would wait for all the work before it."""
     return tensor.device.type in _WITH_A_QUEUE
 
