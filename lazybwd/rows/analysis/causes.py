@@ -56,27 +56,26 @@ def _spans(formula: Formula, marker: Atom) -> bool:
     return any(not any(overlaps(axis, other) for axis in axes(term) for other in marker.axes) for term in terms)
 
 
-def _from_the_results(liveness: Liveness, layout: Layout, node: Node, marker: Any) -> str:
+def _from_the_results(liveness: Liveness, layout: Layout, start: Node, marker: Any) -> str:
     """Follows the readers that need every row, for as long as they work row by row."""
     edges = {(source, reader): down for source, reader, down, _ in streams.edges_of(liveness, _keeps_rows(liveness))}
-
-    def order(reader: Node) -> tuple[bool, bool, Node]:
-        return reader.op != "output", reader in liveness.facts.in_backward, reader
-
-    while True:
-        users = sorted(node.users, key=order)
-        for reader in (part for user in users for part in (user, *(p for p in user.users if call_of(p) is user))):
-            reads = liveness.reads(reader, layout.needs[reader])
-            if any(source is node and _spans(formula, marker) for source, formula in reads):
-                break
-        else:
-            return f"{_named(node)} might make a NaN of rows that are skipped"
-        if reader.op == "output":
-            return RETURNED
-        marker = streams.through(marker, edges[node, reader]) if (node, reader) in edges else None
-        if not marker:
-            return f"{_named(reader)} reads every row"
-        node = reader
+    queue, markers, culprits = [start], {start: marker}, list[Node]()
+    for node in queue:
+        for reader in (part for user in node.users for part in (user, *(p for p in user.users if call_of(p) is user))):
+            reads = liveness.reads(reader, layout.needs[reader]) if reader not in markers else ()
+            if not any(source is node and _spans(formula, markers[node]) for source, formula in reads):
+                continue
+            if reader.op == "output":
+                return RETURNED
+            moved = (node, reader) in edges and streams.through(markers[node], edges[node, reader])
+            if moved and reader not in liveness.facts.in_backward:
+                markers[reader] = moved
+                queue.append(reader)
+            else:
+                culprits.append(reader)
+    if culprits:
+        return f"{_named(min(culprits))} reads every row"
+    return f"{_named(queue[-1])} might make a NaN of rows that are skipped"
 
 
 def _from_the_tangents(liveness: Liveness, node: Node, marker: Any) -> str | None:
