@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from torch.fx import Node, map_arg
 
 from lazybwd._torch.aot.joint import GATE, WHOLE
-from lazybwd._torch.fx.nodes import aten, pytorch_name
+from lazybwd._torch.fx.nodes import aten, is_assertion, pytorch_name
 from lazybwd.graph import operators
 from lazybwd.graph.specs import ROW_HINT
 from lazybwd.graph.walks import ancestors
@@ -76,8 +76,7 @@ class Liveness:
         """What the graph's results need of each value. The nodes `in_full` get all of their operands."""
         needs: Needs = dict.fromkeys(self.facts.graph.nodes, NOTHING)
         for node in reversed(self.facts.graph.nodes):
-            # The user may read an output's whole gradient, even where nothing before that output does.
-            if node.op == "output" or node.target is WHOLE or operators.must_run(node, {}) or node in in_full:
+            if _is_seen(node) or node in in_full:
                 needs[node] = EVERY
             for source, formula in self.reads(node, needs[node], node in in_full):
                 needs[source] = either(needs[source], formula)
@@ -122,6 +121,12 @@ class Liveness:
         for node, formula in self.nonzero.items():
             along = tuple(sorted(formulas.dims_of(formula))) or None
             node.meta[ROW_HINT] = Hint(node in self.facts.from_the_batch, node in self.masks.ordinary, along)
+
+
+def _is_seen(node: Node) -> bool:
+    """A user may read an output's whole gradient, even where nothing before that output does."""
+    tests_values = is_assertion(node) and pytorch_name(node) != "_assert_tensor_metadata"
+    return node.op == "output" or node.target is WHOLE or tests_values or operators.must_run(node, {})
 
 
 def _reads_only_a_shape(node: Node) -> bool:
