@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from fuzz_sequences import PADDINGS
+
+SEQUENCES = 4
+"""The rows of a token model's batch are those of this many sequences."""
 
 
 class BatchKind(NamedTuple):
     make: Callable
-    """Takes the model and a number of rows."""
+    """Takes the model and a number of rows. A mask takes the kind of padding and a number of rows."""
     entry: str = "{x}"
     """The region's code that turns it into a matrix of floats."""
     persistent: bool = False
@@ -28,6 +32,10 @@ def computed(model, rows):
     return floats(model, rows) * model.stem
 
 
+def mask(padding, rows):
+    return PADDINGS[padding](SEQUENCES, rows // SEQUENCES)
+
+
 FROM_PIXELS = "{x}.to(self.tied.dtype) / 128 - 1"
 
 BATCHES = {
@@ -42,3 +50,5 @@ BATCHES = {
     "rectified": BatchKind(computed, "{x}.relu()"),
     "overwritten": BatchKind(computed, "F.leaky_relu({x}, 0.2, inplace=True)", repeatable=False),
 }
+MASKS = {"mask": BatchKind(mask), "refilled_mask": BatchKind(mask, persistent=True)}
+"""A token model has one of these as its second batch."""

@@ -12,9 +12,12 @@ import torch
 from fuzz_drawing import draw
 from fuzz_habits import with_habits
 from fuzz_reading import with_reads
+from fuzz_tokens import FIRST_TOKEN_SEED, draw_tokens
 from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
 
 PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
+TOKEN_PROGRAMS = {"lazybwd_eager": 36, "lazybwd": 1}
+"""They follow the others, unless the seeds are chosen."""
 
 
 def parse(arguments):
@@ -22,17 +25,30 @@ def parse(arguments):
     add = parser.add_argument
     add("--backend", choices=list(STOCK), help="run only this one (both, or lazybwd_eager with --seed)")
     add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
-    add("--first-seed", type=int, default=0, help="each program has the next seed (%(default)s)")
+    add("--first-seed", type=int, default=0, help=f"each has the next seed (0). From {FIRST_TOKEN_SEED}, token models")
     add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
     add("--no-habits", action="store_true", help="draw no accumulation, hooks, watchers, late reads or heads")
     add("--jobs", type=int, default=1, help="processes to split the programs over")
     return parser.parse_args(arguments)
 
 
+def program_of(seed, habits=True):
+    if seed >= FIRST_TOKEN_SEED:
+        return with_habits(draw_tokens(seed)) if habits else draw_tokens(seed)
+    return with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed)
+
+
+def seeds_for(backend, flags):
+    count = PROGRAMS[backend] if flags.programs is None else flags.programs
+    tokens = TOKEN_PROGRAMS[backend] if flags.programs is None and not flags.first_seed else 0
+    chosen = range(flags.first_seed, flags.first_seed + count)
+    return flags.seed or [*chosen, *range(FIRST_TOKEN_SEED, FIRST_TOKEN_SEED + tokens)]
+
+
 def run_seed(backend, habits, seed):
     torch.set_num_threads(1)
     try:
-        return check(with_reads(with_habits(draw(seed, heads=True))) if habits else draw(seed), backend)
+        return check(program_of(seed, habits), backend)
     except Exception as error:
         raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
 
@@ -72,14 +88,15 @@ def summary(results):
         (sum(each.chunked_several for each in coverages), "", "computed several in one region"),
         (sum(each.program.architecture.shares_labels for each in results), "", "had heads that share their labels"),
         (sum(each.program.architecture.has_users_operators for each in results), "", "called a user's operator"),
+        (sum(each.skipped_in_a_forward for each in coverages), "", "packed the live rows of a forward"),
+        (sum(each.skipped_in_a_backward for each in coverages), "", "packed those of a backward by itself"),
     ]
     return "\n".join(f"{programs:>8} {count:>6}  {words}".rstrip() for programs, count, words in rows)
 
 
 def fuzz(backend, flags):
     """Prints each finding and a summary, and returns whether the backend passed."""
-    count = PROGRAMS[backend] if flags.programs is None else flags.programs
-    seeds, start, results = flags.seed or range(flags.first_seed, flags.first_seed + count), time.perf_counter(), []
+    seeds, start, results = seeds_for(backend, flags), time.perf_counter(), []
     for outcome in outcomes(seeds, backend, not flags.no_habits, flags.jobs):
         results.append(outcome)
         if flags.seed or outcome.has(*FINDINGS):

@@ -1,10 +1,14 @@
 """Which of lazybwd's mechanisms a program reached. A fuzzer that reaches none of them passes, and proves nothing."""
 
 import contextlib
+import re
 from unittest import mock
 
 import lazybwd
+from lazybwd.core.records import RegionRecord
 from lazybwd.logits.lazy import layer, recipe, shortcut
+
+ROWS_FAILED = re.compile("the analysis of its rows failed|it has no forward that")
 
 
 class Coverage:
@@ -24,10 +28,14 @@ class Coverage:
         self.went_plain = self.lazy_again = self.long_way = self.chunked = False
         self.chunked_several = False
         """One region computed several heads by chunks."""
+        self.skipped_in_a_forward = self.skipped_in_a_backward = False
+        """These two are of dead rows."""
+        self.failed_on_rows = ""
+        """Why a region runs every row after all. Its values are then right, so nothing else would show that."""
         self._regions = []
 
     @contextlib.contextmanager
-    def of_heads(self):
+    def observing(self):
         """Observes what no report tells."""
 
         def on_lazy(*_):
@@ -42,7 +50,12 @@ class Coverage:
         def on_long_way(*_):
             self.long_way = True
 
+        def on_rows(*_, in_forward):
+            self.skipped_in_a_forward |= in_forward
+            self.skipped_in_a_backward |= not in_forward
+
         with (
+            spy(RegionRecord, "count_rows", on_rows),
             spy(layer.Layer, "lazy", on_lazy),
             spy(layer.Layer, "plain", on_plain),
             spy(recipe.Original, "in_place_of", on_weight),
@@ -62,6 +75,8 @@ class Coverage:
                     self.lost_bet |= replayed or has_grown(plan["variants"])
         self.replayed = any(region["replays"] for region in regions)
         self.fell_back = any(region["fallbacks"] for region in regions)
+        reasons = (reason for region in regions for reason in region["fallbacks"])
+        self.failed_on_rows = next(filter(ROWS_FAILED.search, reasons), "")
         called = [each for region in regions for plan in region["plans"] for each in plan["variants"] if each["calls"]]
         self.added_in_place |= any(variant["added_in_place"] for variant in called)
         self.ran_in_stages |= any(variant["stages"] > 1 for variant in called)
@@ -76,8 +91,8 @@ def spy(owner, name, see):
     """`see` gets the result and the arguments. A `Mock` would keep them alive."""
     real = getattr(owner, name)
 
-    def call(*arguments):
-        see(result := real(*arguments), *arguments)
+    def call(*arguments, **named):
+        see(result := real(*arguments, **named), *arguments, **named)
         return result
 
     return mock.patch.object(owner, name, call)

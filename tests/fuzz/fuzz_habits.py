@@ -25,7 +25,7 @@ def with_habits(program):
         return program
     habits = rng.sample(["grads", "hooks", "watches"], rng.choice([1, 1, 2, 2, 3]))
     feeding = ()
-    if "watches" in habits:
+    if "watches" in habits and not program.skip_padding:  # It would change the outputs that are added for watchers.
         architecture, feeding = with_feeding_outputs(rng, program.architecture)
         program = replace(program, architecture=architecture)
     program = replace(program, threshold=rng.choice(THRESHOLDS))

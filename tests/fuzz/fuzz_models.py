@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from fuzz_batches import BATCHES
+from fuzz_batches import BATCHES, MASKS
 from fuzz_head_losses import HEAD_LOSSES, USERS_LOSSES, labels_for
 from fuzz_layers import USERS_LAYERS, Layer
+from fuzz_sequences import PARTS, POOLINGS, Part
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +34,12 @@ class Architecture:
     """The loss of each head, and the N of the `labelsN` that it takes."""
     ending: tuple[str, ...] = ()
     """Lines after the last node. They make the output `logits`, and perhaps the output `loss`."""
+    masked_outside: tuple[int, ...] = ()
+    """The outputs whose padding the loop leaves out of its loss."""
+
+    @property
+    def has_a_mask(self):
+        return self.batches[-1] in MASKS
 
     @property
     def shares_labels(self):
@@ -48,14 +55,27 @@ class Architecture:
         arguments = [f"batch{index}" for index in range(len(self.batches))]
         lines = [f"def forward(self, {', '.join(arguments)}):"]
         for index, kind in enumerate(self.batches):
-            lines.append(f"x{index} = {BATCHES[kind].entry.format(x=arguments[index])}  # {kind}")
+            lines.append(f"x{index} = {(BATCHES | MASKS)[kind].entry.format(x=arguments[index])}  # {kind}")
         lines += [f"labels{index} = labels_for(x0, {index})" for index in sorted({each for _, each in self.heads})]
         for index, node in enumerate(self.nodes):
             if node.after_graph_break:
                 lines.append("torch._dynamo.graph_break()")
             call = "checkpoint({}, {}, use_reentrant=False)" if node.checkpointed else "{}({})"
-            lines.append(f"h{index} = {call.format(f'self.layer{index}', node.argument)}  # {node.kind}")
+            argument = f"{node.argument}, x1" if node.kind in PARTS else node.argument
+            lines.append(f"h{index} = {call.format(f'self.layer{index}', argument)}  # {node.kind}")
         return "\n    ".join([*lines, *self.ending, f"return [{', '.join(self.outputs)}]"])
+
+
+class PartOnRows(Part):
+    """It takes a matrix, as the other layers do, and returns one unless it is a pooling."""
+
+    def __init__(self, kind, width):
+        super().__init__(kind, width)
+        self.pools = kind in POOLINGS
+
+    def forward(self, x, mask):
+        result = super().forward(x.unflatten(0, (len(mask), -1)), mask)
+        return result if self.pools else result.flatten(0, 1).clone()
 
 
 class Model(nn.Module):
@@ -65,7 +85,8 @@ class Model(nn.Module):
         self.tied = nn.Parameter(torch.randn(width, width) / width**0.5)
         self.stem = nn.Parameter(torch.rand(width) + 0.5)  # It is used outside the region, by computed batches.
         for index, node in enumerate(architecture.nodes):
-            self.add_module(f"layer{index}", Layer(node.kind, index, width, self.tied))
+            layer = PartOnRows(node.kind, width) if node.kind in PARTS else Layer(node.kind, index, width, self.tied)
+            self.add_module(f"layer{index}", layer)
         namespace = {"__name__": __name__, "torch": torch, "F": F, "checkpoint": checkpoint, "labels_for": labels_for}
         namespace |= HEAD_LOSSES | USERS_LOSSES
         exec(architecture.source(), namespace)

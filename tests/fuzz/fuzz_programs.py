@@ -76,6 +76,8 @@ class Phase:
     """What changes after the backward, besides the small step that every parameter takes."""
     frozen: bool = False
     """Whether no parameter requires a gradient in the forward."""
+    padding: str = "right"
+    """How a token model's batches are padded."""
 
     @property
     def targets(self):
@@ -122,6 +124,7 @@ class Program:
     """The bytes from which adding in place and stages are worth it, in place of lazybwd's own."""
     reads_late: bool = False
     """Whether only the loss, a write and a phase's `reads` read an output. Otherwise each is read at once."""
+    skip_padding: bool = False
 
     def without_hooks(self):
         phases = (replace(phase, hooks=(), hooks_change_late=False, watches=()) for phase in self.phases)

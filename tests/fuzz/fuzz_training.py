@@ -14,7 +14,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from fuzz_backwards import BACKWARDS, LOSSES
-from fuzz_batches import BATCHES
+from fuzz_batches import BATCHES, MASKS
 from fuzz_carried import Left, follow
 from fuzz_comparison import copies
 from fuzz_forwards import FORWARDS
@@ -27,7 +27,7 @@ from fuzz_programs import STEPPED, TANGENT
 from fuzz_readers import Readers
 from fuzz_writes import WRITES
 from support.haste import reset_compiler
-from support.thresholds import SIZE_THRESHOLDS
+from support.thresholds import ROW_THRESHOLDS, SIZE_THRESHOLDS
 
 import lazybwd
 
@@ -80,7 +80,7 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
         warnings.catch_warnings(),
         torch._functorch.config.patch(activation_memory_budget=program.memory_budget),
         torch._inductor.config.patch(fallback_random=True, emulate_precision_casts=program.autocast),
-        thresholds(program.threshold),
+        thresholds(program),
         heads_of_any_size(program),
     ):
         warnings.simplefilter("ignore", lazybwd.FallbackWarning)
@@ -99,8 +99,11 @@ def train(program, backend=None, *, eager=None, postponed=(), after_step=lambda:
 
 
 @contextlib.contextmanager
-def thresholds(size):
+def thresholds(program):
+    size = program.threshold
     values = {} if size is None else {**dict.fromkeys(SIZE_THRESHOLDS, size), "lazybwd.planning.planner.LEAST_SHARE": 0}
+    if program.architecture.has_a_mask:
+        values |= ROW_THRESHOLDS
     with contextlib.ExitStack() as stack:
         for name, value in values.items():
             stack.enter_context(mock.patch(name, value))
@@ -126,7 +129,8 @@ class Loop:
         self.function, self.readers = self.model.forward, Readers()
         if backend:
             whole = not any(node.after_graph_break for node in program.architecture.nodes)
-            options = {"max_variants": program.max_variants} if backend in ("lazybwd", "lazybwd_eager") else None
+            options = {"max_variants": program.max_variants, "skip_padding": program.skip_padding}
+            options = options if backend in ("lazybwd", "lazybwd_eager") else None
             self.function = torch.compile(
                 self.function, backend=backend, dynamic=program.dynamic, fullgraph=whole, options=options
             )
@@ -141,11 +145,14 @@ class Loop:
         to_update = [state[name] for name in updated if name in state]
         leaves, values, losses = dict(self.parameters), {}, []
         for flight in range(kind.forwards):
-            batches = self.batches(phase.rows, flight)
+            batches = self.batches(phase, flight)
             outputs = self.forward(phase, batches)
             tensors = batches | {f"output{place}": output for place, output in enumerate(outputs)}
             suffix = f" of forward {flight}" if flight else ""
+            for_losses = self.without_padding(outputs, batches)
             read = batches if self.program.reads_late else tensors
+            if self.program.skip_padding:
+                read = batches | {f"output{place}": output for place, output in enumerate(for_losses)}
             values |= {name + suffix: value for name, value in copies(read).items()}
             self.readers.read_at("after the next forward")
             self.readers.hold(phase, number, outputs, suffix)
@@ -153,8 +160,9 @@ class Loop:
             leaves |= self.hooking.watch(phase.watches, tensors, suffix)
             written += [(name, tensors[name]) for name in phase.targets if name in tensors]
             to_update += [tensors[name] for name in updated if name in tensors]
-            losses.append([self.loss(phase, outputs[place]) for place in phase.used[number % len(phase.used)]])
-            del batches, outputs, tensors, read  # The backward must work without them, as it does in a real loop.
+            losses.append([self.loss(phase, for_losses[place]) for place in phase.used[number % len(phase.used)]])
+            # The backward must work without these, as it does in a real loop.
+            del batches, outputs, for_losses, tensors, read
 
         buffers |= self.prepare(phase, number, late=True)
         self.readers.read_at("before the write")
@@ -183,11 +191,12 @@ class Loop:
         parameters = [self.parameters[name] for name in treatment.targets or self.parameters]
         return {"the buffer of .grad": GRADS[treatment.how].function(parameters)}
 
-    def batches(self, rows, flight):
-        found = {}
+    def batches(self, phase, flight):
+        found, rows = {}, phase.rows
         for index, name in enumerate(self.program.architecture.batches):
-            batch = BATCHES[name].make(self.model, rows)
-            if BATCHES[name].persistent:
+            kind = (BATCHES | MASKS)[name]
+            batch = kind.make(phase.padding if name in MASKS else self.model, rows)
+            if kind.persistent:
                 batch = self.persistent.setdefault((index, rows, flight), torch.empty_like(batch)).copy_(batch)
             found[f"batch{index}"] = batch
         return found
@@ -198,6 +207,13 @@ class Loop:
             outputs = FORWARDS[phase.forward or self.program.forward].call(self.function, *batches.values())
         self.model.requires_grad_()
         return outputs
+
+    def without_padding(self, outputs, batches):
+        masked = self.program.architecture.masked_outside
+        return [
+            output.masked_fill(batches["batch1"].view(-1, 1) == 0, 0) if place in masked else output
+            for place, output in enumerate(outputs)
+        ]
 
     def loss(self, phase, output):
         if phase.tangent:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from fuzz_backwards import BACKWARDS
-from fuzz_batches import BATCHES, computed
+from fuzz_batches import BATCHES, MASKS, computed
 from fuzz_comparison import EXACT, difference, other_facts
 from fuzz_coverage import Coverage
 from fuzz_programs import Program
@@ -66,9 +66,11 @@ class Outcome:
 def check(program, backend, stock=None):
     """A backend that is not one of ours needs `stock`, the name of the one to hold it against."""
     coverage, judge = Coverage(), Judge(program, backend, stock or STOCK[backend])
-    with coverage.of_heads():
+    with coverage.observing():
         steps = train(program, backend, eager=judge.eager, after_step=coverage.observe)
     verdicts = [judge.verdict(index, step) for index, step in enumerate(steps)]
+    if coverage.failed_on_rows and verdicts[-1][0] not in FINDINGS:
+        verdicts[-1] = Verdict.ERROR, coverage.failed_on_rows
     large = [step.bytes_written > SMALL_BYTES and verdict in COMPARED for step, (verdict, _) in zip(steps, verdicts)]
     return Outcome(program, verdicts, coverage, sum(large))
 
@@ -151,7 +153,7 @@ class Judge:
             return Verdict.REFUSED_AS_STOCK if self.stock_raises(index) else None
         if "through the graph a second time" in message and BACKWARDS[phase.backward].independent_outputs:
             # The engine visits a computed batch in each of these backwards, and the first has freed its history.
-            is_computed = any(BATCHES[name].make is computed for name in self.program.architecture.batches)
+            is_computed = any((BATCHES | MASKS)[name].make is computed for name in self.program.architecture.batches)
             return Verdict.REFUSED_AS_STOCK if is_computed and self.stock_raises(index) else None
         if any(cause in message for cause in CHANGED) and self.eager_saves_a_target(index):
             return Verdict.REFUSED_A_WRITE

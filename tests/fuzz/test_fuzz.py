@@ -2,15 +2,17 @@
 
 import pytest
 import torch
-from fuzz_command import main
+from fuzz_command import main, program_of
 from fuzz_drawing import draw
 from fuzz_habits import with_habits
 from fuzz_reading import with_reads
+from fuzz_tokens import FIRST_TOKEN_SEED
 from fuzz_verdicts import COMPARED, FINDINGS, Verdict, check
 
 from lazybwd.cut.exposure import Exposure
 from lazybwd.logits.analysis.examples import name_of
 from lazybwd.logits.analysis.layers import Exposed
+from lazybwd.rows.program import STEPS
 
 ONCE_FAILED = [40, 250, 329, 332, 341, 472]
 """Without their habits."""
@@ -98,3 +100,24 @@ def test_the_fuzzer_finds_an_operator_that_is_matched_by_its_name(monkeypatch):
     for module in ("graph.operators", "logits.analysis.layers", "logits.analysis.steps"):
         monkeypatch.setattr(f"lazybwd.{module}.pytorch_name", name_of)
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(241, 341))
+
+
+def with_tokens(seed):
+    return program_of(FIRST_TOKEN_SEED + seed)
+
+
+def test_token_models_give_eagers_gradients():
+    coverages = passing_coverages(map(with_tokens, (24, 49)))
+    assert any(each.skipped_in_a_forward for each in coverages)
+    assert any(each.skipped_in_a_backward for each in coverages)
+
+
+def test_the_fuzzer_finds_live_rows_that_are_skipped(monkeypatch):
+    nonzero = STEPS["nonzero"]
+    monkeypatch.setitem(STEPS, "nonzero", lambda *arguments: nonzero(*arguments).roll(1))
+    assert any(check(with_tokens(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(49, 149))
+
+
+def test_the_fuzzer_finds_an_analysis_of_rows_that_fails(monkeypatch):
+    monkeypatch.setattr("lazybwd.rows.joint.layout_of", None)
+    assert check(with_tokens(24), "lazybwd_eager").has(Verdict.ERROR)
