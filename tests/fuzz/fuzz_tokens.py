@@ -17,6 +17,8 @@ FIRST_TOKEN_SEED = 1_000_000
 SHAPES = [(32, 16), (64, 16), (96, 8), (128, 48)]
 """Rows and width. The rows are those of four sequences."""
 BATCHES = ["temporary", "refilled", "tokens", "tokens", "leaf", "computed"]
+WITH_PADDING = ("every_other_token", "masked_rows", "next_token")
+"""These poolings return rows of padding, for which `skip_padding` refuses a gradient."""
 
 
 def draw_tokens(seed):
@@ -60,7 +62,7 @@ def draw_architecture(rng, width, runs_twice, skip_padding):
             masked.append(index)
             outputs.append(add(rng.choice(["linear", "gated"]), value))
         else:
-            poolings = [name for name in POOLINGS if not (skip_padding and name in ("every_other_token", "next_token"))]
+            poolings = [name for name in POOLINGS if not (skip_padding and name in WITH_PADDING)]
             outputs.append(add(rng.choice(poolings), value))
     batches = rng.choice(BATCHES), rng.choice(["mask", "mask", "refilled_mask"])
     return Architecture(width, batches, tuple(nodes), tuple(outputs), masked_outside=tuple(masked))
