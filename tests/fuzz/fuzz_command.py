@@ -16,7 +16,7 @@ from fuzz_tokens import FIRST_TOKEN_SEED, draw_tokens
 from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
 
 PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
-TOKEN_PROGRAMS = {"lazybwd_eager": 36, "lazybwd": 1}
+TOKEN_PROGRAMS = {"lazybwd_eager": 30, "lazybwd": 3}
 """They follow the others, unless the seeds are chosen."""
 
 
