@@ -119,7 +119,7 @@ class RegionRecord:
     chunked_forwards: int = 0
     rows_skipped: int = 0
     rows_seen: int = 0
-    """These two count the rows of most of the work, in the forwards and backwards that ran on packed rows."""
+    """These two count what ran packed. Where layers have different sets of rows, each weighs as much as its work."""
     padding_share: float = 0.0
     """The part of its first batch's output rows that `skip_padding` would make zeros."""
     reasons: dict[Feature, dict[str, list[str]]] = field(default_factory=dict, metadata=INTERNAL)
@@ -212,8 +212,9 @@ class RegionRecord:
     def count_rows(self, counts: Sequence[tuple[int, int]], shares: Sequence[float], *, in_forward: bool) -> None:
         """For each set of rows: how many were live and of how many, and the part of the work that runs on it."""
         self.activity.note(EventKind.ROWS, shares, counts, in_forward)
-        _, (live, total) = max(zip(shares, counts))
-        self.rows_skipped, self.rows_seen = self.rows_skipped + total - live, self.rows_seen + total
+        weights = [share / sum(shares) for share in shares]
+        self.rows_skipped += round(sum(weight * (total - live) for weight, (live, total) in zip(weights, counts)))
+        self.rows_seen += round(sum(weight * total for weight, (_, total) in zip(weights, counts)))
 
     def note_padding(self, share: float) -> None:
         self.padding_share = share

@@ -100,6 +100,8 @@ class _Packer:
             return emit.reshape(first, shape) if rule.packs is Packs.BY_RESHAPE else emit.expand(first, shape)
         if node.target is aten.permute.default:
             return emit.permute(first, [link.dims.index(dim) for dim in range(len(shape))])
+        if call.target is aten.unbind.int:
+            return emit.call(aten.select.int, (first, link.dim, link.start), result)  # type: ignore[attr-defined]
         if rule.is_a_view and call is not node:  # One part of a split.
             ends = emit.sizes([link.start, link.start + link.length])  # type: ignore[attr-defined]
             return emit.call(aten.slice.Tensor, (first, link.dim, *ends), result)  # type: ignore[attr-defined]

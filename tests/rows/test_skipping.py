@@ -46,6 +46,12 @@ def test_the_last_layer_has_a_smaller_set_of_rows_than_the_others(debug):
     assert share_of_matmuls(model, debug(model), unpadded()) < 0.68
 
 
+def test_a_layer_that_always_needs_every_row_is_not_packed(debug):
+    model = Encoder(lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v), LOSSES["first token"], depth=2)
+    share_of_matmuls(model, debug(model))
+    assert lazybwd.explain().regions[0]["rows_skipped_share"] == 19 / 20
+
+
 @places_of_the_loss
 def test_a_checkpoint_recomputes_only_the_live_rows(debug, loss):
     model = Encoder(loss=loss, checkpointed=True)
@@ -58,6 +64,25 @@ def test_blocks_that_are_compiled_one_by_one_skip_rows_in_their_backward(debug, 
     reference = copy.deepcopy(model)
     model.blocks = nn.ModuleList(map(debug, model.blocks))
     assert share_of_matmuls(model, model, reference=reference) < (0.8 if is_checkpointed else 0.7)
+
+
+class BuiltIn(nn.Module):
+    """Its attention takes the rows with the sequences innermost, and the rest of it with the tokens innermost."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.embed, self.loss = nn.Embedding(WORDS, WIDTH), loss
+        self.layer = nn.TransformerDecoderLayer(WIDTH, 2, 2 * WIDTH, dropout=0, batch_first=True)
+
+    def forward(self, ids, mask):
+        x = self.layer(x := self.embed(ids), x, tgt_key_padding_mask=mask == 0, memory_key_padding_mask=mask == 0)
+        return self.loss(x, mask) if self.loss else x
+
+
+@places_of_the_loss
+def test_pytorchs_own_layers_skip_rows_in_attention_and_cross_attention(debug, loss):
+    model = BuiltIn(loss)
+    assert share_of_matmuls(model, debug(model)) < (0.55 if loss else 0.7)
 
 
 def test_only_live_rows_are_saved(debug):

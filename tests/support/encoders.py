@@ -56,7 +56,7 @@ class Block(nn.Module):
         self.down, self.drop = nn.Linear(4 * width, width), nn.Dropout(dropout)
 
     def forward(self, x, mask):
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4).unbind()
         x = x + self.attend(q, k, v, mask).transpose(1, 2).flatten(2)
         return x + self.drop(self.down(self.up(x).tanh()))
 

@@ -21,7 +21,7 @@ from torch.fx import GraphModule, Node
 from lazybwd._torch.aot.forward import runner
 from lazybwd._torch.dynamo.probe import tensors_in
 from lazybwd._torch.eager import subclasses
-from lazybwd._torch.fx.nodes import describe, is_inductor_rng
+from lazybwd._torch.fx.nodes import describe, home_of, is_inductor_rng
 from lazybwd.core.values import Expr, InputMask, Value, Values
 from lazybwd.graph import operators
 from lazybwd.graph.specs import SpecGraph, spec_of
@@ -69,13 +69,17 @@ class ForwardFacts:
             rng_matches_eager=not any(map(is_inductor_rng, rng_ops)),
             generators=sorted({device for node in suspects for device in _devices(node)} - {_META}, key=str),
             effects=any(operators.has_effect(node, children) for node in calls),
-            opaque_ops=sorted({describe(node) for node in calls if operators.is_opaque(node)}),
+            opaque_ops=sorted({describe(node) for node in calls if _is_foreign(node)}),
         )
 
     def same_rng_ops(self, other: "ForwardFacts") -> bool:
         """Either forward may have more at its end: the seeds for the random operators of its backward."""
         both_or_neither = bool(self.rng_ops) <= bool(other.rng_ops)
         return both_or_neither and all(mine == theirs for mine, theirs in zip(self.rng_ops, other.rng_ops))
+
+
+def _is_foreign(node: Node) -> bool:
+    return operators.is_opaque(node) and home_of(node.target) != "torch.ops.lazybwd"
 
 
 def _results(node: Node) -> list[torch.Tensor]:

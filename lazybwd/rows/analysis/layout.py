@@ -4,16 +4,21 @@ A value may be packed on any set that holds its own rows. Each stream gets two s
 loss, which is often much the smaller, and one for all its other values. The choice needs no batch.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
+from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.nodes import argument, aten
+from lazybwd.core.values import Expr
 from lazybwd.graph import operators
 from lazybwd.graph.specs import spec
+from lazybwd.rows import program
 from lazybwd.rows.analysis import formulas, streams
 from lazybwd.rows.analysis.finiteness import Finiteness, risky_operands
 from lazybwd.rows.analysis.formulas import EVERY, NOTHING, Atom, Block, Formula
@@ -99,9 +104,10 @@ def _all_work(liveness: Liveness) -> int:
 class _Choice:
     def __init__(self, liveness: Liveness, needs: Needs) -> None:
         self._liveness, self._facts, self._needs, self._work = liveness, liveness.facts, needs, wide_matmuls(liveness)
+        self._is_always_full = functools.cache(self._find_if_always_full)
         seeds = [seed for seed in self._seeds() if self._own_rows(seed[0], Rows(0, seed[1])) != EVERY]
         edges = streams.edges_of(liveness, lambda node, _: node.target not in (aten.bmm.default, aten.baddbmm.default))
-        self._rows = streams.streams(seeds, edges)
+        self._rows = streams.streams(seeds, edges, in_order=True)
         own = {node: self._own_rows(node, rows) for node, rows in self._rows.items()}
         self._unions: dict[int, Formula] = {}
         """For each stream, the rows of all its matmuls. A value with more rows than those stays as it is."""
@@ -135,7 +141,16 @@ class _Choice:
         shape = self._facts.shape(node)
         if not (rows.marker.axes and rows.are_whole_dims(shape)):
             return EVERY
-        return rows.with_any(own_set(self._liveness, self._needs, node), shape)
+        own = rows.with_any(own_set(self._liveness, self._needs, node), shape)
+        return EVERY if own == EVERY or self._is_always_full(own, rows.count) else own
+
+    def _find_if_always_full(self, rows: Formula, count: Expr) -> bool:
+        """Slices may add up to every row in a way that their formula does not show."""
+        if formulas.facts_of(rows) or not (block := formulas.whole(rows, (count,))):
+            return False
+        text, _, sizes = program.program_for([block])
+        with thread_state.as_at_the_top():
+            return bool(program.run(text, [], list(map(self._facts.usual, sizes)), torch.device("cpu"))[0].all())
 
     def layout(self) -> Layout:
         rules, never = self._liveness.rules, self._liveness.never_packed

@@ -71,8 +71,11 @@ def edges_of(liveness: Liveness, crosses: Callable[[Node, int], bool]) -> Iterat
                 yield link.source, node, [link.forwards, *after], [*before, link.backwards]
 
 
-def streams(seeds: Iterable[tuple[Node, Atom]], edges: Iterable[Edge]) -> dict[Node, Rows]:
-    """A value belongs to the first seed that reaches it."""
+def streams(seeds: Iterable[tuple[Node, Atom]], edges: Iterable[Edge], *, in_order: bool = False) -> dict[Node, Rows]:
+    """A value belongs to the first seed that reaches it.
+
+    With `in_order`, a stream ends where one dimension has its rows in another order, as in `nn.MultiheadAttention`.
+    """
     neighbours: dict[Node, list[tuple[Node, list[Move]]]] = {}
     for source, reader, down, up in edges:
         neighbours.setdefault(source, []).append((reader, down))
@@ -84,8 +87,9 @@ def streams(seeds: Iterable[tuple[Node, Atom]], edges: Iterable[Edge]) -> dict[N
         found[seed], queue = Rows(stream, marker), [seed]
         for node in queue:
             for other, moves in neighbours.get(node, ()):
-                if other not in found and (marker := through(found[node].marker, moves)):
-                    found[other] = Rows(stream, marker)
+                moved_on = other not in found and through(found[node].marker, moves)
+                if moved_on and not (in_order and len(formulas.dims_of(moved_on)) < len(moved_on.axes)):
+                    found[other] = Rows(stream, moved_on)
                     queue.append(other)
     return found
 

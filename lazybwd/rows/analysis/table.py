@@ -174,6 +174,12 @@ def _split(node: Any, facts: Facts) -> Rule | None:
     return link and Rule([link], _ITSELF, Packs.AS_A_VIEW)
 
 
+def _unbind(node: Any, facts: Facts) -> Rule | None:
+    call, number = node.args
+    link = _window(facts, node, call.args[0], (argument(call, "dim"), number, 1), takes_a_slice=True)
+    return link and Rule([link], _ITSELF, Packs.AS_A_VIEW)
+
+
 def _scatter_slice(node: Any, facts: Facts) -> Rule | None:
     base, source = node.args[:2]
     if facts.shape(source) == facts.shape(node):
@@ -292,6 +298,7 @@ _RULES: dict[object, _Build] = {
     aten.clone.default: functools.partial(_same, packs=Packs.AS_A_VIEW),
     aten.expand.default: functools.partial(_same, packs=Packs.BY_EXPAND),
     aten.permute.default: _permute,
+    aten.unbind.int: _unbind,
     aten.cat.default: _cat,
     aten.constant_pad_nd.default: _pad,
     aten.index.Tensor: _index,
