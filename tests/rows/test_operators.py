@@ -1,5 +1,7 @@
 """Programs whose dead rows are easy to get wrong. Each must give eager's values, which are finite."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from lazybwd.rows.analysis.finiteness import Finiteness
 
 BATCH, LENGTH, WIDTH = 4, 6, 8
 MASK = (torch.arange(LENGTH) < torch.tensor([2, 6, 1, 4])[:, None]).long()
+ACTIVATIONS = [F.gelu, F.silu, F.mish, F.elu, F.selu, F.celu, F.softplus, F.logsigmoid, lambda y: y.log_softmax(-1)]
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,15 @@ def half_precision_norm_of_a_slice(x, m, a, b):
     return of_a_slice(lambda y: y / (y.detach().abs().sum(-1, keepdim=True).half() + 1e-12), x, m, a, b)
 
 
+def far_out(y, sign):
+    """It changes no row that was computed. In a row of zeros, an exponential of it overflows or vanishes."""
+    return y + sign * 1000 * (y == 0)
+
+
+def exponential_of_a_slice(x, m, a, b):
+    return of_a_slice(lambda y: far_out(y, 1).exp(), x, m, a, b)
+
+
 def gates_from_a_matmul(x, m, a, b):
     gates = x[:, 0] @ a[:, :LENGTH]
     return total((x * gates[..., None]) @ b, m)
@@ -90,7 +102,11 @@ def name_of(function):
     return function.__name__
 
 
-@pytest.mark.parametrize("function", [unit_of_a_slice, index_of_a_slice, half_precision_norm_of_a_slice], ids=name_of)
+@pytest.mark.parametrize(
+    "function",
+    [unit_of_a_slice, index_of_a_slice, half_precision_norm_of_a_slice, exponential_of_a_slice],
+    ids=name_of,
+)
 def test_rows_that_only_another_reader_needs_make_no_nan_and_no_error(debug, function):
     rows_skipped_by(function, debug)
 
@@ -100,8 +116,9 @@ def test_rows_that_only_another_reader_needs_make_no_nan_and_no_error(debug, fun
     [
         lambda y: F.gelu(F.layer_norm(y, [WIDTH])) + F.silu(F.rms_norm(y, [WIDTH], eps=1e-6)),
         lambda y: F.normalize(y, dim=-1) + y.log_softmax(-1) + F.softplus(y) * y.max(-1, keepdim=True).values,
+        lambda y: sum(activation(y) for activation in ACTIVATIONS),
     ],
-    ids=["norms", "other_quotients"],
+    ids=["norms", "other_quotients", "activations"],
 )
 def test_operators_that_are_finite_for_any_row_keep_no_row_alive(debug, monkeypatch, function):
     unsafe, find = [], Finiteness.unsafe
@@ -117,6 +134,14 @@ def test_operators_that_are_finite_for_any_row_keep_no_row_alive(debug, monkeypa
 )
 def test_the_least_float_hides_no_key_if_another_addend_makes_up_for_it(debug, function):
     rows_skipped_by(function, debug)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_activation_makes_no_nan_of_rows_that_only_another_reader_needs(debug, sign):
+    def activated(y):
+        return sum(activation(far_out(y, sign)) for activation in ACTIVATIONS)
+
+    assert rows_skipped_by(functools.partial(of_a_slice, activated), debug)
 
 
 def test_a_matmul_may_give_one_number_for_each_row(debug):

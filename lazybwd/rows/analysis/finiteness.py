@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.fx.nodes import aten, pytorch_name
+from lazybwd._torch.fx.nodes import aten, pytorch_name, source_of
 from lazybwd.graph import operators
 from lazybwd.graph.specs import spec
 from lazybwd.rows.analysis.facts import constant_of, is_float
@@ -25,6 +25,9 @@ _INDEXING = ("gather", "scatter", "scatter_add")
 _OF_POSITIVES = ("div", "reciprocal", "rsqrt", "log", "log2", "log10", "sqrt", "pow", "log1p")
 """They are finite for any positive operand, which for a quotient is its divisor."""
 _EXPONENTIALS = ("exp", "expm1")
+_ACTIVATIONS = ("gelu", "silu", "mish", "elu", "celu", "softplus", "log_sigmoid", "binary_cross_entropy_with_logits")
+_GUARDED = (*_ACTIVATIONS, "softmax", "log_softmax", "safe_softmax")
+"""Their exponentials cannot overflow, or do no harm if they do. The names of their backwards begin with these."""
 
 
 def risky_operands(node: Any) -> list[Node]:
@@ -61,8 +64,8 @@ class Finiteness:
         operands = [(source, where) for source, where in self._operands(node, place) if source in risky]
         if all(self._is_exact(*operand) for operand in operands) or node in self._softmaxes:
             return True
-        if name in _EXPONENTIALS:  # They are finite near zero, and each activation function guards its own.
-            return place is not None
+        if name in _EXPONENTIALS:
+            return place is not None and source_of(node)[0].startswith(_GUARDED)
         if name in ("sqrt", "log1p") or (name == "pow" and (constant_of(node.args[1]) or 0) > 0):
             return self._is_not_negative(node.args[0])
         if name == "div" and self._is_replaced_at_zero(node, place):
