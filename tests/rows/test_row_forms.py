@@ -127,9 +127,12 @@ def test_the_report_says_what_skip_padding_would_add(debug):
     [
         (
             lambda: Encoder(loss=lambda h, m: masked_mean(h - h.amax(1, keepdim=True), m)),
-            r"amax at \S*test_forms.py:\d+",
+            r"amax at \S*test_row_forms.py:\d+",
         ),
-        (lambda: Encoder(lambda q, k, v, m: sdpa(q, k, v), depth=2), r"scaled_dot_product\w+ at \S*test_forms.py:\d+"),
+        (
+            lambda: Encoder(lambda q, k, v, m: sdpa(q, k, v), depth=2),
+            r"scaled_dot_product\w+ at \S*test_row_forms.py:\d+",
+        ),
     ],
     ids=["maximum", "no mask"],
 )
