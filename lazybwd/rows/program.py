@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lazybwd._torch.fx.nodes import CUDNN_FALSE
 from lazybwd.core.values import Expr
 from lazybwd.rows.analysis.formulas import ORDINARY, Array, Atom, Block, Formula, Join
 
@@ -71,6 +72,7 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "nonzero": _nonzero,
     "minus_infinity": lambda value: value == -torch.inf,
     "least": lambda value: value <= torch.finfo(value.dtype).min,
+    "finite_false": lambda value: value == CUDNN_FALSE,
     "ordinary": _ordinary,
     "triangle": lambda flags: flags.tril(),
     "any": _any,

@@ -25,7 +25,7 @@ from whole_graphs import CUDA
 from lazybwd import partition
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd._torch.fx.nodes import ATTENTION, pytorch_name
+from lazybwd._torch.fx.nodes import ATTENTION, CUDNN_FALSE, KERNELS_WITH_A_FINITE_FALSE, pytorch_name
 from lazybwd._torch.fx.symbols import new_symbol
 from lazybwd.compiler.backward_args import SavedMetadata
 from lazybwd.compiler.region_graph import Captured, RegionGraph
@@ -159,7 +159,8 @@ def analysed_backward(attention):
     traced = Traced(hidden_states, attention, inductor=False)
     watch, tangent = traced.watch(), torch.zeros(BATCH, LENGTH, WIDTH, dtype=attention.dtype)
     tangent[:, 1] = 1
-    bias = torch.where(MASK, 0, -torch.inf).to(attention.dtype)[:, None, None]
+    is_finite = attention.backend == SDPBackend.CUDNN_ATTENTION and KERNELS_WITH_A_FINITE_FALSE
+    bias = torch.where(MASK, 0, CUDNN_FALSE if is_finite else -torch.inf).to(attention.dtype)[:, None, None]
     bias = bias.expand(-1, 1, LENGTH, -1) if attention.attend is square_with_dropout else bias
     bias = F.pad(bias, (0, -LENGTH % 8)) if attention.backend == SDPBackend.EFFICIENT_ATTENTION else bias
     reads = [tangent if arg in traced.plan.args.tangents else bias for arg in watch.reads]

@@ -50,6 +50,9 @@ ATTENTION = {
     for direction in ("", "_backward")
 }
 """The names of the fused kernels of attention, each with whether it is a backward. They name their arguments alike."""
+CUDNN_FALSE = -65504.0
+"""What older releases make of `False` in a mask for cuDNN's kernel. The other kernels get minus infinity."""
+KERNELS_WITH_A_FINITE_FALSE = {name for name in ATTENTION if "cudnn" in name and torch.__version__ < "2.14"}
 PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitioner_tag", "is_gradient_acc")
 """The entries of `Node.meta` that Inductor reads, and that belong to no ShapeEnv."""
 PLACE_META = (*PORTABLE_META, "recompute", "ac_graph_id", "nn_module_stack", "source_fn_stack")

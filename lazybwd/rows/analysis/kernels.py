@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from lazybwd._torch.fx.nodes import ATTENTION, argument, overload_of, pytorch_name
+from lazybwd._torch.fx.nodes import ATTENTION, KERNELS_WITH_A_FINITE_FALSE, argument, overload_of, pytorch_name
 from lazybwd.graph import operators
 from lazybwd.logits.chunked import chunks, counting, silent_writes
 from lazybwd.rows import calls
@@ -48,7 +48,9 @@ class Attention(NamedTuple):
             return None
         shape, scores = (*shapes[0][:3], shapes[1][2]), Scores(ordinary=EVERY)
         if bias:
-            scores = masks.scores(bias).through(links.broadcast(bias, facts.shape(bias), shape))
+            is_finite = pytorch_name(call) in KERNELS_WITH_A_FINITE_FALSE
+            scores = masks.scores_with_a_finite_false(bias) if is_finite else masks.scores(bias)
+            scores = scores.through(links.broadcast(bias, facts.shape(bias), shape))
 
         def of_keys(source: Node) -> Link:
             shared = (dim if facts.shape(source)[dim] == shape[dim] else None for dim in range(2))

@@ -105,6 +105,15 @@ class Masks:
             self.ordinary.add(node)
         return found
 
+    def scores_with_a_finite_false(self, bias: Node) -> Scores:
+        """That `False` is float16's least float in every type, so it hides a key as the least float does."""
+        if link := self._as_its_source(bias):
+            return self.scores_with_a_finite_false(link.source).through(link)
+        found = self.scores(bias)
+        if bias not in self._facts.known or found == _ORDINARY:
+            return found
+        return found._replace(least=either(found.least, self._facts.test(bias, "finite_false")))
+
     def _by_its_operator(self, node: Any) -> Scores:
         rule, name, hint = self._rules.get(node), pytorch_name(node), hint_of(node)
         if not is_float(node) or (node.op == "placeholder" and hint and hint.is_ordinary):
