@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch._inductor.config
 from support.haste import compile_with_haste, reset_compiler
-from support.thresholds import ROW_THRESHOLDS, SIZE_THRESHOLDS
+from support.thresholds import HEAD_THRESHOLDS, ROW_THRESHOLDS, SIZE_THRESHOLDS
 
 # The tests run side by side, where OpenMP's spinning threads would only take each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -74,10 +74,8 @@ def at_any_size(monkeypatch):
 @pytest.fixture
 def small_heads(monkeypatch):
     """Even a small head goes by chunks, of at most 16 rows."""
-    for name in ("LEAST_LOGITS", "LEAST_CLASSES"):
-        monkeypatch.setattr(f"lazybwd.logits.analysis.layers.{name}", 0)
-    for name in ("_CPU_ROWS", "_DEVICE_ROWS"):
-        monkeypatch.setattr(f"lazybwd.logits.chunked.chunks.{name}", (16, 16))
+    for name, value in HEAD_THRESHOLDS.items():
+        monkeypatch.setattr(name, value)
 
 
 @pytest.fixture

@@ -32,6 +32,8 @@ class EventKind(enum.Enum):
     """The `HeadCost` of logits that got a tangent."""
     LONG_WAY = enum.auto()
     """The `HeadCost` of a loss whose backward went through the whole logits, and not by chunks."""
+    REDUCED = enum.auto()
+    """The `HeadCost` of logits that eager reduced by chunks, and whether the result has a history."""
     CHUNKS = enum.auto()
     """The FLOPs of one call of a head, the bytes of logits that it wrote, and the most that it held."""
     BACKWARD = enum.auto()

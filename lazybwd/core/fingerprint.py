@@ -20,8 +20,8 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     if end := len(data) - len(data) % (_WORD * _COLUMNS):
         rows = data[:end].view(torch.int64).view(-1, _COLUMNS)
         last = len(rows) - len(rows) % _ROWS
-        sums = rows[:last].view(-1, _ROWS, _COLUMNS).sum(1).view(-1), rows[last:].sum(0)
-        data = torch.cat([*(part.view(torch.int32) for part in sums), data[end:]])
+        blocks, rest = rows[:last].view(-1, _ROWS, _COLUMNS).sum(1).view(-1), rows[last:].sum(0)
+        data = torch.cat([blocks.view(torch.int32), rest.view(torch.int32), data[end:]])
     elif data.numel() and not len(data) % 2:
         # `long()` makes 8 bytes of each element, which in a tiny model would set the peak. This halves their number.
         data = data.view(torch.int16)
@@ -37,8 +37,10 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's elements as an aligned vector. That is a view, unless there are gaps between them."""
     if not tensor.numel():
         return tensor.new_empty(0)
-    dims = sorted(((step, size) for step, size in zip(tensor.stride(), tensor.shape) if step), reverse=True)
-    vector = tensor.as_strided([size for _, size in dims], [step for step, _ in dims]).contiguous().view(-1)
+    if not tensor.is_contiguous():
+        dims = sorted(((step, size) for step, size in zip(tensor.stride(), tensor.shape) if step), reverse=True)
+        tensor = tensor.as_strided([size for _, size in dims], [step for step, _ in dims]).contiguous()
+    vector = tensor.view(-1)
     is_aligned = vector.stride() == (1,) and not vector.storage_offset() * vector.element_size() % _WORD
     return vector if is_aligned else vector.clone(memory_format=torch.contiguous_format)
 

@@ -199,15 +199,14 @@ class RegionRecord:
         reasons = self.reasons.setdefault(feature, {})
         reasons[reason] = list(dict.fromkeys([*reasons.get(reason, ()), *names]))
 
-    def count_deferred(self, output: str, owned_bytes: int) -> None:
-        self.activity.note(EventKind.DEFERRED, owned_bytes)
+    def count_deferred(self, output: str) -> None:
         self.deferred_forwards += 1
         if output not in self.deferred_outputs:
             self.deferred_outputs.append(output)
 
     def count_chunked(self, heads: list[str]) -> None:
         self.chunked_forwards += 1
-        self.chunked_heads = heads
+        self.chunked_heads = list(dict.fromkeys([*self.chunked_heads, *heads]))
 
     def count_rows(self, counts: Sequence[tuple[int, int]], shares: Sequence[float], *, in_forward: bool) -> None:
         """For each set of rows: how many were live and of how many, and the part of the work that runs on it."""

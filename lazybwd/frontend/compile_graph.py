@@ -24,7 +24,7 @@ from lazybwd.core.layout import restrided
 from lazybwd.core.options import Options
 from lazybwd.core.values import Run, Value, Values
 from lazybwd.graph.work import bytes_of, work_of
-from lazybwd.logits.heads import casts_in_eager, with_heads
+from lazybwd.logits.heads import with_heads
 from lazybwd.planning.planner import Role
 from lazybwd.region.region import compile_region
 from lazybwd.report import naming
@@ -52,8 +52,6 @@ def compile_graph(
         if options.skip_padding:
             record.fall_back(f"skip_padding is ignored, because {reason}")
         return functools.partial(as_eager.run, module)
-    if uncompiled := casts_in_eager(module, examples):
-        return uncompiled
     start, record = time.perf_counter(), naming.describe_region(module, name)
 
     captured = Captured(module, examples, origins.input_names(module), settings, options, record)
@@ -63,7 +61,7 @@ def compile_graph(
         records.register(record)
         if reason:
             record.leave_to_stock(reason, warn=warn)
-        return run
+        return _on_plain_inputs(run, examples)
 
     def region_or_stock() -> Run:
         reason = frame.why_stock_only(examples)
@@ -89,13 +87,14 @@ def compile_graph(
     with COMPILE_LOCK:
         run = CLOCK.counting(region_or_stock(), engine.current_backward, on_forward)
     record.note_compile_time(time.perf_counter() - start)
-    if frame.is_one_of_ddps_parts(examples) or lazy_tensor.LazyTensor in map(type, examples):
-        run = functools.partial(_on_plain_inputs, run)
+    if frame.is_one_of_ddps_parts(examples):
+        run = functools.partial(_read_and_run, run)
     return _with_traced_strides(run, relaxed) if relaxed else run
 
 
 def _region(body: Captured, idle_inputs: Sequence[int]) -> Run:
-    return _skipping_rows(body, lambda captured: compile_region(captured, Role.REGION, idle_inputs)[0])
+    run = _skipping_rows(body, lambda captured: compile_region(captured, Role.REGION, idle_inputs)[0])
+    return _on_plain_inputs(run, body.examples)
 
 
 def _without_a_backward(body: Captured) -> Run:
@@ -107,7 +106,7 @@ def _without_a_backward(body: Captured) -> Run:
 
     run = _skipping_rows(body, compile_)
     records.register(body.record)
-    return run
+    return _on_plain_inputs(run, body.examples)
 
 
 def _skipping_rows(body: Captured, compile_: Callable[[Captured], Run]) -> Run:
@@ -154,7 +153,11 @@ def _needs_gradients(module: GraphModule, examples: Values) -> bool:
     return any(tensor.requires_grad for tensor in tensors)
 
 
-def _on_plain_inputs(run: Run, *inputs: Value) -> Values:
+def _on_plain_inputs(run: Run, examples: Values) -> Run:
+    return functools.partial(_read_and_run, run) if lazy_tensor.LazyTensor in map(type, examples) else run
+
+
+def _read_and_run(run: Run, *inputs: Value) -> Values:
     return run(*map(lazy_tensor.plain, inputs))
 
 

@@ -75,12 +75,18 @@ _SPELLINGS = {
 
 def operator_of(node: Node) -> str:
     """The one name of the node's operator, in place or not. Empty unless the operator is PyTorch's or Python's."""
-    name = pytorch_name(node).strip("_")
-    return _SPELLINGS.get(name, name)
+    return operator_spelled(pytorch_name(node))
+
+
+def operator_spelled(name: str) -> str:
+    return _SPELLINGS.get(name := name.strip("_"), name)
 
 
 def is_in_place(node: Node) -> bool:
-    name = pytorch_name(node)
+    return is_spelled_in_place(pytorch_name(node))
+
+
+def is_spelled_in_place(name: str) -> bool:
     return name.strip("_") in _AUGMENTED or (name.endswith("_") and not name.startswith("__"))
 
 

@@ -5,6 +5,7 @@ derivative is computed from the region's inputs, so its backward passes no outpu
 Throughout, `node` is the region's autograd node.
 """
 
+import itertools
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class OutputObservers:
         for level, reference, output_nr in zip(later, nodes, output_numbers):
             if (node := reference()) is None:
                 continue
-            for slot in (number for number in level.feeders if number not in self._levels.views):
+            for slot in itertools.filterfalse(self._levels.views.__contains__, level.feeders):
                 output = forward.outputs[slot]()
                 if output is not None and output.grad_fn is node:
                     self.add(slot, output)
@@ -80,6 +81,12 @@ class OutputObservers:
         """Adds an output, unless its hooks are looked after already."""
         if not hooks.has_output_hooks(output):
             self.add(slot, output)
+
+    def may_be_hooked(self) -> bool:
+        for output in self.all:
+            if output.hooks() or ((tensor := output.tensor()) is not None and tensor.retains_grad):
+                return True
+        return False
 
     def is_reached(self, slot: int) -> bool:
         requested, passed = self.requested_and_passed()
@@ -130,6 +137,8 @@ def hooked_among(node: AutogradNode, numbers: Sequence[int]) -> list[int]:
         else:
             return []
     observers = OutputObservers.of(node)
+    if engine.all_grads_are_needed() and not observers.may_be_hooked():
+        return []
     requested, passed = observers.requested_and_passed()
     among = [output for output in observers.all if output.slot in numbers]
     return [output.slot for output in among if requested >> output.slot & 1 or output.is_hooked(passed)]

@@ -257,6 +257,12 @@ class _Tally:
                 case EventKind.LONG_WAY, head:  # Eager's loss holds the log-softmax and its gradient too.
                     self.ours.add(flops=forward.sizes(head.flops), moved=6 * forward.sizes(head.logits))
                     self.ours.need("the long way", 2 * forward.sizes(head.logits))
+                case EventKind.REDUCED, head, has_history:  # Stock reads them, and saves a result of their size.
+                    if not head.has_loss:
+                        self.stock.add(moved=(1 + 3 * has_history) * forward.sizes(head.logits))
+                        self.stock.need("the loss", has_history * forward.sizes(head.logits))
+                    if has_history and not self._first_plan:
+                        _bill_heads_backward(self.stock, head, forward.sizes)
                 case EventKind.CHUNKS, flops, written, held:
                     self.ours.add(flops=flops, moved=2 * written)
                     self.ours.need("chunks", held)

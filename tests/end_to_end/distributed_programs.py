@@ -9,6 +9,7 @@ import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
+import distributed_losses
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,12 +92,12 @@ def train_with_lazy_logits(compile, model, forward):
     for step in range(STEPS):
         loss, logits = forward(step)
         if reads and step in READ_AT_ONCE:
-            found.append(logits.detach() + 0)
+            found.append(logits.detach().flip(0))
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         if reads and step == READ_LATE:
-            found.append(logits.detach() + 0)
+            found.append(logits.detach().flip(0))
         if compile is not eager and step == STEPS - 2:
             assert counts("deferred_forwards", "deferred_computed") == ([6, 4] if reads else [STEPS - 1, 0])
     return found, [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
@@ -426,6 +427,7 @@ PROGRAMS = [
     a_collective_between_two_outputs_is_never_run_twice,
     a_tangent_that_is_still_being_reduced,
     create_graph_through_a_collective,
+    *distributed_losses.PROGRAMS,
 ]
 ON_INDUCTOR = [a_region_with_collectives_takes_any_placement, ranks_that_use_different_outputs_run_the_same_collectives]
 CASES = [(p, "lazybwd_eager") for p in PROGRAMS] + [(p, "lazybwd") for p in ON_INDUCTOR]

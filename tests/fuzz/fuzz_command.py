@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from fuzz_chains import FIRST_CHAIN_SEED, check_chain
 from fuzz_drawing import draw
 from fuzz_habits import with_habits
 from fuzz_reading import with_reads
@@ -17,7 +18,8 @@ from fuzz_verdicts import COMPARED, FINDINGS, STOCK, Verdict, check
 
 PROGRAMS = {"lazybwd_eager": 500, "lazybwd": 12}
 TOKEN_PROGRAMS = {"lazybwd_eager": 30, "lazybwd": 3}
-"""They follow the others, unless the seeds are chosen."""
+CHAINS = {"lazybwd_eager": 200, "lazybwd": 3}
+"""These two kinds follow the others, unless the seeds are chosen."""
 
 
 def parse(arguments):
@@ -25,7 +27,8 @@ def parse(arguments):
     add = parser.add_argument
     add("--backend", choices=list(STOCK), help="run only this one (both, or lazybwd_eager with --seed)")
     add("--programs", type=int, help=f"how many to run on each backend ({PROGRAMS})")
-    add("--first-seed", type=int, default=0, help=f"each has the next seed (0). From {FIRST_TOKEN_SEED}, token models")
+    kinds = f"From {FIRST_TOKEN_SEED} they are token models, and from {FIRST_CHAIN_SEED} chains on logits"
+    add("--first-seed", type=int, default=0, help=f"each has the next seed (0). {kinds}")
     add("--seed", type=int, nargs="+", help="run only these programs, and print each with all its verdicts")
     add("--no-habits", action="store_true", help="draw no accumulation, hooks, watchers, late reads or heads")
     add("--jobs", type=int, default=1, help="processes to split the programs over")
@@ -40,15 +43,16 @@ def program_of(seed, habits=True):
 
 def seeds_for(backend, flags):
     count = PROGRAMS[backend] if flags.programs is None else flags.programs
-    tokens = TOKEN_PROGRAMS[backend] if flags.programs is None and not flags.first_seed else 0
-    chosen = range(flags.first_seed, flags.first_seed + count)
-    return flags.seed or [*chosen, *range(FIRST_TOKEN_SEED, FIRST_TOKEN_SEED + tokens)]
+    kinds = [(flags.first_seed, count)]
+    if flags.programs is None and not flags.first_seed:
+        kinds += [(FIRST_TOKEN_SEED, TOKEN_PROGRAMS[backend]), (FIRST_CHAIN_SEED, CHAINS[backend])]
+    return flags.seed or [first + number for first, count in kinds for number in range(count)]
 
 
 def run_seed(backend, habits, seed):
     torch.set_num_threads(1)
     try:
-        return check(program_of(seed, habits), backend)
+        return check_chain(seed, backend) if seed >= FIRST_CHAIN_SEED else check(program_of(seed, habits), backend)
     except Exception as error:
         raise RuntimeError(f"The fuzzer itself failed on seed {seed}.") from error
 
@@ -96,7 +100,33 @@ def summary(results):
 
 def fuzz(backend, flags):
     """Prints each finding and a summary, and returns whether the backend passed."""
-    seeds, start, results = seeds_for(backend, flags), time.perf_counter(), []
+    seeds = seeds_for(backend, flags)
+    programs, chains = ([seed for seed in seeds if (seed >= FIRST_CHAIN_SEED) == kind] for kind in (False, True))
+    passed = [run(its, backend, flags) for run, its in ((fuzz_programs, programs), (fuzz_chains, chains)) if its]
+    return all(passed)
+
+
+def fuzz_chains(seeds, backend, flags):
+    start, results = time.perf_counter(), []
+    for outcome in outcomes(seeds, backend, True, flags.jobs):
+        results.append(outcome)
+        if flags.seed or outcome.failure:
+            print(outcome.chain, outcome.failure, sep="\n", flush=True)
+    failed = [str(outcome.chain.seed) for outcome in results if outcome.failure]
+    chunked, read = (
+        sum(bool(each.stats[name]) for each in results) for name in ("chunked_forwards", "deferred_computed")
+    )
+    print(
+        f"On {backend}, in {time.perf_counter() - start:.0f} s: of {len(results)} chains, {len(failed)} failed, "
+        f"{sum(each.is_refused for each in results)} were refused, {chunked} went by chunks and {read} were read."
+    )
+    if failed:
+        print(f'To run those that failed again: make fuzz ARGS="--backend {backend} --seed {" ".join(failed)}"')
+    return not failed
+
+
+def fuzz_programs(seeds, backend, flags):
+    start, results = time.perf_counter(), []
     for outcome in outcomes(seeds, backend, not flags.no_habits, flags.jobs):
         results.append(outcome)
         if flags.seed or outcome.has(*FINDINGS):

@@ -6,7 +6,8 @@ from unittest import mock
 
 import lazybwd
 from lazybwd.core.records import RegionRecord
-from lazybwd.logits.lazy import layer, recipe, shortcut
+from lazybwd.logits.chunked import chunks
+from lazybwd.logits.lazy import layer, long_way, recipe
 
 ROWS_FAILED = re.compile("the analysis of its rows failed|it has no forward that")
 
@@ -47,6 +48,9 @@ class Coverage:
         def on_weight(weight, _, copy):
             self.read_late |= weight is copy
 
+        def on_chunks(*_):
+            self.chunked = True
+
         def on_long_way(*_):
             self.long_way = True
 
@@ -59,7 +63,8 @@ class Coverage:
             spy(layer.Layer, "lazy", on_lazy),
             spy(layer.Layer, "plain", on_plain),
             spy(recipe.Original, "in_place_of", on_weight),
-            spy(shortcut, "_for_the_logits", on_long_way),
+            spy(long_way, "_take", on_long_way),
+            spy(chunks, "_by_chunks", on_chunks),
         ):
             yield
 
@@ -82,7 +87,6 @@ class Coverage:
         self.ran_in_stages |= any(variant["stages"] > 1 for variant in called)
         self.watched_an_output |= any(variant["watched_outputs"] for variant in called)
         self.read |= any(region["deferred_computed"] for region in regions)
-        self.chunked |= any(region["chunked_forwards"] for region in regions)
         self.chunked_several |= any(len(region["chunked_heads"]) > 1 for region in regions)
         self._regions = regions
 

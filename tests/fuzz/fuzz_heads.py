@@ -32,7 +32,7 @@ def with_heads(seed, architecture, towers):
     places = [output for tower in towers for output in tower]
     place, loss, returned = rng.choice(places), rng.choice(list(HEAD_LOSSES)), rng.random() < 0.7
     kind, count = rng.choice(["linear", "tied_logits"]), variety.choice([1, 1, 1, 2, 2, 3])
-    if count > 1 and variety.random() < 0.5:  # Only such a head keeps logits outside its saved tensors.
+    if count > 1 and variety.random() < 0.5:  # Such heads take their chunks again in the backward.
         loss, returned = "every_token_loss", False
     hidden = {each: re.match(r"h\d+", architecture.outputs[each])[0] for each in places}
     nodes, outputs, heads, terms = list(architecture.nodes), list(architecture.outputs), [], {}
@@ -83,9 +83,9 @@ def heads_of_any_size(program):
     if program.seed % 2:  # Few programs would reach this with their own sizes.
         patches["logits.heads._holds_the_logits_gradient"] = lambda *_: True
     if program.seed % 5:  # In the others, the sizes decide whether the copy of a weight fits.
-        patches["logits.analysis.finding.Room.beside"] = lambda *_: math.inf
+        patches["logits.analysis.room.Room.beside"] = lambda *_: math.inf
     if program.reads_late:  # Plain logits become lazy again within a phase.
-        patches["logits.lazy.layer._FIRST_PAUSE"] = 2
+        patches["logits.lazy.habit._FIRST_PAUSE"] = 2
     if program.architecture.ending:
         free += ["CLASSES_PER_FEATURE_WITHOUT_A_LOSS", "CLASSES_PER_FEATURE_AT_A_BREAK"]
         patches["logits.chunked.chunks._CPU_ROWS"] = (88, 88)

@@ -218,6 +218,8 @@ class Loop:
     def loss(self, phase, output):
         if phase.tangent:
             return GradAsTangent.apply(output, lambda: self.parameters[phase.tangent], TANGENT in self.postponed)
+        if output.dtype is torch.bfloat16 and not self.program.autocast:
+            output = output.view_as(output)  # Chunks would round less often than eager, and float64's tolerance holds.
         return LOSSES[phase.loss](output)
 
     def backward(self, phase, losses, leaves, buffers):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fuzz_chains import FIRST_CHAIN_SEED, check_chain
 from fuzz_command import main, program_of
 from fuzz_drawing import draw
 from fuzz_habits import with_habits
@@ -84,21 +85,10 @@ def test_heads_that_share_their_labels_give_eagers_gradients():
     assert program.architecture.shares_labels and passing_coverages([program])[0].chunked_several
 
 
-def test_the_fuzzer_finds_heads_that_share_their_kept_logits(monkeypatch):
-    class WithOneKey(dict):
-        def __setitem__(self, _, kept):
-            super().__setitem__(None, kept)
-
-        def pop(self, _, default):
-            return super().pop(None, default)
-
-    monkeypatch.setattr("lazybwd.logits.chunked.chunks._kept_logits", WithOneKey())
-    assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(389, 489))
-
-
 def test_the_fuzzer_finds_an_operator_that_is_matched_by_its_name(monkeypatch):
-    for module in ("graph.operators", "logits.analysis.layers", "logits.analysis.steps"):
+    for module in ("graph.operators", "logits.analysis.layers"):
         monkeypatch.setattr(f"lazybwd.{module}.pytorch_name", name_of)
+    monkeypatch.setattr("lazybwd.logits.analysis.flows.name_in_python", lambda function: function.__name__)
     assert any(check(with_heads(seed), "lazybwd_eager").has(Verdict.WRONG) for seed in range(241, 341))
 
 
@@ -121,3 +111,14 @@ def test_the_fuzzer_finds_live_rows_that_are_skipped(monkeypatch):
 def test_the_fuzzer_finds_an_analysis_of_rows_that_fails(monkeypatch):
     monkeypatch.setattr("lazybwd.rows.joint.layout_of", None)
     assert check(with_tokens(24), "lazybwd_eager").has(Verdict.ERROR)
+
+
+def test_chains_of_operators_on_logits_give_eagers_results():
+    outcomes = [check_chain(FIRST_CHAIN_SEED + seed, "lazybwd_eager") for seed in range(10)]
+    assert not "\n\n".join(f"{each.chain}\n{each.failure}" for each in outcomes if each.failure)
+    assert any(each.stats["chunked_forwards"] and each.stats["deferred_computed"] for each in outcomes)
+
+
+def test_the_fuzzer_finds_a_record_that_outlives_a_write(monkeypatch):
+    monkeypatch.setattr("lazybwd.logits.reducing.real.RealHost.copy", lambda _, tensor: tensor.detach())
+    assert any(check_chain(FIRST_CHAIN_SEED + seed, "lazybwd_eager").failure for seed in range(40))

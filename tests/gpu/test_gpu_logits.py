@@ -6,6 +6,7 @@ import pytest
 import torch
 from gpu_support import DEVICE, MARKS, cuda_only, randn, take_gradients
 from support import check, counts, eager
+from support.logit_losses import LOSSES, Logits, step_in
 from torch import nn
 
 pytestmark = MARKS
@@ -48,7 +49,7 @@ def test_an_output_is_read_after_the_next_step_and_joins_the_loss(inductor, mode
         model, step = settled(compile)
         logits = step()
         step()
-        late = logits + 0
+        late = logits.flip(0)
         step(with_logits=True)
         return late, take_gradients(model.parameters())
 
@@ -63,8 +64,38 @@ def test_a_reader_on_another_stream_waits_for_the_forward(inductor):
         logits = step()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            read = logits + 0
+            read = logits.flip(0)
         torch.cuda.synchronize()
         return read
 
     check(program, inductor, 1e-4)
+
+
+@pytest.mark.parametrize("place", ["outside", "inside"])
+@pytest.mark.parametrize("loss", ["masked labels", "preferred", "entropy", "jensen-shannon", "top five"])
+def test_any_loss_goes_by_chunks_for_any_length(inductor, loss, place):
+    def program(compile):
+        model, teacher = (Logits(64, 4099).to(DEVICE) for _ in range(2))
+        step, losses = step_in(place, compile, model, teacher, LOSSES[loss], dynamic=True), []
+        for length in (200, 171, 233):
+            losses.append(step(model.batch(length)))
+            losses[-1].backward()
+        return losses, take_gradients(model.parameters())
+
+    check(program, inductor, 1e-4)
+    assert counts("chunked_forwards") >= [3] and counts("deferred_computed") == [0]
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=cuda_only)])
+def test_a_loss_outside_the_region_trains_as_in_eager(inductor, mode):
+    def program(compile):
+        model = Logits(64, 4099).to(DEVICE)
+        forward, optimiser = compile(model), torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            optimiser.zero_grad()
+            LOSSES["z-loss"](forward(ids := model.batch(200)), None, ids).backward()
+            optimiser.step()
+        return list(model.parameters())
+
+    check(program, functools.partial(inductor, mode=mode), 1e-4)
+    assert counts("chunked_forwards", "deferred_computed") == [4, 0]

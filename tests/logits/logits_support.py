@@ -42,6 +42,11 @@ def is_lazy(tensor):
     return type(tensor) is LazyTensor and tensor._plain is None
 
 
+def whole(logits):
+    """Reads them."""
+    return logits.view_as(logits)
+
+
 def always_lazy(compile, model, **arguments):
     """The compiled model, whose logits must be lazy in each call, however often they are read."""
     compiled = compile(model, **arguments)

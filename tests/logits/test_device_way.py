@@ -68,7 +68,7 @@ def test_the_rows_are_counted_before_the_body_and_the_count_is_read_after_it(deb
     check(program, debug, 1e-4)
     assert run.index("lazybwd::count_rows") < run.index("aten::embedding")
     assert run.index("aten::tanh") < run.index("lazybwd::choose_rows")
-    assert [each for each in log if isinstance(each, str)] == ["record", "wait"]
+    assert [each for each in log if isinstance(each, str)] == ["record", "wait"] * (1 + ("squared" in loss))
 
 
 def test_inductor_leaves_the_count_before_the_body(inductor):

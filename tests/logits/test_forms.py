@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from logits_support import CLASSES, LABELS, ROWS, WIDTH, Encoder, always_lazy, batch, is_lazy, loss_and_logits
+from logits_support import CLASSES, LABELS, ROWS, WIDTH, Encoder, always_lazy, batch, is_lazy, loss_and_logits, whole
 from support import assert_same, check, counts, eager, grads, reasons
 from torch import nn
 
@@ -74,6 +74,11 @@ LAZY = {
     "log-probabilities": log_probabilities,
     "two heads": two_heads,
     "in bfloat16": in_bfloat16,
+    "beside an accuracy": lambda model, hidden, x: (
+        (both := loss_and_logits(model, hidden, x))[0] * both[1].argmax(1).float().mean() / CLASSES,
+        both[1],
+    ),
+    "twice": lambda model, hidden, x: (hidden, (logits := model.head(hidden)).double(), logits),
 }
 
 
@@ -89,7 +94,7 @@ def test_these_are_lazy_and_then_plain_with_eagers_layout_values_and_gradients(d
             if logits.requires_grad and step % 2:
                 logits.register_hook(lambda gradient: gradient * 2)
             (first.mean() + logits.square().mean()).backward()
-            found.append((first, logits + 0, logits.stride(), logits.requires_grad, grads(model)))
+            found.append((first, whole(logits), logits.stride(), logits.requires_grad, grads(model)))
         return found
 
     check(program, debug, 2e-2 if form == "in bfloat16" else 1e-5)
@@ -125,8 +130,7 @@ def into_a_buffer(logits, hidden, total=torch.zeros(())):  # noqa: B008
 
 PLAIN = {
     "": without_a_loss(lambda model, hidden: model.head(hidden).tanh()),
-    "also go into argmax": lambda model, hidden, x: (*(both := loss_and_logits(model, hidden, x)), both[1].argmax()),
-    "more than once": lambda model, hidden, x: (hidden, (logits := model.head(hidden)).double(), logits),
+    "argmax at": lambda model, hidden, x: (*(both := loss_and_logits(model, hidden, x)), both[1].argmax()),
     "may be changed in place": lambda model, hidden, x: (hidden, *changed_afterwards(model, hidden)),
     "linear may be changed": updating_its_weight(lambda weight: weight.data.mul_(2)),
     "its linear may be": updating_its_weight(replace_data),
@@ -205,7 +209,7 @@ def test_a_head_behind_a_graph_break_needs_no_compile(debug):
         return grads(model)
 
     check(program, debug)
-    assert counts("regions", "plans", "deferred_computed") == [2, 1, 1]
+    assert counts("regions", "plans", "chunked_forwards") == [2, 1, 1]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -15,12 +15,17 @@ from logits_support import (
     batch,
     features_and_logits,
     loss_and_logits,
+    whole,
 )
 from support import check, counts, grads, memory, mlp, step_in_hooks
 from torch.utils.checkpoint import checkpoint
 
 
 def with_both(model, first, logits):
+    (first.sum() + whole(logits).square().mean()).backward()
+
+
+def with_both_by_chunks(model, first, logits):
     (first.sum() + logits.square().mean()).backward()
 
 
@@ -91,7 +96,7 @@ def after_a_change_to_the_weight(model, first, logits):
 
 
 BACKWARDS = [with_both, without_a_read, hooked, hooked_at_its_node, changed_and_retained, asked_for, only_for_the_head]
-BACKWARDS += [retained, second_order, vmapped, while_frozen, twice, after_a_change_to_the_weight]
+BACKWARDS += [with_both_by_chunks, retained, second_order, vmapped, while_frozen, twice, after_a_change_to_the_weight]
 
 
 def capped_and_added_to(model, hidden, x):
@@ -109,7 +114,7 @@ def beside_the_loss(model, hidden, x):
 @pytest.mark.parametrize("outputs", [features_and_logits, loss_and_logits, capped_and_added_to, beside_the_loss])
 @pytest.mark.parametrize("is_lazy", [True, False], ids=["lazy", "plain"])
 def test_every_kind_of_backward_gives_eagers_gradients(debug, outputs, is_lazy, monkeypatch):
-    monkeypatch.setattr("lazybwd.logits.lazy.layer.Habit.on_forward", lambda *_: is_lazy)
+    monkeypatch.setattr("lazybwd.logits.lazy.habit.Habit.on_forward", lambda *_: is_lazy)
 
     def program(compile):
         model, x, found = Encoder(outputs), batch(), []
@@ -120,8 +125,8 @@ def test_every_kind_of_backward_gives_eagers_gradients(debug, outputs, is_lazy, 
         return found
 
     check(program, debug, 1e-4)
-    chunked = len(BACKWARDS) * (outputs is not features_and_logits)
-    assert counts("deferred_forwards", "chunked_forwards") == [len(BACKWARDS) * is_lazy, chunked]
+    assert counts("deferred_forwards") == [len(BACKWARDS) * is_lazy]
+    assert outputs is features_and_logits or counts("chunked_forwards") == [len(BACKWARDS)]
 
 
 def test_a_hook_on_the_hidden_state_sees_the_gradients_of_the_loss_and_of_the_logits(both):
@@ -247,7 +252,7 @@ def test_a_loss_that_is_kept_holds_nothing_after_its_backward(debug, outputs, is
 
     def step():
         loss, logits = forward(x)
-        logits.argmax(1)
+        whole(logits)
         if is_hooked:
             logits.register_hook(lambda gradient: gradient * 2)
         loss.backward()

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import check, counts, grads, leaf, memory, operators_run, reasons
-from support.language_models import BATCH, LOSSES, LanguageModel, chunked
+from support.language_models import BATCH, LOSSES, LanguageModel, by_token, chunked
 from support.stand_ins.graph_trees import graph_trees
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
@@ -52,23 +52,17 @@ def test_only_the_labelled_rows_are_multiplied(debug, loss, frozen, matmuls):
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == matmuls * (batch[1] >= 0).sum()
 
 
-@pytest.mark.limit("Unreduced losses")
-def test_a_late_gradient_keeps_only_the_logits_that_it_has_no_time_to_compute_again(both):
-    model = wide("squared by token")
-    forward, rows = chunked(both, model), BATCH * LENGTH
-
-    def assert_costs(labelled):
-        batch = model.batch(labelled, LENGTH)
-        assert rows_multiplied(lambda: forward(*batch)[0].backward()) <= 3 * rows
-        assert memory(lambda: forward(*batch)).held < (4 * labelled - 2.7) * rows * CLASSES * 4
-        assert memory(lambda: forward(*batch) and None).held == 0
-
-    forward(*model.batch(length=LENGTH))[0].backward()
-    for labelled in (0.8, 0.9, 1):
-        assert_costs(labelled)
+@pytest.mark.limit("A fourth matmul")
+def test_a_late_gradient_keeps_no_logits_and_takes_only_the_rows_that_have_a_tangent(both):
+    model = LanguageModel(by_token, width=WIDTH, classes=CLASSES, returned=False)
+    forward, batch, rows = chunked(both, model), model.batch(1, LENGTH), BATCH * LENGTH
+    tangent = torch.randn(BATCH, LENGTH) * (torch.arange(LENGTH) % 4 == 0)
+    forward(*batch)[0].backward(tangent)
+    assert rows_multiplied(lambda: forward(*batch)[0].backward(tangent)) == rows + 3 * rows / 4
+    assert memory(lambda: forward(*batch)).held < rows * CLASSES * 4 / 20
 
 
-@pytest.mark.limit("Unreduced losses")
+@pytest.mark.limit("Losses that need whole logits")
 def test_under_cuda_graphs_a_late_gradient_has_its_whole_logits():
     model = wide("squared by token")
     with graph_trees():
@@ -100,7 +94,7 @@ def test_returned_logits_cost_no_matmul_until_they_are_read(debug):
     loss.backward()
     assert counts("chunked_forwards", "deferred_forwards", "deferred_computed") == [1, 1, 0]
     assert rows_multiplied(lambda: forward(*batch)[0].backward()) == 3 * (batch[1] >= 0).sum()
-    assert rows_multiplied(logits.sum) == BATCH * LENGTH
+    assert rows_multiplied(logits.data_ptr) == BATCH * LENGTH
 
 
 def test_padded_batches_hold_one_chunk_and_compile_nothing_more(unpadded):
@@ -177,10 +171,11 @@ def test_a_loss_without_a_backward_is_freed_at_once(debug, small_heads):
         gc.enable()
 
 
-def test_a_head_reads_one_number_of_its_device(debug, small_heads):
-    forward = chunked(debug, LanguageModel(LOSSES["squared by token"], returned=False))
+@pytest.mark.parametrize(("loss", "reads"), [("masked", 1), ("squared by token", 2)])
+def test_a_head_reads_one_number_of_its_device_for_each_pass(debug, small_heads, loss, reads):
+    forward = chunked(debug, LanguageModel(LOSSES[loss], returned=False))
     forward()[0].backward()
-    assert operators_run(lambda: forward()[0].backward()).count("lazybwd::count_rows") == 1
+    assert operators_run(lambda: forward()[0].backward()).count("lazybwd::count_rows") == reads
 
 
 @pytest.mark.parametrize("returned", [False, True])

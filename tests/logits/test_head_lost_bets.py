@@ -130,7 +130,7 @@ def test_a_late_gradient_reads_nothing_that_eagers_does_not(both, trained):
 
 
 @pytest.mark.parametrize("hooks", [False, True])
-def test_kept_logits_serve_their_own_forward_once(both, hooks):
+def test_a_late_gradient_belongs_to_its_own_forward(both, hooks):
     def program(compile):
         model = LanguageModel(by_token, returned=False)
         forward = chunked(compile, model)

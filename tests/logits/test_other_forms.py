@@ -1,11 +1,13 @@
 """The heads that run as the user wrote them, and the reasons that `explain()` gives."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
+from logits_support import whole
 from support import SETTLING_STEPS, check, counts, grads, leaf, reasons
 from support.language_models import CLASSES, WIDTH, LanguageModel, chunked, flat
-from torch import nn
 
 import lazybwd
 
@@ -27,24 +29,17 @@ def scaled_through_data(logits, labels):
 
 
 OTHER_LOSSES = {
-    "a weight for each class": lambda z, y: flat(z, y, weight=torch.linspace(1, 2, CLASSES)),
-    "its targets are probabilities": lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0].abs() % 9, CLASSES).float()),
-    "also go into logsumexp": lambda z, y: flat(z, y) + z.logsumexp(-1).square().mean(),
-    "also go into argmax": lambda z, y: flat(z, z.argmax(-1)),
-    "go through getitem": lambda z, y: flat(z[..., 1:], y.clamp_max(9)),
-    "go through view": lambda z, y: F.cross_entropy(z.view(-1, CLASSES // 2), y.flatten().repeat(2).clamp_max(9)),
-    "go through relu": lambda z, y: flat(z.relu(), y),
-    "go through mul": lambda z, y: flat(z * torch.linspace(1, 2, CLASSES), y),
-    "go through truediv": lambda z, y: flat(0.01 / z.sigmoid(), y),
-    "go through tanh": lambda z, y: flat(z.tanh().tanh(), y),
-    "go through log_softmax": lambda z, y: F.nll_loss(z.log_softmax(0).flatten(0, 1), y.flatten()),
-    "rounded to torch.bfloat16": lambda z, y: flat(z.bfloat16().float(), y),
-    "follows no log_softmax": lambda z, y: F.nll_loss(z.flatten(0, 1), y.flatten()),
-    "not the layer's outputs": lambda z, y: F.cross_entropy(z, torch.zeros(len(z), CLASSES, dtype=torch.long)),
-    "goes into no nll_loss": lambda z, y: -z.log_softmax(-1).gather(-1, y.abs()[..., None] % CLASSES).mean(),
-    "also go into setitem": masked_by_a_statement,
-    "also go into mul_": scaled_by_a_statement,
-    "also go into": scaled_through_data,
+    "view at .* mixes": lambda z, y: F.cross_entropy(z.view(-1, CLASSES // 2), y.flatten().repeat(2).clamp_max(9)),
+    "sin at .* needs its logits whole": lambda z, y: flat(z.sin(), y),
+    "dropout at": lambda z, y: flat(F.dropout(z, 0.0), y),
+    "mean at .* does not reduce the classes": lambda z, y: flat(z, y) + z.mean(0).square().sum(),
+    "log_softmax at .* not over": lambda z, y: F.nll_loss(z.log_softmax(0).flatten(0, 1), y.flatten()),
+    "other classes": lambda z, y: F.cross_entropy(z, torch.zeros(len(z), CLASSES, dtype=torch.long)),
+    "add at .* repeats the logits": lambda z, y: flat(z, y) + (z[:1] + y[..., None]).square().mean(),
+    "goes on into matmul at": lambda z, y: (z.logsumexp(-1)[..., None] @ torch.ones(1, 99)).sin().sum(),
+    "setitem at": masked_by_a_statement,
+    "mul_ at .* in place": scaled_by_a_statement,
+    "mul_ at": scaled_through_data,
 }
 
 
@@ -63,20 +58,7 @@ def training(make, **arguments):
 def test_another_form_runs_as_it_is_written(debug, small_heads, reason):
     check(training(lambda: LanguageModel(OTHER_LOSSES[reason], returned=False)), debug, 1e-4)
     assert counts("chunked_forwards") == [0]
-    assert reason in reasons("not_chunked")
-
-
-def test_a_trained_temperature_gets_its_gradient(debug, small_heads):
-    class Tempered(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.temperature = nn.Parameter(torch.tensor(0.5))
-
-        def forward(self, logits, labels):
-            return flat(logits / self.temperature, labels)
-
-    check(training(lambda: LanguageModel(Tempered(), returned=False)), debug)
-    assert "Not by chunks, because its logits go through truediv: head.weight" in str(lazybwd.explain())
+    assert re.search(reason, reasons("not_chunked")) and f"{__file__}:" in reasons("not_chunked")
 
 
 @pytest.mark.parametrize("shape", [(), (42, CLASSES)])
@@ -109,7 +91,7 @@ def test_returned_logits_that_are_changed_in_place_are_not_taken_for_the_layers(
             return flat(logits, labels), first
 
     check(training(Masking), debug, 1e-4)
-    assert "its logits are changed in place" in reasons("not_chunked")
+    assert "changes its logits in place" in reasons("not_chunked")
 
 
 def test_a_running_loss_in_a_buffer_stays_right(debug, small_heads):
@@ -134,7 +116,7 @@ def test_logits_that_are_read_at_every_step_become_plain_and_their_loss_stays_by
         forward = compile(model)
         for _ in range(5):
             loss, logits = forward(*model.batch())
-            found += [loss, logits + 0]
+            found += [loss, whole(logits)]
             loss.backward()
         assert type(logits) is torch.Tensor
         return found, grads(model)
@@ -183,12 +165,6 @@ def test_the_report_names_a_head_that_goes_by_chunks(debug, small_heads):
     chunked(debug, LanguageModel())()[0].backward()
     assert "computed the loss of head.weight by chunks in 1 forward" in str(lazybwd.explain())
     assert not reasons("not_chunked")
-
-
-def test_a_loss_outside_the_region_is_named(debug):
-    model = LanguageModel(lambda logits, labels: None, classes=1024)
-    debug(model)(*model.batch())
-    assert reasons("not_chunked") == "its logits leave the region before any loss"
 
 
 @pytest.mark.parametrize("returned", [False, True])

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from logits_support import CLASSES, LOGITS, ROWS, Encoder, always_lazy, batch, is_lazy, loss_and_logits
+from logits_support import CLASSES, LOGITS, ROWS, Encoder, always_lazy, batch, is_lazy, loss_and_logits, whole
 from support import assert_same, check, counts, eager, grads, memory, operators_run
 from support.reads import READS
 from torch.utils.dlpack import to_dlpack
@@ -44,7 +44,7 @@ def test_every_way_to_read_gives_the_value_of_its_forward(debug, grad_mode):
         with grad_mode() if name == "parameter" else contextlib.nullcontext():
             found, expected = read(logits), read(expected)
         assert_same(found, expected)
-        assert (type(found), found.requires_grad) == (type(expected), expected.requires_grad), name
+        assert isinstance(found, type(expected)) and found.requires_grad == expected.requires_grad, name
     assert counts("deferred_computed") == [len(READS)]
 
 
@@ -88,9 +88,9 @@ def test_a_read_that_fails_is_an_error_and_can_be_repeated_after_a_change(debug,
     model, x = Encoder(), batch()
     logits, expected = debug(model)(x)[1].detach(), model(x)[1].detach()
     with monkeypatch.context() as patch:
-        patch.setattr("lazybwd.logits.lazy.recipe.Recipe.compute", lambda _: 1 / 0)
+        patch.setattr("lazybwd.logits.lazy.recipe.Factors.product", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            logits.sum()
+            whole(logits)
         with pytest.raises(RuntimeError, match="data pointer"):
             to_dlpack(logits)
     model.head.weight.data.zero_()

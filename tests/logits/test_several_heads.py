@@ -1,4 +1,4 @@
-"""Heads that share their labels, or everything, keep their own logits and their own results."""
+"""Heads that share their labels, or everything, have their own gradients and their own results."""
 
 import pytest
 import torch
@@ -27,8 +27,6 @@ REGIONS = {
 
 
 def training(region, call=lambda forward, *inputs: forward(*inputs), uses=((0, 1), (0,))):
-    """Every row is labelled, so each head keeps all its logits."""
-
     def program(compile):
         forward, found = compile(region), []
         inputs = leaf(ROWS, WIDTH), leaf(CLASSES, WIDTH), leaf(CLASSES, WIDTH)
@@ -71,3 +69,13 @@ def test_the_losses_of_one_may_be_changed_without_the_others(debug, trained):
         return second, torch.autograd.grad(second.sum(), x)
 
     check(program, debug, 1e-4)
+
+
+def test_each_head_of_one_chunk_keeps_its_own_logits(debug):
+    def program(compile):
+        inputs = [leaf(*size).bfloat16() for size in ((2 * WIDTH, WIDTH), (CLASSES, WIDTH), (CLASSES, WIDTH))]
+        losses = compile(REGIONS["two weights"])(*inputs, torch.randint(CLASSES, (2 * WIDTH,)))
+        return torch.autograd.grad(losses[0].sum(), inputs[:2])
+
+    check(program, debug, 0.1)
+    assert counts("chunked_forwards") == [1]

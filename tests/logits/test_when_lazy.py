@@ -5,13 +5,24 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from logits_support import CLASSES, LOGITS, ROWS, WIDTH, Encoder, batch, features_and_logits, is_lazy, loss_and_logits
+from logits_support import (
+    CLASSES,
+    LOGITS,
+    ROWS,
+    WIDTH,
+    Encoder,
+    batch,
+    features_and_logits,
+    is_lazy,
+    loss_and_logits,
+    whole,
+)
 from support import assert_same, check, counts, eager, memory, reasons
 from support.stand_ins.graph_trees import graph_trees
 from torch import nn
 
 import lazybwd
-from lazybwd.logits.lazy.layer import Habit
+from lazybwd.logits.lazy.habit import Habit
 
 
 def laziness(forward, steps, reads):
@@ -35,6 +46,36 @@ def test_logits_that_are_read_at_every_step_are_plain_until_that_ends(debug):
     found = laziness(debug(Encoder(loss_and_logits)), 40, lambda step: step < 10)
     assert found == [True] * 3 + [False] * 32 + [True] * 5
     assert counts("chunked_forwards", "regions", "plans", "variants") == [40, 1, 1, 1]
+
+
+@pytest.mark.parametrize("place", ["outside", "inside"])
+@pytest.mark.parametrize("rows", [ROWS, 4 * ROWS])
+def test_a_loss_after_the_body_needs_larger_logits_than_a_loss_head(debug, monkeypatch, place, rows):
+    monkeypatch.undo()
+
+    def loss(logits):
+        return logits.logsumexp(1).square().sum()
+
+    forward = debug(Encoder(lambda model, hidden, _: (loss if place == "inside" else torch.clone)(model.head(hidden))))
+    result = forward(batch(rows))
+    (result if place == "inside" else loss(result)).backward()
+    assert counts("chunked_forwards") == [rows > ROWS]
+    assert ("too small" in reasons("not_chunked") + reasons("not_deferred")) == (rows == ROWS)
+
+
+@pytest.mark.parametrize("loss", ["none", "in the region", "outside", "under no_grad"])
+def test_trained_logits_that_only_a_metric_takes_at_every_step_are_plain(debug, loss):
+    forward, other = (
+        debug(Encoder(loss_and_logits if loss == "in the region" else features_and_logits)),
+        debug(Encoder()),
+    )
+    for _ in range(5):
+        with torch.set_grad_enabled(loss != "under no_grad"):
+            first, logits = forward(batch())
+        logits.argmax(1)
+        first = logits.logsumexp(1) if loss == "outside" else first if first.requires_grad else other(batch())[0]
+        first.sum().backward()
+    assert is_lazy(logits) == (loss != "none") and ("a metric" in reasons("not_deferred")) == (loss == "none")
 
 
 def test_lazy_logits_are_tried_ever_more_rarely():
@@ -135,7 +176,7 @@ def test_no_step_that_reads_them_takes_more_memory_than_stocks(unpadded, outputs
             for _ in range(5):
                 model.zero_grad()
                 first, logits = forward(x)
-                logits.argmax(1)
+                whole(logits)
                 first.sum().backward()
                 del first, logits
 
@@ -159,12 +200,13 @@ def test_they_are_plain_if_a_read_after_the_update_would_pass_stocks_peak(debug,
     assert is_lazy(forward(x)[1])  # With a `.grad`, stock holds a second set of gradients.
 
 
-def test_a_read_frees_the_copy_of_an_unchanged_weight_first(debug):
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_read_frees_the_copy_of_an_unchanged_weight_first_and_chunks_fit_beside_it(debug, reads):
     forward, x = debug(Encoder(width=200)), batch(ROWS, 200)
     with torch.no_grad():
         forward(x)
-        assert memory(lambda: forward(x)[1].argmax(1)).peak < 1.25 * LOGITS
-    assert counts("deferred_computed") == [1]
+        assert memory(lambda: forward(x)[1].argmax(0 if reads else 1)).peak < 1.25 * LOGITS
+    assert counts("deferred_computed") == [reads]
 
 
 def test_logits_that_are_smaller_than_their_weight_are_lazy_only_where_stock_holds_their_gradient(debug):

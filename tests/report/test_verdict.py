@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import Heads, counts, leaf, mlp, settle, step_in_hooks
 from support.cases import slow
+from support.profiling import products
 from support.views import transposed
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -152,7 +153,7 @@ def test_lazy_logits_spare_their_forward_until_they_are_read(debug):
     for lazy_forwards in (2, 3, 4, 4, 4):
         model.zero_grad()
         loss, logits = fn(x)
-        logits.sum().item()
+        logits.sum(0)
         loss.backward()
         assert counts("deferred_forwards") == [lazy_forwards]
         assert (step()["flops"], step()["flops_spared"]) == (stock, stock - ours - head)
@@ -160,7 +161,7 @@ def test_lazy_logits_spare_their_forward_until_they_are_read(debug):
 
 
 @pytest.mark.parametrize("trained", ["body head", "body", "head"])
-def test_a_loss_outside_the_model_is_no_gain(debug, trained):
+def test_a_loss_outside_the_model_that_needs_whole_logits_is_no_gain(debug, trained):
     model, x, labels = Wide(), torch.randn(1024, 128), torch.randint(2048, (1024,))
     for name, part in model.named_children():
         part.requires_grad_(name in trained)
@@ -171,11 +172,32 @@ def test_a_loss_outside_the_model_is_no_gain(debug, trained):
     fn, stock = debug(logits), counted(lambda: dense_backward(logits()))
     for lazy_forwards in (1, 2, 3, 3, 3):
         model.zero_grad()
-        F.cross_entropy(fn(), labels).backward()
+        F.cross_entropy(fn().flip(0), labels).backward()
         assert counts("deferred_forwards") == [lazy_forwards]
         assert (step()["flops"], step()["flops_spared"]) == (stock, 0)
         assert str(lazybwd.explain()).startswith("lazybwd made no measurable gain")
     assert step()["memory_bytes_spared"] == pytest.approx(0, abs=0.1 * 1024 * 2048 * 4)
+
+
+@pytest.mark.parametrize("trained", ["body head", "body", "head"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss_outside_the_model_spares_its_logits_and_its_ignored_rows(debug, trained, reduction):
+    model, x, labels = Wide(), torch.randn(1024, 128), torch.arange(1024).masked_fill(torch.arange(1024) < 600, -100)
+    for name, part in model.named_children():
+        part.requires_grad_(name in trained)
+
+    def logits():
+        return model.head(model.body(x))
+
+    def train(forward):
+        model.zero_grad()
+        F.cross_entropy(forward(), labels, reduction=reduction).sum().backward()
+
+    fn, stock = debug(logits, options={"skip_rows": False}), 2 * products(lambda: train(logits))
+    train(fn)
+    ours = 2 * products(lambda: train(fn))
+    assert (step()["flops"], step()["flops_spared"]) == (stock, stock - ours) and ours < stock
+    assert step()["memory_bytes_spared"] > 1024 * 2048 * 4 and lazybwd.explain().helped
 
 
 def test_logits_that_are_read_beside_their_loss_cost_one_more_matmul_until_they_are_plain(debug):
@@ -189,7 +211,7 @@ def test_logits_that_are_read_beside_their_loss_cost_one_more_matmul_until_they_
     for is_lazy in (True, True, True, False, False, False, False):
         model.zero_grad()
         loss, logits = fn()
-        logits.sum().item()
+        logits.sum(0)
         loss.backward()
         assert (step()["passes"], step()["flops"], step()["flops_spared"]) == (1, stock, -head * is_lazy)
 

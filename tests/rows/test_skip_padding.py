@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import assert_same, counts, grads
 from support.cases import on_both
-from support.encoders import ATTENTION, Encoder, masked_mean, padded, step
+from support.encoders import ATTENTION, WIDTH, Encoder, masked_mean, padded, step
 from support.profiling import products
 
 import lazybwd
@@ -31,6 +31,23 @@ def test_padding_is_zeros_in_a_region_that_is_too_small_to_pack(debug, with_grad
     with torch.set_grad_enabled(with_gradients):
         assert_same(debug(model, options=SKIPPING)(ids, mask), model(ids, mask) * mask[..., None])
     assert counts("rows_skipped") == [0]
+
+
+@pytest.mark.usefixtures("small_heads")
+def test_a_loss_outside_the_region_multiplies_no_row_of_padding(debug):
+    model, head, (ids, mask) = Encoder(loss=None), torch.nn.Linear(WIDTH, 999, bias=False), padded()
+
+    def logits(ids, mask):
+        return head(model(ids, mask))
+
+    def loss_and_gradients(logits):
+        scores = logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
+        return scores, torch.autograd.grad((scores * mask).sum(), [head.weight, *model.parameters()])
+
+    forward = debug(logits, options=SKIPPING)
+    assert_same(loss_and_gradients(forward(ids, mask)), loss_and_gradients(logits(ids, mask) * mask[..., None]), 1e-4)
+    lazy = forward(ids, mask)
+    assert products(lambda: lazy.logsumexp(-1)) == mask.sum() * head.weight.numel()
 
 
 def test_without_a_mask_no_row_is_padding(debug):

@@ -1,10 +1,17 @@
-"""The sizes below which lazybwd neither adds a gradient in place nor runs in stages, and those for dead rows."""
+"""The sizes from which lazybwd adds a gradient in place, runs in stages, takes a head by chunks and skips rows."""
 
 SIZE_THRESHOLDS = (
     "lazybwd.accumulation.safe_grads.SMALLEST_ADDED",
     "lazybwd.accumulation.safe_grads.LEAST_ADDED",
     "lazybwd.stages.boundaries.SMALLEST_STAGE",
 )
+
+HEAD_THRESHOLDS = {
+    "lazybwd.logits.analysis.layers.LEAST_LOGITS": 0,
+    "lazybwd.logits.analysis.layers.LEAST_CLASSES": 0,
+    "lazybwd.logits.chunked.chunks._CPU_ROWS": (16, 16),
+    "lazybwd.logits.chunked.chunks._DEVICE_ROWS": (16, 16),
+}
 
 ROW_THRESHOLDS = {
     "lazybwd.rows.forward.LEAST_PRODUCTS": 0,

@@ -5,19 +5,28 @@ from unittest import mock
 
 import padded_encoder
 import torch
-import torch.nn.functional as F
 import triton_stubs
 from padded_encoder import BATCH, WEIGHTS, WIDTH, hidden_states, loss, mask_of, pooled, summary_of
 from support import assert_same, leaf
 from support.haste import reset_compiler
 from torch._inductor.graph import GraphLowering
-from triton_cases import HEADS, INTERPRETED, TANGENTS, accumulating, against_eager, normalised, pointwise, two_heads
+from triton_cases import (
+    HEADS,
+    INTERPRETED,
+    TANGENTS,
+    accumulating,
+    against_eager,
+    kernel_calls,
+    normalised,
+    pointwise,
+    two_heads,
+)
 from triton_harness import write_report
 
 import lazybwd
 from lazybwd._torch.dynamo.settings import Settings
 from lazybwd.cut import exposure
-from lazybwd.logits.chunked.kernel import KERNELS, register, row_stride
+from lazybwd.logits.chunked.kernel import kernel_for, new_chunk
 
 ROWS = 24
 LENGTH, TEXTS = 10, [(10, 3, 6), (1, 4, 2)]
@@ -43,20 +52,20 @@ def added_in_place():
     return {**report, "kernels": kernels}
 
 
-def head(formula, classes):
-    """The kernel of a head by chunks, beside autograd's gradient of PyTorch's own loss."""
-    logits, labels, weights = torch.randn(5, classes).to(formula.dtype), torch.randint(classes, (5,)), torch.rand(5)
-    bias, factors, exact = torch.randn(classes), torch.tensor([0.5, 3.0]), logits.float().clone().requires_grad_()
-    scores = exact + bias if formula.has_bias else exact
-    scores = (scores * 0.5).tanh() * 3 if formula.cap else scores
-    expected = F.cross_entropy(scores, labels, reduction="none", label_smoothing=formula.smoothing)
-    expected.backward(weights)
-    chunk = logits.new_empty(5, row_stride(classes))[:, :classes].copy_(logits)
-    more = [bias] * formula.has_bias + [factors] * formula.is_scaled
+def head(loss, dtype):
+    """The kernels of a loss by chunks, beside the same programs in PyTorch's own operators."""
+
+    def results(settings, program, by_row, shared, tangent):
+        chunks = [new_chunk(each, *each.shape).copy_(each) for each in by_row[: len(program.chunks)]]
+        return kernel_for(program, settings)([*chunks, *by_row[len(chunks) :]], shared, tangent), chunks
+
+    calls = kernel_calls(loss, dtype, 3001)
     with triton_stubs.launches() as launches:
-        losses = KERNELS[register(formula, Settings(True, None, {}))](True, chunk, labels, weights, *more)
-    torch.testing.assert_close((losses, chunk), (expected.detach(), exact.grad.to(formula.dtype)))
-    return {"kernels": [launch.kernel for launch in launches]}
+        for program, arguments in calls.items():
+            torch.testing.assert_close(
+                *(results(each, program, *arguments) for each in (Settings(True, None, {}), None))
+            )
+    return {"kernels": [launch.kernel for launch in launches], "programs": len(calls)}
 
 
 def packed(region):
@@ -82,7 +91,7 @@ def packed(region):
 CASES = {
     "packed forward": functools.partial(packed, loss),
     "packed backward": functools.partial(packed, hidden_states),
-    **{f"head, {name}": functools.partial(head, formula, 3001) for name, formula in HEADS.items()},
+    **{f"head, {name}": functools.partial(head, *case) for name, case in HEADS.items()},
     "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(interpreted, pointwise, layout) for layout in INTERPRETED},
     **{f"normalised, {layout}": functools.partial(interpreted, normalised, layout) for layout in INTERPRETED},

@@ -8,11 +8,21 @@ from unittest import mock
 import torch
 import triton_stubs
 from support.haste import reset_compiler
-from triton_cases import HEADS, TANGENTS, accumulating, against_eager, flexible, normalised, pointwise, two_heads
+from triton_cases import (
+    HEADS,
+    TANGENTS,
+    accumulating,
+    against_eager,
+    flexible,
+    kernel_calls,
+    normalised,
+    pointwise,
+    two_heads,
+)
 from triton_harness import write_report
 
 from lazybwd._torch.dynamo.settings import Settings
-from lazybwd.logits.chunked.kernel import KERNELS, register
+from lazybwd.logits.chunked.kernel import kernel_for
 
 ROWS = 4096
 """Enough for Inductor to give each thread four elements."""
@@ -54,17 +64,18 @@ def added_in_place():
     return {**report, "code": backward.code, "ptx": [kernel.ptx for kernel in backward.kernels]}
 
 
-def head(formula):
-    """The kernel of a head by chunks, for GPT-2's odd vocabulary."""
+def head(program):
+    """The first kernel of a backward by chunks, for GPT-2's odd vocabulary."""
     settings = Settings(True, None, {"joint_graph_constant_folding": False})  # That would run a kernel.
     with triton_stubs.lowerings() as graphs:
-        KERNELS[register(replace(formula, device=torch.device("cuda", 0)), settings)].prepare(2048, 50_257, True)
+        kernel_for(replace(program, device=torch.device("cuda", 0)), settings).prepare(2048, 50_257, True)
     (graph,) = graphs
-    return {"code": graph.code, "ptx": [kernel.ptx for kernel in graph.kernels]}
+    rows = int(re.search(r"rand_strided\(\((\d+), 50257\)", graph.code)[1])
+    temporaries = rows / 2048 * len(re.findall(r"empty_strided_cuda\(\(\w+, 50257\)", graph.code))
+    return {"temporary_chunks": temporaries, "ptx": [kernel.ptx for kernel in graph.kernels]}
 
 
 CASES = {
-    **{f"head, {name}": functools.partial(head, formula) for name, formula in HEADS.items()},
     "added in place": added_in_place,
     **{f"pointwise, {layout}": functools.partial(lowered, pointwise, layout) for layout in TANGENTS},
     **{f"normalised, {layout}": functools.partial(lowered, normalised, layout) for layout in TANGENTS},
@@ -74,5 +85,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    programs = {name: next(iter(kernel_calls(*case, 50_257))) for name, case in HEADS.items()}
+    torch._C._ensureCUDADeviceGuardSet()
     triton_stubs.pretend_to_have_an_h100()
-    write_report(CASES)
+    write_report(CASES | {f"head, {name}": functools.partial(head, program) for name, program in programs.items()})

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from triton_cases import HEADS
-from triton_harness import run_recipe
+from triton_harness import run_on_fake_cuda
 
 VECTORISED = ["dense", "aligned offset", "16 of 32 columns", "transposed", "expanded outer"]
 SCALAR = ["16 of 17 columns", "misaligned", "expanded inner", "expanded scalar"]
@@ -14,7 +14,7 @@ CASES.remove("normalised, transposed")
 
 @pytest.fixture(scope="module")
 def lowered(tmp_path_factory):
-    return run_recipe("recipe_ptx.py", tmp_path_factory, TRITON_INTERPRET="0")
+    return run_on_fake_cuda("recipe_ptx.py", tmp_path_factory)
 
 
 def is_vector(load):
@@ -84,4 +84,6 @@ def test_the_kernels_that_add_into_grad_lower_and_allocate_no_gradient(lowered):
 def test_a_heads_kernel_lowers_and_allocates_no_second_chunk(lowered, formula):
     result = lowered[f"head, {formula}"]
     assert {re.search(r"\.target (\w+)", ptx)[1] for ptx in result["ptx"]} == {"sm_90a"}
-    assert not re.search(r"empty_strided_cuda\(\(\w+, 50257\)", result["code"])
+    assert (
+        result["temporary_chunks"] == 0 if formula in ("plain", "with everything") else result["temporary_chunks"] < 1
+    )

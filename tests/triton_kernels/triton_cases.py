@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import torch
 from support import assert_same, eager, leaf, variants
 from support.haste import reset_compiler
+from support.language_models import flat
+from support.logit_losses import LOSSES, Logits, step_in
 from torch.nn.attention.flex_attention import flex_attention
 
 import lazybwd
-from lazybwd.logits.chunked.kernel import Formula
+from lazybwd.logits.chunked.kernel import Kernel
 
 COLUMNS = 16
 
@@ -29,9 +32,31 @@ INTERPRETED = [layout for layout in TANGENTS if layout not in ("16 of 32 columns
 """Those two differ from their unaligned neighbours only in the vector loads of the PTX."""
 
 HEADS = {
-    "plain": Formula(torch.float32, torch.float32, torch.device("cpu"), False, False, None, 0.0),
-    "with everything": Formula(torch.float16, torch.float32, torch.device("cpu"), True, True, "tanh", 0.1),
+    "plain": (LOSSES["plain"], torch.float32),
+    "with everything": (lambda z, t, y: flat((z / 2).tanh() * 3, y, label_smoothing=0.1), torch.float16),
+    "kl_div": (LOSSES["kl_div"], torch.float32),
+    "jensen-shannon": (LOSSES["jensen-shannon"], torch.float32),
+    "a trained column": (LOSSES["normalised by hand"], torch.float32),
+    "the largest": (lambda z, t, y: z.half().float().max(-1).values.square().sum(), torch.float32),
 }
+"""Losses on logits, each with the type of those."""
+
+
+def kernel_calls(loss, dtype, classes):
+    """For each kernel with a gradient that the loss runs: its program, and the arguments of its first call."""
+    calls, real = {}, Kernel.__call__
+
+    def call(kernel, by_row, shared, tangent=None):
+        if tangent is not None:
+            calls.setdefault(kernel.program, ([each.clone() for each in by_row], shared, tangent))
+        return real(kernel, by_row, shared, tangent)
+
+    reset_compiler()
+    model, teacher = (Logits(2, classes).to(dtype) for _ in range(2))
+    debug = functools.partial(torch.compile, backend="lazybwd_eager")
+    with mock.patch.object(Kernel, "__call__", call), mock.patch("lazybwd.logits.analysis.layers.LEAST_LOGITS", 0):
+        step_in("outside", debug, model, teacher, loss)(model.batch(2)).backward()
+    return calls
 
 
 def pointwise(x, y):

@@ -72,7 +72,8 @@ def interpret_on_the_cpu():
     config.cpu_backend = "triton"
     # The interpreter's own return None. Those of `tl` are patched as a kernel starts.
     libdevice.rsqrt, libdevice.exp = lambda x: tl.rsqrt(x), lambda x: tl.exp(x)
-    libdevice.tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
+    libdevice.tanh, libdevice.log1p = lambda x: 1 - 2 / (tl.exp(2 * x) + 1), lambda x: tl.log(1 + x)
+    libdevice.isnan = lambda x: x != x
     patch_tensor = interpreter._patch_lang_tensor
 
     def with_loop_bounds(tensor, scope):

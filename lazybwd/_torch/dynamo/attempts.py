@@ -34,7 +34,7 @@ from torch._dynamo.callback import callback_handler
 from torch._dynamo.metrics_context import MetricsContext
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 
-from lazybwd._torch.dynamo import function_rules, module_hooks, origins
+from lazybwd._torch.dynamo import function_rules, hooked_heads, module_hooks, origins
 from lazybwd.core import failures
 from lazybwd.core.failures import Failure
 
@@ -213,6 +213,7 @@ def _patched(backend: object) -> Iterator[None]:
         stack.enter_context(function_rules.kept())
         if (getattr(backend, "kwargs", {}).get("options") or {}).get("chunk_loss", True):
             stack.enter_context(_logging_once_while_tracing())
+            stack.enter_context(hooked_heads.compiled_after_a_break())
         yield
 
 

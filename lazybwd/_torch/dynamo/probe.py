@@ -3,7 +3,8 @@
 Private APIs:
 - a node's `example_value`, `UntypedStorage._cdata`: its result as Dynamo traced it, and its memory.
 - `FakeTensor`, `is_functorch_wrapped_tensor`, `_has_storage`, `_is_alias_of`: whether two results share memory.
-- `_enter_autocast`, `_exit_autocast`, `torch._dynamo.variables.streams`: how a graph switches autocast and streams.
+- `_set_grad_enabled`, `_enter_autocast`, `_exit_autocast`, `torch._dynamo.variables.streams`: how a graph switches
+  modes and streams.
 """
 
 import torch
@@ -56,6 +57,19 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def works_on_streams(node: Node) -> bool:
     return home_of(callee(node)) in _STREAMS or isinstance(example(node), (torch.Stream, torch.Event))
+
+
+def switches_a_mode(node: Node) -> bool:
+    return node.target in (torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
+
+
+def grad_modes(module: GraphModule, start: bool) -> dict[Node, bool]:
+    """Whether grad mode is on when each node begins."""
+    modes, mode = dict[Node, bool](), start
+    for node in module.graph.nodes:
+        modes[node] = mode
+        mode = bool(node.args[0]) if node.target is torch._C._set_grad_enabled else mode
+    return modes
 
 
 def autocast_states(module: GraphModule, start: Autocast) -> dict[Node, Autocast]:

@@ -23,6 +23,7 @@ Function = TypeVar("Function", bound=type[torch.autograd.Function])
 Hook = Callable[..., Any]
 Hooks = dict[Any, Hook]
 
+_DEEPSPEEDS_HOOK = "deepspeed.runtime.utils", "backward_hook"
 _tensor_hooks = operator.attrgetter("_backward_hooks")
 _post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
@@ -154,7 +155,11 @@ class OutputHooks(OrderedDict[int, Hook]):
         super().__setitem__(key, hook if _is_fsdps(hook) or counts_its_calls(hook) else call)
 
     def read_the_gradient(self) -> bool:
-        return not all(map(_is_fsdps, self.values()))
+        return not all(_is_fsdps(hook) or _is_idle_in_deepspeed(hook) for hook in self.values())
+
+    def skip_unless(self, is_reached: Callable[[], bool]) -> None:
+        """Holds for the hooks that are yet to be registered."""
+        self._is_reached = is_reached
 
 
 def is_reached_for(tensor: torch.Tensor) -> Callable[[], bool]:
@@ -167,7 +172,7 @@ def is_reached_for(tensor: torch.Tensor) -> Callable[[], bool]:
 
 def quiet_unless(is_reached: Callable[[], bool], tensor: Any) -> None:
     """Skips the hooks and `retain_grad` of a new, computed tensor when the engine visits it and eager would not."""
-    OutputHooks(tensor, is_reached, lambda: None)
+    OutputHooks.of(tensor).skip_unless(is_reached)
     reference, number = weakref.ref(tensor), tensor.output_nr
 
     def take_back(tangents: Gradients) -> None:
@@ -191,6 +196,17 @@ def take_back_retained(output: torch.Tensor, tangent: torch.Tensor) -> None:
 def _is_fsdps(hook: Hook) -> bool:
     """FSDP hooks every output, but only to learn that the backward has begun."""
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
+
+
+def _is_idle_in_deepspeed(hook: Hook) -> bool:
+    """DeepSpeed hooks every output too. Outside `engine.backward` its hook divides by the number of micro-batches.
+
+    Only a call tells that, and the first call announces the backward, so before the backward it counts as idle.
+    """
+    hook = getattr(hook, "__wrapped__", hook)
+    if (getattr(hook, "__module__", None), getattr(hook, "__name__", None)) != _DEEPSPEEDS_HOOK:
+        return False
+    return engine.current_backward() == -1 or bool(hook(torch.ones((), device="cpu")) == 1)
 
 
 def counts_its_calls(hook: Hook) -> bool:

@@ -3,6 +3,7 @@
 Private APIs:
 - `__torch_dispatch__`, `_make_wrapper_subclass`, `_disabled_torch_function_impl`, `OpOverload._schema`: a tensor
   without memory, whose operators come to us.
+- `DisableTorchFunctionSubclass`: run a function without coming back to `__torch_function__`.
 - `_higher_order_ops`, `py_impl`, `skip_code`: a rule for this class in each operator with subgraphs.
 - `CompileContext`, `torch._dynamo.disable`: a compiler looks at the storage only to describe it, and traces no read.
 - `_has_compatible_shallow_copy_type`: the one operator that `other.data = lazy` calls before it takes the storage.
@@ -17,7 +18,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, SupportsIndex
 
 import torch
@@ -26,22 +27,20 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from lazybwd._torch.eager import addresses, thread_state
+from lazybwd._torch.eager import addresses, deferring, thread_state
+from lazybwd._torch.eager.deferring import Compute, Operation, layout_of
 from lazybwd._torch.fx.nodes import aten
-from lazybwd.core.layout import restrided
 from lazybwd.core.values import Value, Values
 from lazybwd.graph.specs import TensorSpec
-
-Step = Callable[[torch.Tensor], torch.Tensor]
-"""From a source's values, which it may overwrite, to those of another source."""
 
 _ABOVE_PYTHON = DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView, DispatchKey.PythonTLSSnapshot
 _ABOVE_THE_KERNEL = functools.reduce(DispatchKeySet.add, _ABOVE_PYTHON, DispatchKeySet(DispatchKey.Python))
 _TAKE_ONLY_METADATA = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like}
 _TAKE_ONLY_METADATA |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
-_OWN_ATTRIBUTES = ("_source", "_plain")
+_OWN_ATTRIBUTES = ("_source", "_plain", "_recorder", "__torch_function__")
+_NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 _LOCK = threading.Lock()
 _unread: "weakref.WeakValueDictionary[int, LazyTensor]" = weakref.WeakValueDictionary()
 _thread = threading.local()
@@ -53,11 +52,17 @@ class Source(Protocol):
     def read(self) -> torch.Tensor:
         """The same tensor at every call, without a history."""
 
-    def then(self, step: Step, *, in_place: bool) -> "Source | None":
-        """The source that `step` will compute from this one. None if this one has been read."""
+    def then(self, compute: Compute, others: Sequence[Any], *, in_place: bool) -> "Source | None":
+        """The source that `compute` will make from this one and the others. None if any has its values already."""
 
     def on_traced(self) -> None:
         """A compiler has guarded on the tensor's type."""
+
+
+class Recorder(Protocol):
+    """Is given the calls of PyTorch's functions that take a lazy tensor, above autograd."""
+
+    def on_call(self, function: Callable[..., Any], args: Values, kwargs: dict[str, Any]) -> Any: ...
 
 
 class _OnlyOnInstances:
@@ -72,7 +77,19 @@ class _OnlyOnInstances:
         return _dispatch if is_a_dispatcher else torch.Tensor.__torch_dispatch__
 
 
+class _OnlyForPython:
+    """As `_OnlyOnInstances`, for `__torch_function__`, which each tensor has as an attribute of its own.
+
+    Only the functions that are written in Python look on the class.
+    """
+
+    def __get__(self, tensor: torch.Tensor | None, _: object = None) -> Any:
+        is_a_dispatcher = tensor is None and sys._getframe(1).f_globals is vars(torch.overrides)
+        return _on_function if is_a_dispatcher else _NO_TORCH_FUNCTION
+
+
 skip_code(_OnlyOnInstances.__get__.__code__)
+skip_code(_OnlyForPython.__get__.__code__)
 
 
 class _Hollow(torch.Tensor):
@@ -82,17 +99,19 @@ class _Hollow(torch.Tensor):
 
 
 class LazyTensor(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = _OnlyForPython()
     __torch_dispatch__: Any = _OnlyOnInstances()
     _source: Source | None
     _plain: torch.Tensor | None
     """Exactly one of the two is set."""
+    _recorder: Recorder | None = None
 
     @staticmethod
     def of(source: Source | None, spec: TensorSpec) -> "LazyTensor":
         layout, kind = (spec.size, spec.stride, spec.offset), dict[str, Any](dtype=spec.dtype, device=spec.device)
         lazy: Any = torch.Tensor._make_wrapper_subclass(_Hollow, *layout, **kind)
         lazy.__class__, lazy._source, lazy._plain = LazyTensor, source, None
+        lazy.__torch_function__ = _NO_TORCH_FUNCTION
         torch._C._set_throw_on_mutable_data_ptr(lazy)
         _unread[addresses.key(lazy)] = lazy
         prepare().set(lazy)
@@ -101,7 +120,7 @@ class LazyTensor(torch.Tensor):
     @staticmethod
     def holding(values: torch.Tensor) -> "LazyTensor":
         """A lazy tensor that has been read already."""
-        _take(lazy := LazyTensor.of(None, _spec(values)), values)
+        _take(lazy := LazyTensor.of(None, layout_of(values)), values)
         return lazy
 
     @torch._dynamo.disable
@@ -133,27 +152,57 @@ class LazyTensor(torch.Tensor):
         _take(self, other)
 
 
+unrecorded = torch._C.DisableTorchFunctionSubclass
+"""In this context no recorder is called, which makes it cheap to ask a lazy tensor for its history."""
+
+
+def source_of(value: object) -> Any:
+    """None unless the value is a lazy tensor that has not been read."""
+    return value._source if type(value) is LazyTensor else None
+
+
+def recorder_of(value: object) -> Any:
+    return value._recorder if type(value) is LazyTensor else None
+
+
+def give_a_recorder(lazy: Any, recorder: Recorder | None) -> None:
+    lazy._recorder = recorder
+    lazy.__torch_function__ = functools.partial(_on_function, recorder) if recorder else _NO_TORCH_FUNCTION
+
+
+@torch._dynamo.disable
+def _on_function(recorder: Recorder, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if any(type_ is not LazyTensor and type_ is not torch.Tensor for type_ in types):
+        args, kwargs = tree_map(plain, (args, kwargs))  # Another subclass expects to be the only one.
+        return function(*args, **kwargs or {})
+    with torch._C.DisableTorchFunctionSubclass():
+        return recorder.on_call(function, args, kwargs or {})
+
+
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """A view, a softmax or a pointwise operator of a lazy tensor is lazy too. The other operands are copied."""
-    _thread.is_recording = True
+def waiting(copy: Compute | None) -> Iterator[None]:
+    """Unless `copy` is None, what the block computes from lazy tensors is lazy too, and copies its other operands."""
+    before, _thread.copy = getattr(_thread, "copy", None), copy
     try:
         yield
     finally:
-        _thread.is_recording = False
+        _thread.copy = before
 
 
 @torch._dynamo.disable
 def _dispatch(operator: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
-    kwargs, place = kwargs or {}, next((i for i, arg in enumerate(args) if type(arg) is LazyTensor), None)
+    with torch._C.DisableTorchFunctionSubclass():
+        return _run(operator, args, kwargs or {})
+
+
+def _run(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     if operator is aten.detach.default:
         return _detached(args[0])
-    if place == 0 and operator.overloadpacket in _TAKE_ONLY_METADATA:
-        return operator(_meta(args[0]), *args[1:], **kwargs | {"device": kwargs.get("device") or args[0].device})
-    is_recording = getattr(_thread, "is_recording", False)
-    is_recorded = _is_a_copy(operator, args, kwargs) or (is_recording and _can_wait(operator))
-    if place is not None and is_recorded and (recorded := _recorded(operator, args, kwargs, place)) is not None:
-        return recorded
+    if operator.overloadpacket in _TAKE_ONLY_METADATA and type(args[0]) is LazyTensor:
+        device = kwargs.get("device") or args[0].device
+        return operator(deferring.on_meta(layout_of(args[0])), *args[1:], **kwargs | {"device": device})
+    if (copy := getattr(_thread, "copy", None)) and (result := _put_off(operator, args, kwargs, copy)) is not None:
+        return result
     given: dict[int, LazyTensor] = {}
 
     def unwrap(lazy: LazyTensor) -> torch.Tensor:
@@ -169,40 +218,25 @@ def _dispatch(operator: OpOverload, types: object, args: Any = (), kwargs: Any =
     return tree_map(lambda value: given.get(id(value), value), result)
 
 
-def _can_wait(operator: OpOverload) -> bool:
-    """A saved-tensor hook may call any other operator while some are recorded."""
-    is_known = operator in (aten._log_softmax.default, aten._unsafe_view.default)
-    return is_known or operator.is_view or torch.Tag.pointwise in operator.tags
-
-
-def _is_a_copy(operator: OpOverload, args: Values, kwargs: dict[str, Any]) -> bool:
-    """DDP clones every output if it looks for unused parameters, and accelerate casts each to float32."""
-    if operator not in (aten.clone.default, aten._to_copy.default):
-        return False
-    lazy, options = args[0], dict(kwargs)
-    same = {"memory_format": torch.preserve_format, "device": lazy.device, "layout": lazy.layout}
-    is_float = (options.pop("dtype", None) or lazy.dtype).is_floating_point
-    return is_float and all(value in (None, False, same.get(name)) for name, value in options.items())
-
-
-def _recorded(operator: OpOverload, args: Values, kwargs: dict[str, Any], place: int) -> LazyTensor | None:
-    """The operator's result as a lazy tensor, if it can wait. `place` is the position of the lazy argument."""
-    lazy, in_place = args[place], operator._schema.is_mutable
-    if (source := lazy._source) is None or (in_place and place):
+def _put_off(operator: OpOverload, args: Values, kwargs: dict[str, Any], copy: Compute) -> Any:
+    """The operator's result as lazy tensors. None if it cannot wait."""
+    operation = Operation.of(operator, args, kwargs)
+    lazy = list(filter(source_of, tree_leaves((operation.args, operation.kwargs)))) if operation else []
+    if not (operation and lazy) or ((operation.is_in_place or operation.is_a_view) and lazy[0] is not args[0]):
         return None
-    before, kwargs = _spec(lazy), {name: value for name, value in kwargs.items() if name != "device"}
-    after = _spec(operator(*tree_map_only(torch.Tensor, _meta, args), **kwargs), lazy.device)
-    if operator.is_view or operator is aten._unsafe_view.default:
-        return LazyTensor.of(source, after) if after.dtype == before.dtype else None
-    left, right = tree_map_only(torch.Tensor, torch.clone, (args[:place], args[place + 1 :]))
-
-    def step(values: torch.Tensor) -> torch.Tensor:
-        result = operator(*left, values.as_strided(before.size, before.stride, before.offset), *right, **kwargs)
-        return values if in_place else restrided(result, after.stride)
-
-    if (following := source.then(step, in_place=in_place)) is None:
+    if (layouts := operation.layouts((first := lazy[0]).device)) is None:
         return None
-    return lazy if in_place else LazyTensor.of(following, after)
+    if operation.is_a_view:
+        are_alike = all(layout.dtype == first.dtype for layout in tree_leaves(layouts))
+        return tree_map(functools.partial(LazyTensor.of, first._source), layouts) if are_alike else None
+    if not (isinstance(layouts, TensorSpec) and first.numel()) or 0 in layouts.size:
+        return None
+    if operation.is_in_place and layouts != layout_of(first):
+        return None
+    compute, others = operation.later(lazy, layouts, copy), list(map(source_of, lazy[1:]))
+    if (source := first._source.then(compute, others, in_place=operation.is_in_place)) is None:
+        return None
+    return first if operation.is_in_place else LazyTensor.of(source, layouts)
 
 
 def _on_a_plain_alias(name: str) -> Callable[..., Any]:
@@ -287,12 +321,13 @@ def _take(lazy: LazyTensor, values: torch.Tensor) -> None:
     _follow(lazy, values)
     with torch.inference_mode(values.is_inference()):
         lazy._plain, lazy._source = values.detach(), None
+    give_a_recorder(lazy, None)
 
 
 def _follow(lazy: LazyTensor, values: torch.Tensor) -> None:
     """Gives `lazy` the memory and the layout of `values`."""
     torch._functionalize_unsafe_set(lazy, values)
-    if _spec(lazy) != _spec(values):
+    if layout_of(lazy) != layout_of(values):
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_THE_KERNEL):
             torch.Tensor.set_(lazy, values.untyped_storage(), values.storage_offset(), values.shape, values.stride())  # type: ignore[call-overload]
 
@@ -305,21 +340,10 @@ def _plain_alias(lazy: LazyTensor) -> torch.Tensor:
     return alias
 
 
-def _spec(tensor: torch.Tensor, device: torch.device | None = None) -> TensorSpec:
-    device = device or tensor.device
-    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, device)
-
-
-def _meta(tensor: torch.Tensor) -> torch.Tensor:
-    end = tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    memory = torch.empty(max(0, int(end)), dtype=tensor.dtype, device="meta")
-    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 def _detached(lazy: LazyTensor) -> LazyTensor:
     """The result must share the version counter of `lazy`, which a tensor that is made in inference mode cannot."""
     with contextlib.ExitStack() as stack:
         if lazy.is_inference() != torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(lazy.is_inference()))
         source = lazy._source
-        return LazyTensor.of(source, _spec(lazy)) if source else LazyTensor.holding(_values(lazy))
+        return LazyTensor.of(source, layout_of(lazy)) if source else LazyTensor.holding(_values(lazy))

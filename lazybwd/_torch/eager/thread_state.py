@@ -5,6 +5,7 @@ A region's generated code looks its streams and events up by index, in a table t
 Private APIs:
 - `_is_any_autocast_enabled`, `_autocast_supported_devices`, `_DisableAutocast`, `_get_deterministic_algorithms`.
 - `_get_dispatch_mode`: whether a compiler is running code on fake tensors.
+- `_are_functorch_transforms_active`, `forward_ad._current_level`: whether a transform is.
 - `_is_key_in_tls`, `_get_obj_in_tls`: the caller's context on a device's thread.
 - `_saved_tensors_hooks_set_tracing`, `DisableTorchFunction`, `_disable_current_modes`,
   `temporarily_clear_interpreter_stack`, `compiled_autograd._disable`: put the user's state aside.
@@ -47,6 +48,11 @@ _GONE = weakref.ref(set[None]())
 
 def is_on_fake_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_transforming() -> bool:
+    """Under `torch.func` or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def autocast_state() -> Autocast:

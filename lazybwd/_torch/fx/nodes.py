@@ -5,6 +5,7 @@ it, in whatever way a graph spells the call, and gives that name to no other cal
 
 Private APIs:
 - `_VariableFunctions`, `_nn`, `_linalg`, `TensorBase`: the native functions, which a patch of `torch` leaves alone.
+- `_get_data_attr`: how a graph reads `.data`.
 - `torch._tensor`: where the methods of `Tensor` that are written in Python are defined.
 - `OpOverload`, `OpOverloadPacket._qualified_op_name`, `HigherOrderOperator`: where an operator is registered.
 - `OpOverload._schema`: arguments by name, and mutation.
@@ -15,9 +16,10 @@ Private APIs:
 """
 
 import operator
+import re
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, GetSetDescriptorType
 from typing import Any
 
 import torch
@@ -57,6 +59,9 @@ PORTABLE_META = ("stack_trace", "original_aten", "seq_nr", "custom", "partitione
 """The entries of `Node.meta` that Inductor reads, and that belong to no ShapeEnv."""
 PLACE_META = (*PORTABLE_META, "recompute", "ac_graph_id", "nn_module_stack", "source_fn_stack")
 """Those that say where in the user's program a node stands, and in which of its checkpoints."""
+_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+)')
+_WRAPPED_METHODS = {torch.Tensor.__pow__: "pow", torch.Tensor.__rsub__: "rsub", torch.Tensor.__rtruediv__: "rdiv"}
+"""Under these a `__torch_function__` gets Python's operators."""
 _FUNCTIONAL_COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional"}
 _COLLECTIVES = _FUNCTIONAL_COLLECTIVES | {"c10d", "_dtensor", "symm_mem", "fsdp"}
 
@@ -89,6 +94,19 @@ def name_in_pytorch(function: object) -> str:
     return name if is_own else ""
 
 
+def name_in_python(function: Any) -> str:
+    """As `name_in_pytorch`, for what a program calls: also a tensor's attribute, and few of ATen's own spellings."""
+    if isinstance(function, (OpOverload, OpOverloadPacket)):  # The arguments of the others differ.
+        is_pointwise = isinstance(function, OpOverload) and torch.Tag.pointwise in function.tags
+        return name_in_pytorch(function) if is_pointwise or function is aten.mT else ""
+    if function is _C._autograd._get_data_attr:
+        return "data"
+    if isinstance(attribute := getattr(function, "__self__", None), GetSetDescriptorType):
+        is_read = function.__name__ == "__get__" and attribute.__objclass__ is _C.TensorBase
+        return attribute.__name__ if is_read else ""
+    return (isinstance(function, FunctionType) and _WRAPPED_METHODS.get(function)) or name_in_pytorch(function)
+
+
 def home_of(function: object) -> str:
     """The module or the operator namespace that really holds the function, such as `torch.cuda` or `torch.ops.aten`."""
     if isinstance(function, (OpOverload, OpOverloadPacket)):
@@ -111,10 +129,14 @@ def describe(node: Node) -> str:
     return str(next((value for value in node.args if isinstance(value, OpOverload)), node.target))
 
 
-def source_of(node: Node) -> tuple[str, str]:
-    """The name of the operator that the node is a part of, and the traceback of the user's call."""
-    whole = node.meta.get("original_aten", node.target)
-    return name_in_pytorch(whole).strip("_") or describe(node), node.meta.get("stack_trace") or ""
+def source_of(node: Node) -> str:
+    """The name of the operator that the node is a part of."""
+    return name_in_pytorch(node.meta.get("original_aten", node.target)).strip("_") or describe(node)
+
+
+def named_with_its_line(node: Node, name: str) -> str:
+    lines = _TRACEBACK_LINE.findall(node.meta.get("stack_trace") or "")
+    return f"{name} at {':'.join(lines[-1])}" if lines else name
 
 
 def is_higher_order(node: Node) -> bool:

@@ -5,14 +5,10 @@ from typing import TypeGuard
 import torch
 from torch.fx import Node
 
-from lazybwd._torch.dynamo.probe import example, shares_memory
-from lazybwd._torch.fx.nodes import is_higher_order
+from lazybwd._torch.dynamo.probe import example, shares_memory, tensors_in
+from lazybwd._torch.fx.nodes import is_higher_order, named_with_its_line
 from lazybwd._torch.fx.symbols import hint
 from lazybwd.graph.operators import Kind, any_overload_has, kind_of, operator_of
-
-
-class Unsupported(Exception):
-    """The message says why a head does not go by chunks, or why its logits are not lazy."""
 
 
 def is_tensor(value: object) -> TypeGuard[Node]:
@@ -34,12 +30,20 @@ def elements(node: Node) -> int:
 
 
 def has_history(node: Node) -> bool:
-    return is_tensor(node) and example(node).grad_fn is not None
+    return any(tensor.grad_fn is not None for tensor in tensors_in(example(node)))
 
 
 def name_of(node: Node) -> str:
     """Only for messages. To tell which operator a node calls, use `operator_of`."""
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+
+
+def with_its_line(node: Node) -> str:
+    return named_with_its_line(node, name_of(node))
+
+
+def is_an_assignment(node: Node) -> bool:
+    return operator_of(node) == "setitem"
 
 
 def is_simple(node: Node) -> bool:

@@ -1,158 +1,133 @@
-"""Finds the logits that a region returns, the nodes that must run after its body, and the room for lazy ones.
-
-Stock's backward begins with the activations, the logits, their gradient and the weight's. It ends with the logits and
-every gradient. Lazy logits hold the weight's copy until then, and beside their values if they are read after an update.
-"""
+"""Tells which flows are logits, and which of their nodes must run after the region's body."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
-from lazybwd._torch.dynamo import frame
-from lazybwd._torch.dynamo.probe import example, plain_spec, shares_memory, tensors_in, works_on_streams
+from lazybwd._torch.dynamo.probe import example, plain_spec, tensors_in, works_on_streams
 from lazybwd._torch.eager import engine
 from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import hint
-from lazybwd.graph.operators import SAME_VALUES, SCALINGS, VIEWS, Kind, kind_of, operator_of
 from lazybwd.graph.walks import ancestors, descendants
-from lazybwd.logits.analysis import examples, layers
-from lazybwd.logits.analysis.examples import Unsupported, elements, has_history, is_simple, is_size, is_tensor, name_of
-from lazybwd.logits.analysis.layers import Linear, from_a_linear
+from lazybwd.logits.analysis import layers
+from lazybwd.logits.analysis.examples import elements, has_history, is_an_assignment, is_simple, with_its_line
+from lazybwd.logits.analysis.flows import Flow
 from lazybwd.logits.analysis.matching import Head
-from lazybwd.logits.chunked.kernel import CAPS
+from lazybwd.logits.recording import formulas, terms
+from lazybwd.logits.recording.terms import Operand, Recorded, Role, Step, Unsupported
+
+_LOSSES = ("cross_entropy", "nll_loss", "kl_div", "log_softmax", "logsumexp")
+_CASTS = ("round", "widen")
+
+
+def layers_with_a_loss(module: GraphModule) -> set[Node]:
+    """The wide layers behind a loss or a softmax, whether or not the way there can be recorded."""
+    losses = (node for node in module.graph.nodes if pytorch_name(node) in _LOSSES)
+    found = (layers.linear_behind(source) for node in losses for source in node.all_input_nodes)
+    return {linear.node for linear in found if linear}
+
+
+def has_a_softmax(flow: Flow) -> bool:
+    """Without one, a wide layer that is reduced is more likely a pooling, which stock fuses well."""
+    steps = (step for reduction in flow.reductions.values() for step in terms.terms_in(reduction.source.term))
+    return any(isinstance(step, Step) and step.name in ("softmax", "log_softmax", "exp") for step in steps)
+
+
+def returns_logits(flow: Flow, ends_in_a_break: bool) -> bool:
+    """For a flow without a loss."""
+    factor = layers.CLASSES_PER_FEATURE_AT_A_BREAK if ends_in_a_break else layers.CLASSES_PER_FEATURE_WITHOUT_A_LOSS
+    if not flow.outputs or any(linear.classes <= factor * linear.width for linear in flow.linears):
+        return False
+    is_large = any(
+        2 * elements(node) >= elements(flow.linears[0].node)
+        for node in flow.outputs.values()
+        if isinstance(flow.lazy[node], Recorded)
+    )
+    return is_large and all(_are_still_logits(flow.lazy[node]) for node in flow.outputs.values())
+
+
+def _are_still_logits(recorded: object) -> bool:
+    """A soft cap is followed by a scale. A `tanh` or `sigmoid` without a scale makes an image or a probability."""
+    if not isinstance(recorded, Recorded):
+        return False
+    every = terms.terms_in(recorded.term)
+    names = [step.name for step in every if isinstance(step, Step) and step.name not in _CASTS]
+    if any(isinstance(leaf, Operand) and leaf.role is Role.BY_ROW for leaf in every):
+        return False
+    return all(name in (*formulas.AFFINE, *formulas.CAPS) for name in names) and not (
+        names and names[-1] in formulas.CAPS
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Logits:
-    output: int
-    linear: Linear
-    finishing: list[Node]
-    """The views, casts, scales and caps between the layer and the output."""
+    """A flow whose logits are lazy. They are computed, or reduced, in eager after the body."""
+
+    flow: Flow
+    names: Sequence[str]
+    """Of its layers' weights."""
     head: Head | None
-    """None unless a loss in the region reduces the logits."""
+    """If the body reduces them."""
 
     @property
-    def chain(self) -> list[Node]:
-        return [self.linear.node, *self.finishing]
+    def has_loss(self) -> bool:
+        return bool(self.flow.reductions)
 
     @property
-    def node(self) -> Node:
-        return self.chain[-1]
+    def nodes(self) -> list[Node]:
+        """All that is done to the layers' results and to the lazy inputs after the body, up to the reductions."""
+        flow = self.flow
+        every = (
+            ancestors(flow.outputs.values()).intersection(flow.lazy) if self.head else {*flow.lazy, *flow.reductions}
+        )
+        return sorted(every - {*flow.inputs, *(linear.node for linear in flow.linears)})
 
     @property
     def reducing(self) -> list[Node]:
-        """The nodes from the output's last alias to the loss. Empty unless the loss's gradient passes the output."""
-        if not (self.head and has_history(self.node)):
+        """The nodes from the output's last alias to the head's loss. Empty unless its gradient passes the output."""
+        if not (self.head and has_history(node := next(iter(self.flow.outputs.values())))):
             return []
-        path, edge = self.head.path.nodes, engine.edge_of(example(self.node))
+        path, edge = list(self.head.path), engine.edge_of(example(node))
         same = [index for index, node in enumerate(path) if engine.edge_of(example(node)) == edge]
         return [*path[same[-1] :], self.head.loss, *self.head.summing] if same else []
 
     @property
     def after_the_loss(self) -> set[Node]:
         """A backward may have to go from the loss to the logits, so nothing that uses the loss stays in the body."""
-        return descendants(self.head.result.users) if self.head and self.reducing else set()
+        if self.head:
+            return descendants(self.head.result.users) if self.reducing else set()
+        return descendants(self.flow.reductions) - {*self.flow.lazy, *self.flow.reductions}
+
+    def check(self, module: GraphModule, heads: Sequence[Head]) -> None:
+        """Raises Unsupported unless its nodes can run after the body."""
+        flow = self.flow
+        for linear in flow.linears:
+            if (spec := plain_spec(linear.node)) is None or spec.dense_order() != list(range(len(spec.size))):
+                raise Unsupported("its logits are transposed")
+        if any(works_on_streams(node) or node.target is torch.autograd.grad for node in module.graph.nodes):
+            raise Unsupported("the region works on streams, or calls autograd.grad")
+        for_the_body = {node for head in heads for node in head.sources}
+        after = self.after_the_loss
+        for node in sorted(after if self.head else after | flow.reductions.keys()):
+            writes_its_own = is_an_assignment(node) and node.all_input_nodes[0] in after | flow.reductions.keys()
+            if node in for_the_body or not (writes_its_own or self.is_light(node)):
+                raise Unsupported(f"its loss goes on into {with_its_line(node)}")
+
+    def is_light(self, node: Node) -> bool:
+        """Whether eager runs the node about as fast as compiled code would."""
+        flow = self.flow
+        starts = [flow.lazy[start] for start in (*flow.inputs, *(linear.node for linear in flow.linears))]
+        sides = [side for start in starts if isinstance(start, Recorded) for side in _rows_and_classes(start)]
+        most = max(*sides, *(size for reduction in flow.reductions for size in _sizes(reduction)))
+        return is_simple(node) and all(size <= most for size in _sizes(node))
 
 
-def candidates(module: GraphModule, heads: Sequence[Head], ends_in_a_break: bool) -> list[Logits]:
-    """The outputs that are a wide layer's logits, whether or not they can be lazy."""
-    found, by_layer = list[Logits](), {head.linear.node: head for head in heads}
-    factor = layers.CLASSES_PER_FEATURE_AT_A_BREAK if ends_in_a_break else layers.CLASSES_PER_FEATURE_WITHOUT_A_LOSS
-    for index, node in enumerate(frame.outputs_of(module)):
-        if reached := from_a_linear(node):
-            linear, finishing = reached
-            logits = Logits(index, linear, finishing, by_layer.get(linear.node))
-            is_a_head = logits.head or linear.classes > factor * linear.width
-            if is_a_head and 2 * elements(node) >= elements(linear.node) and _are_still_logits(logits):
-                found.append(logits)
-    return found
+def _rows_and_classes(recorded: Recorded) -> tuple[int, int]:
+    classes, every = hint(recorded.shape[recorded.dim]) or 1, torch.Size(hint(size) or 0 for size in recorded.shape)
+    return every.numel() // classes, classes
 
 
-def _are_still_logits(logits: Logits) -> bool:
-    """A soft cap is followed by a scale. A `tanh` or `sigmoid` without a scale makes an image or a probability."""
-    classes, is_capped = logits.linear.classes, False
-    for source, node in zip(logits.chain, logits.finishing):
-        kind, value = kind_of(node), example(node)
-        if kind in SCALINGS or kind is Kind.SUM:
-            is_known = all(elements(other) <= classes for other in examples.other_tensors(node, source))
-            is_capped = False
-        elif operator_of(node) in CAPS or pytorch_name(node) == "log_softmax":
-            is_known = is_capped = True
-        else:
-            is_known = kind in SAME_VALUES or pytorch_name(node) == "detach"
-            is_known = is_known and (kind not in VIEWS or shares_memory(example(source), value))
-        if not (is_known and node.args.count(source) == 1 and value.is_floating_point()) or "out" in node.kwargs:
-            return False
-        if value.device != example(source).device:
-            return False
-    return bool(logits.head) or not is_capped
-
-
-def check_can_be_lazy(logits: Logits, module: GraphModule, heads: Sequence[Head]) -> None:
-    """May raise Unsupported."""
-    linear = logits.linear
-    spec = plain_spec(linear.node)
-    if spec is None or not spec.dtype.is_floating_point or spec.dense_order() != list(range(len(spec.size))):
-        raise Unsupported("its logits are complex, transposed or of a subclass, or under a torch.func transform")
-    linear.check()
-    if any(works_on_streams(node) or node.target is torch.autograd.grad for node in module.graph.nodes):
-        raise Unsupported("the region works on streams, or calls autograd.grad")
-    sources = {*logits.chain, *(logits.head.path.nodes if logits.head else ())}
-    own = sources | {logits.head.loss} if logits.head else sources
-    for user in sorted(user for node in sources for user in node.users):
-        if user not in own and user.op != "output" and not is_size(user):
-            raise Unsupported(f"its logits also go into {name_of(user)}")
-    if sum(isinstance(output, Node) and output in sources for output in frame.outputs_of(module)) > 1:
-        raise Unsupported("its logits are returned more than once")
-    rows = hint(example(linear.node).numel() // example(linear.node).shape[-1]) or 0
-    for node in sorted(logits.after_the_loss):
-        is_another_heads = any(node is head.loss or node in head.summing for head in heads)
-        sizes = [hint(tensor.numel()) or 0 for tensor in tensors_in(example(node))]
-        is_small = all(size <= max(rows, linear.classes) for size in sizes)
-        if is_another_heads or not (is_small and is_simple(node)):
-            raise Unsupported(f"its loss goes on into {name_of(node)}")
-
-
-class Room(NamedTuple):
-    """How many bytes lazy logits may own, so that a step stays under stock's peak. It is an estimate from the graph."""
-
-    has_a_tangent: bool = False
-    """Whether stock holds a gradient of the logits, even if it is all zeros."""
-    weights: tuple[Node, ...] = ()
-    """The trained inputs behind the layer's weight."""
-    has_a_spare_gradient: bool = False
-    """Whether stock holds one gradient of the weight more than lazybwd: a second for a tied weight, or zeros."""
-    other_gradients: int = 0
-    activations: float = 0
-    """Bytes per byte of logits."""
-
-    @staticmethod
-    def of(logits: Logits, module: GraphModule) -> "Room":
-        linear, graph = logits.linear, module.graph
-        others = [node for node in frame.outputs_of(module) if is_tensor(node) and node is not logits.node]
-        if not (has_history(linear.node) and any(map(has_history, others))):
-            return Room()
-        inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
-        trained = {node for node in inputs if example(node).requires_grad}
-        own = trained & ancestors([linear.weight])
-        is_spare = bool(own) and not (logits.head and own.isdisjoint(ancestors([linear.hidden])))
-        # Stock saves at least as many bytes as the matmuls' results take.
-        products = [node for node in graph.nodes if kind_of(node) is Kind.MATMUL and has_history(node)]
-        activations = sum(map(_bytes, products)) / max(1, _bytes(linear.node)) - 1
-        return Room(True, tuple(own), is_spare, sum(map(_bytes, trained - own)), activations)
-
-    def beside(self, logits: int, is_accumulating: bool) -> float:
-        """The room beside `logits` bytes. A copy of over twice that size would take about as long as the matmul."""
-        if not self.has_a_tangent:
-            return logits
-        if self.has_a_spare_gradient or is_accumulating:
-            return 2 * logits
-        spare = max(0, logits * (1 + self.activations) - self.other_gradients)
-        return min(2 * logits, spare if self.weights else logits + spare)
-
-
-def _bytes(node: Node) -> int:
-    return elements(node) * example(node).element_size()
+def _sizes(node: Node) -> list[int]:
+    return [hint(tensor.numel()) or 0 for tensor in tensors_in(example(node))]

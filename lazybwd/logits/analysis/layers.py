@@ -3,14 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
-from lazybwd._torch.dynamo.probe import example
+from lazybwd._torch.dynamo.probe import example, plain_spec
 from lazybwd._torch.fx.nodes import pytorch_name
 from lazybwd._torch.fx.symbols import expression, hint, is_same_size
 from lazybwd.core.costs import Amount, HeadCost
 from lazybwd.graph.work import bytes_of
-from lazybwd.logits.analysis.examples import Unsupported, elements, is_exposed, is_tensor
+from lazybwd.logits.analysis.examples import elements, is_exposed, is_tensor
+from lazybwd.logits.recording.terms import Unsupported
 
 LEAST_CLASSES, CLASSES_PER_FEATURE = 512, 2
 """A linear layer is wide if it has at least this many outputs in all, and this many per input feature."""
@@ -21,6 +23,9 @@ is higher at a graph break, which may come in the middle of a gated MLP, which w
 
 LEAST_LOGITS, DEVICE_LOGITS_FACTOR = 2 * 1024 * 1024, 32
 """Chunks and lazy logits need logits of this many bytes in float32. The factor for a GPU is an untimed estimate."""
+
+IN_EAGER_FACTOR = 4
+"""A reduction after the body takes a millisecond or two of Python, so it needs logits of this many times that size."""
 
 ROWS_PER_FEATURE = 0.5
 """With fewer rows per input feature, a trained weight's gradient would be more than twice the size of the logits."""
@@ -64,11 +69,16 @@ class Linear(NamedTuple):
             return None
         return Linear(node, hidden, weight, name != "linear", given.get("bias"), width, classes)
 
-    def is_too_small(self, rows: int, classes: int) -> bool:
-        return 4 * rows * classes < LEAST_LOGITS * (1 if example(self.node).is_cpu else DEVICE_LOGITS_FACTOR)
+    @property
+    def fixed_classes(self) -> int | None:
+        return self.classes if isinstance(expression(example(self.node).shape[-1]), int) else None
 
-    def check(self) -> None:
+    def check(self, *, in_eager: bool = False) -> None:
         """Raises Unsupported unless the layer can be a head, and is large enough for that to pay."""
+        if any(plain_spec(node) is None for node in (self.node, self.hidden, self.weight, self.bias or self.node)):
+            raise Unsupported("it works on a tensor subclass, or under a torch.func transform")
+        if not example(self.node).is_floating_point():
+            raise Unsupported("its logits are complex or integers")
         if self.bias and not has_one_row(self.bias, self.node):
             raise Unsupported("its bias is not one number for each class")
         count = math.prod(example(self.node).shape[:-1])
@@ -76,7 +86,7 @@ class Linear(NamedTuple):
             raise Unsupported("its number of rows depends on data")
         if not isinstance(count, int):
             rows = max(rows, DYNAMIC_ROWS, self.width)
-        if example(self.node).is_meta or self.is_too_small(rows, self.classes):
+        if example(self.node).is_meta or are_too_small(rows * self.classes, example(self.node), in_eager=in_eager):
             raise Unsupported(TOO_SMALL)
         if example(self.weight).requires_grad and rows < ROWS_PER_FEATURE * self.width:
             raise Unsupported("its weight's gradient would take more memory than its logits")
@@ -93,22 +103,25 @@ class Linear(NamedTuple):
         return HeadCost(flops, bytes_of([self.node]), gradients, has_loss, is_returned)
 
 
+def are_too_small(count: int, like: Tensor, *, in_eager: bool = False) -> bool:
+    """For so many logits on the device of `like`. With `in_eager`, they would be reduced after the body."""
+    return 4 * count < LEAST_LOGITS * (1 if like.is_cpu else DEVICE_LOGITS_FACTOR) * (
+        IN_EAGER_FACTOR if in_eager else 1
+    )
+
+
 def has_one_row(bias: Node, logits: Node) -> bool:
     classes, shape = example(logits).shape[-1], example(bias).shape
     return bool(shape) and is_same_size(shape[-1], classes) and is_same_size(math.prod(shape), classes)
 
 
-def from_a_linear(node: object) -> tuple[Linear, list[Node]] | None:
-    """The wide layer behind `node`, and the nodes after it up to `node`. The walk follows every largest input."""
-    if not is_tensor(node):
-        return None
-    nodes: list[Node] = []
-    while not (linear := Linear.of(node)):
+def linear_behind(node: object) -> Linear | None:
+    """The wide layer that `node` is computed from. The walk follows every largest input."""
+    for _ in range(_LONGEST_PATH):
+        if not is_tensor(node) or (linear := Linear.of(node)):
+            return linear if is_tensor(node) else None
         source = max(filter(is_tensor, node.all_input_nodes), key=elements, default=None)
-        if source is None or elements(source) < elements(node):
+        if source is None or elements(source) < elements(node) or pytorch_name(node) == "linear":
             return None
-        if len(nodes) > _LONGEST_PATH or pytorch_name(node) == "linear":
-            return None
-        nodes.insert(0, node)
         node = source
-    return linear, nodes
+    return None

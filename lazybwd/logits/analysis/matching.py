@@ -1,63 +1,93 @@
-"""Finds the heads in Dynamo's graph: each a wide linear layer whose logits go into a cross-entropy."""
+"""Tells which flows are loss heads, whose chunks run inside the compiled body.
 
-import inspect
+That takes one linear layer and one reduction, which picks a label's log-probability in each row. The body can then
+skip the ignored rows, add the weight's gradient into `.grad`, and be a CUDA graph. Other flows run after the body.
+"""
+
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from lazybwd._torch.dynamo import frame
-from lazybwd._torch.dynamo.probe import example, plain_spec
-from lazybwd._torch.fx.nodes import home_of, pytorch_name
-from lazybwd._torch.fx.symbols import hint
+from lazybwd._torch.dynamo.probe import example, shares_memory
+from lazybwd._torch.fx.symbols import hint, is_same_size
 from lazybwd.core.costs import HeadCost
-from lazybwd.graph.operators import COPIES, SCALINGS, Kind, is_in_place, kind_of, operator_of
+from lazybwd.graph.operators import COPIES, SCALINGS, VIEWS, Kind, is_in_place, kind_of, operator_of
 from lazybwd.graph.walks import ancestors, descendants
-from lazybwd.logits.analysis import layers
-from lazybwd.logits.analysis.examples import Unsupported, is_size, is_tensor, name_of, other_tensors
-from lazybwd.logits.analysis.layers import Linear, from_a_linear
-from lazybwd.logits.analysis.steps import Path, check_unchanged
+from lazybwd.logits.analysis import writes
+from lazybwd.logits.analysis.examples import has_history, is_tensor, other_tensors
+from lazybwd.logits.analysis.flows import Flow
+from lazybwd.logits.analysis.layers import Linear
+from lazybwd.logits.chunked.program import Lowered, lower
+from lazybwd.logits.recording import formulas, terms, views
+from lazybwd.logits.recording.reductions import Reduction
+from lazybwd.logits.recording.terms import Operand, Product, Recorded, Role, Step, Term, Unsupported
 
-_LOSSES = ("cross_entropy", "nll_loss")
-_SOFTMAXES = ("log_softmax", "logsumexp")
+
+class Masking(NamedTuple):
+    """A node that makes some of the unreduced scores irrelevant."""
+
+    node: Node
+    mask: Node
+    before: list[Node]
+    """The nodes between the scores and it, which keep their order."""
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
     name: str
     linear: Linear
-    path: Path
+    path: dict[Node, Recorded]
+    """From the layer to the logits that are reduced."""
     loss: Node
-    arguments: dict[str, Any]
-    """The loss's arguments, by name."""
+    reduction: Reduction
+    biases: list[Node]
+    lowered: Lowered
     summing: list[Node]
-    """The nodes that make one weighted sum of unreduced losses, if that is all that becomes of them."""
+    """The nodes that make one weighted sum of unreduced scores, if that is all that becomes of them."""
+    masking: Masking | None
     is_returned: bool
     """Whether an output of the graph needs its logits."""
-    why_whole: str
-    """Why a head that `is_returned` computes its logits, unless they can be lazy."""
 
     @property
     def result(self) -> Node:
         return self.summing[-1] if self.summing else self.loss
 
     @property
+    def sources(self) -> set[Node]:
+        """All that the body needs for it."""
+        return ancestors([self.result, self.masking.mask] if self.masking else [self.result])
+
+    @property
+    def is_summed(self) -> bool:
+        return self.reduction.is_summed or bool(self.summing)
+
+    @property
     def is_late(self) -> bool:
         """Whether the weight's or a bias's gradient needs every row's tangent, and so must wait for the backward."""
-        is_trained = any(example(node).requires_grad for node in (self.linear.weight, *self.path.biases))
-        return self.is_differentiable and is_trained and self.arguments["reduction"] == "none" and not self.summing
+        is_trained = any(example(node).requires_grad for node in (self.linear.weight, *self.biases))
+        return self.is_differentiable and is_trained and not self.is_summed
 
     @property
     def is_differentiable(self) -> bool:
-        return example(self.loss).grad_fn is not None
+        return has_history(self.loss)
+
+    @property
+    def slices_late(self) -> bool:
+        """Whether rows may be dropped after a cap or a softmax, whose backward then still reads them."""
+        sliced = (recorded.term for node, recorded in self.path.items() if kind_of(node) is Kind.SLICE)
+        return any(
+            isinstance(step, Step) and step.name not in formulas.AFFINE
+            for term in sliced
+            for step in terms.terms_in(term)
+        )
 
     @property
     def has_few_rows(self) -> bool:
         """Whether its logits were no larger than its weight, in the call that was traced."""
-        return self._rows <= self.linear.width
+        return self.rows <= self.linear.width
 
     @property
     def is_one_chunk(self) -> bool:
@@ -65,105 +95,95 @@ class Head:
         linear = self.linear
         is_bfloat16 = example(linear.weight).dtype == example(linear.node).dtype == torch.bfloat16
         is_trained = self.is_differentiable and example(linear.weight).requires_grad
-        return is_bfloat16 and is_trained and self._rows <= 2 * linear.width
+        return is_bfloat16 and is_trained and self.rows <= 2 * linear.width
 
     @property
-    def _rows(self) -> float:
-        return hint(example(self.arguments["target"]).numel()) or math.inf
+    def rows(self) -> float:
+        return hint(example(self.reduction.labels).numel()) or math.inf
 
     @property
     def cost(self) -> HeadCost:
         return self.linear.cost(self.is_differentiable, has_loss=True, is_returned=self.is_returned)
 
 
-def find_heads(module: GraphModule, input_names: Sequence[str], cudagraphs: bool) -> tuple[list[Head], dict[str, str]]:
-    """The heads, and why every other wide layer is not a head, by the name of its weight."""
-    heads, reasons = list[Head](), dict[str, str]()
-    names = dict(zip(module.graph.find_nodes(op="placeholder"), input_names))
-
-    def name_for(linear: Linear) -> str:
-        return next((names[node] for node in sorted(ancestors([linear.weight])) if node in names), "a linear layer")
-
-    for node in module.graph.nodes:
-        is_a_candidate = _is_a_loss(node) or pytorch_name(node) in _SOFTMAXES
-        if not (is_a_candidate and (found := from_a_linear(node.args[0] if node.args else node.kwargs.get("input")))):
-            continue
-        linear, nodes = found
-        name = name_for(linear)
-        if not _is_a_loss(node):
-            reasons.setdefault(name, f"its {name_of(node)} goes into no nll_loss")
-            continue
-        try:
-            head = _head(module, name, linear, nodes, node)
-            if cudagraphs and head.is_late:
-                raise Unsupported("its losses are not summed, and a CUDA graph would compute all its logits twice")
-            heads.append(head)
-        except Unsupported as reason:
-            reasons[name] = str(reason)
-    for linear, _ in filter(None, map(from_a_linear, frame.outputs_of(module))):
-        if linear.classes > layers.CLASSES_PER_FEATURE_WITHOUT_A_LOSS * linear.width:
-            reasons.setdefault(name_for(linear), "its logits leave the region before any loss")
-    return heads, reasons
+def head_of(flow: Flow, name: str) -> Head | None:
+    """It raises Unsupported if the flow is a loss head, and yet cannot go by chunks."""
+    if flow.inputs or len(flow.linears) != 1 or len(flow.reductions) != 1 or len(flow.outputs) > 1:
+        return None
+    (linear,), ((loss, reduction),) = flow.linears, flow.reductions.items()
+    path = _path_to(flow, loss)
+    if path is None or reduction.name != "pick" or operator_of(loss) == "getitem":
+        return None
+    others = set(flow.lazy) - set(path)
+    if has_history(linear.node) != has_history(loss) or not others <= ancestors(flow.outputs.values()):
+        return None
+    term, biases = _without_biases(reduction.source.term)
+    lowered = lower(term, "pick", reduction.constants, 1, example(loss).device)
+    is_plain = lowered.program.is_a_cross_entropy and not (lowered.by_row or lowered.shared)
+    if not is_plain or lowered.program.has("narrow") or not others.isdisjoint(descendants([loss])):
+        return None
+    summing = _summing_of(loss) if not reduction.is_summed and has_history(loss) else []
+    masking = None if summing or reduction.is_summed else _masking_of(loss)
+    biases = [*filter(None, [linear.bias]), *biases]
+    head = Head(name, linear, path, loss, reduction, biases, lowered, summing, masking, bool(flow.outputs))
+    _check_unchanged(head)
+    return head
 
 
-def _is_a_loss(node: Node) -> bool:
-    """ATen has an `nll_loss` too, which takes other arguments."""
-    return pytorch_name(node) in _LOSSES and home_of(node.target) == "torch.nn.functional"
+def _path_to(flow: Flow, node: Node) -> dict[Node, Recorded] | None:
+    """None unless it is one chain, whose views take each row at most once."""
+    path: dict[Node, Recorded] = {}
+    while sources := [source for source in node.all_input_nodes if source in flow.lazy]:
+        node, recorded = sources[0], flow.lazy[sources[0]]
+        if len(sources) > 1 or not isinstance(recorded, Recorded):
+            return None
+        if kind_of(node) in VIEWS:
+            is_known = is_tensor(source := node.all_input_nodes[0]) and shares_memory(example(node), example(source))
+        else:
+            is_known = kind_of(node) is Kind.RESHAPE or operator_of(node) not in (*views.RESHAPES, "index_select")
+        if not is_known:
+            return None
+        path = {node: recorded} | path
+    return path
 
 
-def _head(module: GraphModule, name: str, linear: Linear, nodes: list[Node], loss: Node) -> Head:
-    path = Path(linear.node, [linear.bias] if linear.bias else [])
-    arguments = _arguments_of(loss)
-    operands = [linear.hidden, linear.weight, *path.biases, arguments["target"]]
-    if any(plain_spec(node) is None for node in (linear.node, loss, *operands)):
-        raise Unsupported("it works on a tensor subclass, or under a torch.func transform")
-    if any(node.target is torch.autograd.grad for node in module.graph.nodes):
-        raise Unsupported("the region calls autograd.grad")
-    linear.check()
-    for node in nodes:
-        path.follow(node)
-    if pytorch_name(loss) == "nll_loss" and not path.is_normalised:
-        raise Unsupported("its nll_loss follows no log_softmax")
-    if path.classes_dim != 1:
-        raise Unsupported("the classes of its loss are not the layer's outputs")
-    if (example(linear.node).grad_fn is None) != (example(loss).grad_fn is None):
-        raise Unsupported("a gradient ends at its loss")
-    summing = _summing_of(loss) if arguments["reduction"] == "none" and example(loss).grad_fn else []
-    result, own = [loss, *summing][-1], {*path.nodes, loss}
-    readers = descendants(user for node in path.nodes for user in node.users if user not in own and not is_size(user))
-    after = descendants([result])
-    returned_nodes = {node for node in frame.outputs_of(module) if isinstance(node, Node)}
-    if shared := (readers & {loss, *summing, *after}) | (readers - ancestors(returned_nodes)):
-        first = min(node for node in ancestors(shared) & readers if not own.isdisjoint(node.all_input_nodes))
-        raise Unsupported(f"its logits also go into {name_of(first)}")
-    check_unchanged(linear, path, arguments["target"], loss, result)
-    is_returned = bool(readers) or not returned_nodes.isdisjoint(path.nodes)
-    why_whole = f"its logits also go into {name_of(min(readers))}" if readers else "its logits are returned"
-    return Head(name, linear, path, loss, arguments, summing, is_returned, why_whole)
+def _without_biases(term: Term) -> tuple[Term, list[Node]]:
+    """The vectors that are added to the product before all else are taken for a part of its bias."""
+    (product, *_), biases = terms.products_in(term), list[Node]()
+    last: Term = product
+    for step in (step for step in terms.terms_in(term) if isinstance(step, Step)):
+        others = [source for _, source in step.inputs if source is not last]
+        if step.name == "add" and not step.constants and len(others) == 1 and _is_a_bias(others[0], product):
+            biases.append(others[0].value)  # type: ignore[union-attr]
+        elif step.name != "widen":
+            break
+        last = step
+    if not biases:
+        return term, []
+    biased = Step("widen", (("input", replace(product, has_bias=True)),), (), last.dtype)
+    return terms.substituted(term, {last: biased}), biases
 
 
-def _arguments_of(loss: Node) -> dict[str, Any]:
-    bound = inspect.signature(loss.target).bind(*loss.args, **loss.kwargs)  # type: ignore[arg-type]
-    bound.apply_defaults()
-    arguments = {"label_smoothing": 0.0, **bound.arguments}
-    if arguments["weight"] is not None:
-        raise Unsupported("its loss has a weight for each class")
-    if not is_tensor(arguments["target"]) or example(arguments["target"]).is_floating_point():
-        raise Unsupported("its targets are probabilities")
-    if example(arguments["target"]).dtype is not torch.int64:
-        raise Unsupported(f"its targets are {example(arguments['target']).dtype}")
-    if (arguments["size_average"], arguments["reduce"]) != (None, None):
-        raise Unsupported("its loss is given size_average or reduce")
-    if arguments["reduction"] not in ("mean", "sum", "none"):
-        raise Unsupported(f"its reduction is {arguments['reduction']}")
-    if isinstance(arguments["label_smoothing"], Node) or not 0 <= arguments["label_smoothing"] <= 1:
-        raise Unsupported("its label smoothing is no constant from 0 to 1")
-    return arguments
+def _is_a_bias(term: Term, product: Product) -> bool:
+    return isinstance(term, Operand) and term.role is Role.SHARED and term.width == product.width
 
 
-def _summing_of(losses: Node) -> list[Node]:
-    """The nodes that make one weighted sum of unreduced losses. Empty if the losses have any other use."""
-    nodes = [losses]
+def _check_unchanged(head: Head) -> None:
+    """The chunks run only when their weights are known, so they would miss a write before that."""
+    linear, loss, masking = head.linear, head.reduction.loss, head.masking
+    numbers = [number.value for number in head.lowered.numbers]
+    starts = dict.fromkeys((linear.hidden, linear.weight, *head.biases, *filter(is_tensor, numbers)), linear.node)
+    starts |= dict.fromkeys(filter(is_tensor, [head.reduction.labels, loss and loss.class_weights]), head.loss)
+    starts |= {masking.mask: head.loss} if masking else {}
+    last = masking.node if masking else head.result
+    for operand, start in starts.items():
+        if writes.is_written_between(max(start, operand), last, operand, [*head.path]):
+            raise Unsupported("one of its inputs may be changed in place before the loss")
+
+
+def _summing_of(scores: Node) -> list[Node]:
+    """The nodes that make one weighted sum of unreduced scores. Empty if the scores have any other use."""
+    nodes = [scores]
     while example(nodes[-1]).dim():
         users = list(nodes[-1].users)
         if len(users) != 1 or not _is_linear_in(users[0], nodes[-1]):
@@ -175,10 +195,45 @@ def _summing_of(losses: Node) -> list[Node]:
 def _is_linear_in(node: Node, source: Node) -> bool:
     kind = kind_of(node)
     is_linear = kind in {Kind.RESHAPE, *COPIES, *SCALINGS} or operator_of(node) in ("sum", "mean", "neg")
-    if not is_linear or is_in_place(node) or not is_tensor(node) or node.args.count(source) != 1:
+    if not (is_linear or _keeps_the_order(node, source)):
+        return False
+    if is_in_place(node) or not is_tensor(node) or node.args.count(source) != 1:
         return False
     if not (kind is Kind.PRODUCT or node.args[0] is source) or node.kwargs.keys() - {"dim", "keepdim", "dtype"}:
         return False
     is_constant = not any(example(other).requires_grad for other in other_tensors(node, source))
     value = example(node)
     return is_constant and value.grad_fn is not None and value.device == example(source).device
+
+
+def _keeps_the_order(node: Node, source: Node) -> bool:
+    is_known = kind_of(node) in {Kind.RESHAPE, *COPIES} or operator_of(node) in (
+        "squeeze",
+        "unsqueeze",
+        "getitem",
+        "neg",
+    )
+    if not (is_known and is_tensor(node)) or is_in_place(node) or other_tensors(node, source):
+        return False
+    value, before = example(node), example(source)
+    is_alike = value.device == before.device and value.is_floating_point() and has_history(node) == has_history(source)
+    is_a_view = operator_of(node) != "getitem" or shares_memory(value, before)
+    return is_alike and is_a_view and is_same_size(value.numel(), before.numel())
+
+
+def _masking_of(scores: Node) -> Masking | None:
+    nodes = [scores]
+    while len(nodes[-1].users) == 1 and _keeps_the_order(user := next(iter(nodes[-1].users)), nodes[-1]):
+        nodes.append(user)
+    source, node = nodes[-1], next(iter(nodes[-1].users), None)
+    if len(source.users) != 1 or not is_tensor(node) or node.kwargs or node.args.count(source) != 1:
+        return None
+    place = node.args.index(source)
+    masks = {("mul", 0): 1, ("mul", 1): 0, ("masked_fill", 0): 1} | (
+        {("where", 1): 0} if node.target is torch.where else {}
+    )
+    mask = node.args[masks[key]] if (key := (operator_of(node), place)) in masks else None
+    if not is_tensor(mask) or example(mask).requires_grad or (is_in_place(node) and place):
+        return None
+    is_alike = all(is_same_size(example(other).numel(), example(source).numel()) for other in (node, mask))
+    return Masking(node, mask, nodes[1:]) if is_alike and example(mask).device == example(source).device else None

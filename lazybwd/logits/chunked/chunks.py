@@ -1,13 +1,12 @@
 """The operator that runs a head. It is opaque to the compilers, so the number of labelled rows is no size.
 
-Two things pass beside the graph, since they are known only when the head runs and must compile nothing: the chunks of
-logits that a forward keeps for its backward, and the whole logits that a forward will return as a plain tensor.
+Two things pass beside the graph, since they are known only when the head runs and must compile nothing: the logits
+that a head of one chunk keeps for its backward, and what the returned logits ask of the forward's chunks.
 """
 
 import contextlib
-import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -20,7 +19,9 @@ from lazybwd.core import activity
 from lazybwd.core.values import Value
 from lazybwd.graph import operators
 from lazybwd.logits.chunked import counting, head_products, silent_writes
-from lazybwd.logits.chunked.kernel import KERNELS, row_stride
+from lazybwd.logits.chunked.kernel import KERNELS, new_chunk, row_stride
+from lazybwd.logits.chunked.program import wide
+from lazybwd.logits.recording.formulas import CAPS
 
 GradientMask = int
 HIDDEN, WEIGHT, BIAS, LOGITS = 1, 2, 4, 8
@@ -32,46 +33,55 @@ _WITHOUT_A_MATMUL = 16
 """A chunk that goes into no matmul is this many times smaller."""
 _MOST_ELEMENTS = 2**30
 """So that a kernel's indices fit in 32 bits."""
-_kept_logits: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, Tensor]]" = weakref.WeakKeyDictionary()
-"""The chunks of logits, by their numbers, that a forward keeps for a backward which would otherwise compute them again.
+_kept_logits: "weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]" = weakref.WeakKeyDictionary()
+"""The logits that a head of one chunk keeps for its backward.
 
-Computing them again is a fourth matmul, which only the ignored rows can pay for. How many there are is known only when
-the head runs, so these are no saved tensors. They live as long as their key, which is the memory of a saved tensor. A
-backward that does not find them, as after saved-tensor hooks or a first backward, computes them all again.
+How many rows they have is known only when the head runs, so they are no saved tensor. They live as long as their key,
+which is the memory of a saved tensor. A backward that does not find them, as after saved-tensor hooks or a first
+backward, computes them again.
 
 A key must be a result of the call that keeps the logits. The compilers merge calls that have the same arguments, so
 any tensor that is made beforehand may be another head's key too.
 """
-_requests: ContextVar[dict[int, Tensor | None] | None] = ContextVar("requests", default=None)
+
+OnChunk = Callable[[Tensor, Tensor, Tensor | None], None]
+"""Is shown a chunk of a head's product, the number of each of its rows, and the bias that it lacks."""
+
+
+class Request(NamedTuple):
+    """What the returned logits ask of a head's forward, so that no row of them is multiplied twice."""
+
+    on_whole: Callable[[Tensor], None] | None = None
+    """Is given the whole product, without its bias."""
+    on_chunk: OnChunk | None = None
+
+
+_requests: ContextVar[Mapping[int, Request] | None] = ContextVar("requests", default=None)
 
 
 @contextlib.contextmanager
-def requesting_logits(numbers: Iterable[int]) -> Iterator[dict[int, Tensor | None]]:
-    """Each head with such a `Job.number` leaves its whole product, without its bias, so that it is computed once."""
-    token = _requests.set(products := dict.fromkeys(numbers))
+def requesting(requests: Mapping[int, Request]) -> Iterator[None]:
+    """Each key is a `Job.number`."""
+    token = _requests.set(requests)
     try:
-        yield products
+        yield
     finally:
         _requests.reset(token)
 
 
-def rows_per_chunk(rows: int, classes: int, device: torch.device) -> int:
+def rows_per_chunk(rows: int, classes: int, device: torch.device, chunks_at_once: int = 1) -> int:
     least, most = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
-    return max(4, min(max(least, rows // 4), most, _MOST_ELEMENTS // row_stride(classes)))
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return max(4, min(max(least, rows // (4 * chunks_at_once)), most, _MOST_ELEMENTS // row_stride(classes)))
 
 
 class Job(NamedTuple):
-    """The arguments of the operator, which finds a loss for each label and the gradients of their weighted sum."""
+    """The arguments of the operator, which picks a score for each label, with the gradients of their weighted sum."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    scales: Tensor | None
-    """The factors before and after the cap."""
+    numbers: Tensor | None
+    """Those that the kernel's program takes, such as a temperature."""
     rows: Tensor
     """For each label, its row of `hidden`."""
     labels: Tensor
@@ -85,20 +95,19 @@ class Job(NamedTuple):
     """The gradients that will be rounded to half precision later, and so must not be rounded here."""
     slices_late: bool
     """Whether the rows that have no label leave only after a cap or a softmax."""
-    keeps_logits: bool
-    """A call that wants no gradient keeps some chunks of logits, for the call that is given its result `taken`."""
     is_one_chunk: bool
-    """With one chunk all logits are kept, and the weight's gradient needs no wider type to be summed in."""
+    """The weight's gradient then needs no wider type to be summed in. A call that wants no gradient keeps the chunk,
+    for the call that is given its result `taken`."""
     fingerprinted: GradientMask = 0
     """Which of `hidden` and `weight` to fingerprint. A separate operator would be moved into the backward."""
     number: int = -1
-    """Tells the head from the region's other heads, for `requesting_logits`."""
+    """Tells the head from the region's other heads, for `requesting`."""
 
 
 class Results(NamedTuple):
     """What is not wanted has no elements."""
 
-    losses: Tensor
+    scores: Tensor
     for_hidden: Tensor
     for_weight: Tensor
     for_bias: Tensor
@@ -143,15 +152,15 @@ def _head(*arguments: Value) -> tuple[Tensor, ...]:
     ASSERT_TENSOR(((labels >= 0) & (labels < classes)).all(), "A cross-entropy's target is out of bounds.")
     used = len(labels) if job.taken is None else int(job.taken)
     with thread_state.autocast_off():
-        whole = None
-        if (products := _requests.get()) and job.number in products:
-            whole = products[job.number] = torch.mm(job.hidden, job.weight.t())
-        results = _by_chunks(job, used, whole)
-        if not counting.is_queued(labels) and (results.losses.sum() + results.for_hidden.sum()).isnan():
+        whole, request = None, (_requests.get() or {}).get(job.number, Request())
+        if request.on_whole:
+            request.on_whole(whole := torch.mm(job.hidden, job.weight.t()))
+        results = _by_chunks(job, used, whole, request.on_chunk)
+        if not counting.is_queued(labels) and (results.scores.sum() + results.for_hidden.sum()).isnan():
             # The weight may be to blame, and then it spoils the skipped rows too.
             if used < len(labels):
                 del results
-                results = _by_chunks(job, len(labels), whole)
+                results = _by_chunks(job, len(labels), whole, None)
             if job.wanted & HIDDEN:
                 is_sliced_off = job.rows.new_ones(len(job.hidden), dtype=torch.bool).index_fill_(0, job.rows, False)
                 results.for_hidden[is_sliced_off] += (job.weight * 0).sum(0)
@@ -161,49 +170,48 @@ def _head(*arguments: Value) -> tuple[Tensor, ...]:
     return tuple(results)
 
 
-def _by_chunks(job: Job, used: int, whole: Tensor | None) -> Results:
+def _by_chunks(job: Job, used: int, whole: Tensor | None, on_chunk: OnChunk | None) -> Results:
     """The chunks are copied from the `whole` logits, if those exist."""
     hidden, weight, wanted, kernel = job.hidden, head_products.aligned(job.weight), job.wanted, KERNELS[job.kernel]
     classes, width = weight.shape
     rows = rows_per_chunk(len(job.labels), classes, hidden.device)
-    chunks = -(-used // (rows if whole is None or wanted or job.keeps_logits else max(4, rows // _WITHOUT_A_MATMUL)))
+    chunks = -(-used // (rows if whole is None or wanted else max(4, rows // _WITHOUT_A_MATMUL)))
     chunks = min(chunks, 1) if job.is_one_chunk else chunks
-    spoiled = Spoiled.of(hidden, job.rows, bool(kernel.formula.cap), job.slices_late)
+    spoiled = Spoiled.of(hidden, job.rows, kernel.program.has(*CAPS), job.slices_late)
     results = _for_skipped_rows(job, used, spoiled)
     if not chunks:
         activity.note_chunks(0, 0, 0)
         return results
     order = torch.arange(used, device=hidden.device) if job.order is None else job.order[:used]
-    kept, to_keep = dict[int, Tensor](), 0
-    if job.keeps_logits and not wanted:
-        _kept_logits[results.taken.untyped_storage()] = kept
-        to_keep = 1 if job.is_one_chunk else _chunks_to_keep(chunks, used, len(hidden))
-    elif job.keeps_logits and job.taken is not None and used == int(job.taken):
-        kept = _kept_logits.pop(job.taken.untyped_storage(), {})
-    _note_cost(weight, used, chunks, wanted, len(kept) if whole is None else chunks, to_keep)
-    more = [vector.contiguous() for vector in (job.bias, job.scales) if vector is not None]
+    kept = None
+    if job.is_one_chunk and wanted and job.taken is not None and used == int(job.taken):
+        kept = _kept_logits.pop(job.taken.untyped_storage(), None)
+    _note_cost(weight, used, chunks, wanted, is_reused=not (whole is None and kept is None))
+    shared = [vector.contiguous() for vector in (job.bias, job.numbers) if vector is not None]
     start = 0
     for number, places in enumerate(order.tensor_split(chunks)):
         # A kernel is compiled for two rows or more, so a single row goes twice.
         size, read = len(places), places.repeat(2) if len(places) == 1 else places
         its_rows = job.rows[read]
         states = hidden.index_select(0, its_rows)
-        if number in kept:
-            logits = kept.pop(number)
+        if kept is not None:
+            logits = kept
         else:
             if wanted & LOGITS:
                 logits = results.for_weight[start:, :classes]
-            elif number <= to_keep:  # Otherwise the last chunk's memory serves, which is no smaller.
-                logits = hidden.new_empty(len(read), row_stride(classes))[:, :classes]
+            elif not number:  # The later chunks are no larger.
+                logits = new_chunk(hidden, len(read), classes)
             logits = logits[: len(read)]
             if whole is None:
                 head_products.for_logits(logits, states, weight)
             else:
                 torch.index_select(whole, 0, its_rows, out=logits)
-        if number < to_keep:
-            kept[number] = logits
-        losses = kernel(bool(wanted), logits, job.labels[read], job.weights[read], *more)
-        results.losses.index_copy_(0, places, losses[:size])
+        if job.is_one_chunk and not wanted:
+            _kept_logits[results.taken.untyped_storage()] = logits
+        if on_chunk:
+            on_chunk(logits, its_rows, job.bias)
+        (scores,) = kernel([logits, job.labels[read, None]], shared, job.weights[read, None] if wanted else None)
+        results.scores.index_copy_(0, places, scores[:size, 0])
         gradient, states = logits[:size], states[:size]
         if spoiled and not number:
             states += spoiled.columns
@@ -222,33 +230,28 @@ def _by_chunks(job: Job, used: int, whole: Tensor | None) -> Results:
     return results
 
 
-def _chunks_to_keep(chunks: int, labelled: int, rows: int) -> int:
-    """The fewest with which the head multiplies no more than stock does, which is three times `rows`."""
-    return math.ceil(chunks * max(0, 4 * labelled - 3 * rows) / labelled)
-
-
 def _for_skipped_rows(job: Job, used: int, spoiled: Spoiled | None) -> Results:
     """The results before any chunk."""
     results = _empty_results(job)
     results.taken.fill_(used)
-    for result in (results.losses, results.for_hidden, results.for_bias, results.states):
+    for result in (results.scores, results.for_hidden, results.for_bias, results.states):
         result.zero_()
     if not (used and job.wanted & WEIGHT):
         results.for_weight.zero_()
     if spoiled:
-        results.losses.add_(spoiled.rows[job.rows])
+        results.scores.add_(spoiled.rows[job.rows])
         results.for_bias.add_(spoiled.bias)
         if job.wanted & HIDDEN:
             results.for_hidden.add_(spoiled.rows[:, None])
     return results
 
 
-def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: GradientMask, reused: int, to_keep: int) -> None:
-    """For the report. `reused` and `to_keep` count chunks of logits."""
-    (classes, width), computed = weight.shape, rows - rows * reused // chunks
+def _note_cost(weight: Tensor, rows: int, chunks: int, wanted: GradientMask, *, is_reused: bool) -> None:
+    """For the report."""
+    (classes, width), computed = weight.shape, 0 if is_reused else rows
     products = computed + rows * (bool(wanted & HIDDEN) + bool(wanted & (WEIGHT | LOGITS)))
     row = classes * weight.element_size()
-    held = 0 if wanted & LOGITS else rows * min(chunks, 1 + to_keep) // chunks
+    held = 0 if wanted & LOGITS else rows // chunks
     activity.note_chunks(2 * products * classes * width, row * (computed + rows * bool(wanted)), row * held)
 
 
@@ -273,8 +276,8 @@ def _empty_results(job: Job) -> Results:
 
 HEAD = operators.define(
     "head",
-    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? scales, Tensor rows, Tensor labels, Tensor weights, "
-    "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, bool keeps_logits, "
+    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? numbers, Tensor rows, Tensor labels, Tensor weights, "
+    "Tensor? order, Tensor? taken, str kernel, int wanted, int exact, bool slices_late, "
     f"bool is_one_chunk, int fingerprinted, int number) -> ({', '.join(['Tensor'] * len(Results.__annotations__))})",
     _head,
     lambda *arguments: tuple(_empty_results(Job(*arguments))),

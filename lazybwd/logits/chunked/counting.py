@@ -67,10 +67,11 @@ CHOOSE = operators.define(
 )
 
 
-def choose_rows(hidden: Tensor, rows: Tensor, is_needed: Tensor) -> tuple[Tensor, Tensor]:
+def choose_rows(hidden: Tensor, rows: Tensor, is_needed: Tensor, *, early: bool) -> tuple[Tensor, Tensor]:
     """The places of `rows` in the order in which to take them, and on the CPU how many to take."""
     count = _COUNT(is_needed)
-    _compute_early(count)
+    if early:
+        _compute_early(count)
     return CHOOSE(hidden, rows, is_needed, count)
 
 

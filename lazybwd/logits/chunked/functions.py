@@ -9,22 +9,10 @@ from torch import Tensor
 from lazybwd.core.values import AutogradNode, Gradient, Gradients
 from lazybwd.logits.chunked import chunks, counting, head_products
 from lazybwd.logits.chunked.chunks import BIAS, HIDDEN, LOGITS, WEIGHT, GradientMask, Job, Results
+from lazybwd.logits.chunked.kernel import KERNELS
+from lazybwd.logits.chunked.labels import Labels
+from lazybwd.logits.chunked.program import wide
 from lazybwd.logits.chunked.silent_writes import CHECK
-
-_FLOAT16_GAIN = 1024
-"""A float16 gradient of the logits is computed before a `GradScaler`'s scale is known, so it gets this size instead."""
-
-
-class Labels(NamedTuple):
-    rows: Tensor
-    labels: Tensor
-    weights: Tensor
-    """These two are zero for an ignored row."""
-    is_labelled: Tensor
-
-    def weighted(self, losses: Tensor) -> Tensor:
-        """As in eager, only an ignored row's loss is zero whatever its logits are."""
-        return torch.where(self.is_labelled, losses * self.weights, 0)
 
 
 class Way(NamedTuple):
@@ -44,7 +32,7 @@ class Way(NamedTuple):
 
 
 def by_chunks(
-    states: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, known: Labels, way: Way
+    states: Tensor, weight: Tensor, bias: Tensor | None, numbers: Tensor | None, rows: Tensor, known: Labels, way: Way
 ) -> Tensor:
     leaves = {HIDDEN: states, WEIGHT: weight, BIAS: bias}
     wanted = sum(bit for bit, leaf in leaves.items() if leaf is not None and leaf.requires_grad)
@@ -52,16 +40,16 @@ def by_chunks(
     order = taken = None
     if way.skips_rows:
         is_needed = known.weights != 0
-        order, taken = counting.choose_rows(states.detach(), known.rows, is_needed)
+        order, taken = counting.choose_rows(states.detach(), rows, is_needed, early=True)
     # Eager rounds each gradient once. A gradient that is scaled or summed first must not be rounded before that.
-    exact = HIDDEN | WEIGHT * (weight.dtype != chunks.wide(weight.dtype))
-    operands = states, weight, bias, scales, known.rows, known.labels, known.weights, order, taken
+    exact = HIDDEN | WEIGHT * (weight.dtype != wide(weight.dtype))
+    operands = states, weight, bias, numbers, rows, known.labels, known.weights, order, taken
     # Eager's backward reads the weight for the hidden state's gradient, and the hidden state for the weight's.
     fingerprinted = way.exposed & (WEIGHT * bool(wanted & HIDDEN) | HIDDEN * bool(wanted & WEIGHT))
-    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, False, fingerprinted, way.number)
+    job = Job(*operands, way.kernel, wanted, exact, way.slices_late, False, fingerprinted, way.number)
     can_hold = way.skips_rows and way.is_summed and wanted & WEIGHT and states.dtype is not torch.float16
     function: type[torch.autograd.Function] = _GradInBackward
-    if way.holds_logits and can_hold and weight.dtype in (states.dtype, chunks.wide(states.dtype)):
+    if way.holds_logits and can_hold and weight.dtype in (states.dtype, wide(states.dtype)):
         function = _HoldsLogitGrad
     elif way.is_one_chunk:
         job = job._replace(is_one_chunk=True)
@@ -77,9 +65,9 @@ class _Call:
     def __init__(self, job: Job, known: Labels, way: Way) -> None:
         self.job, self.known, self.way = job, known, way
 
-    def result(self, losses: Tensor) -> Tensor:
+    def result(self, scores: Tensor) -> Tensor:
         """Returns new memory: two heads that are alike become one operator, and the user may write to either loss."""
-        losses = self.known.weighted(losses)
+        losses = self.known.weighted(scores)
         return losses.sum() if self.way.is_summed else losses
 
     def begin(self, ctx: AutogradNode) -> Job:
@@ -115,8 +103,7 @@ def _run(job: Job) -> tuple[Results, Tensor | None]:
     """Also returns the factor that brings the gradients to their real size."""
     weights, unit = job.weights, None
     if job.hidden.dtype is torch.float16 and job.wanted:
-        steepest = weights.abs().amax() * (1 if job.scales is None else job.scales.prod().abs())
-        unit = torch.where(steepest > 0, steepest / _FLOAT16_GAIN, 1)
+        unit = KERNELS[job.kernel].program.float16_unit(weights, job.numbers)
         weights = weights / unit
     return Results(*chunks.HEAD(*job._replace(weight=job.weight.to(job.hidden.dtype), weights=weights))), unit
 
@@ -141,7 +128,7 @@ class _GradInForward(torch.autograd.Function):
         checks, ctx.is_summed = _Checks.of(call.job, results), call.way.is_summed
         unit = unit if unit is None else chunks.PRIVATE_COPY(unit)
         ctx.save_for_backward(call.job.rows, unit, results.for_hidden, results.for_weight, results.for_bias, *checks)
-        return call.result(results.losses)
+        return call.result(results.scores)
 
     @staticmethod
     def backward(ctx: AutogradNode, tangent: Tensor) -> tuple[Gradient, ...]:  # type: ignore[override]
@@ -162,7 +149,7 @@ class _HoldsLogitGrad(torch.autograd.Function):
         results, _ = _run(job._replace(wanted=job.wanted & ~WEIGHT | LOGITS))
         gradients = results.for_hidden, results.for_weight, results.for_bias
         ctx.save_for_backward(*gradients, results.states, results.taken, *_Checks.of(job, results))
-        return call.result(results.losses)
+        return call.result(results.scores)
 
     @staticmethod
     def backward(ctx: AutogradNode, tangent: Tensor) -> tuple[Gradient, ...]:  # type: ignore[override]
@@ -181,21 +168,25 @@ class _GradInBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradNode, states: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
-        job = call.begin(ctx)._replace(weight=weight.to(states.dtype), keeps_logits=True)
+        job = call.begin(ctx)._replace(weight=weight.to(states.dtype))
         is_read_by_eager = job.wanted & HIDDEN and weight.dtype == states.dtype  # Not if autocast has cast it.
         read: list[tuple[Tensor | None, bool]] = [(states, not job.wanted & WEIGHT), (job.weight, not is_read_by_eager)]
-        read += [(tensor, tensor is not None) for tensor in (bias, job.scales, job.rows, job.labels, job.weights)]
+        read += [(tensor, tensor is not None) for tensor in (bias, job.numbers, job.rows, job.labels, job.weights)]
         saved = [chunks.PRIVATE_COPY(tensor) if copied else tensor for tensor, copied in read]
         results, _ = _run(job._replace(wanted=0))
-        ctx.constants = job.kernel, job.wanted, job.exact & ~HIDDEN, job.slices_late, True, job.is_one_chunk
+        ctx.constants = job.kernel, job.wanted, job.exact & ~HIDDEN, job.slices_late, job.is_one_chunk
         taken = None if job.taken is None else results.taken
         ctx.save_for_backward(*_Checks.of(call.job, results), *saved, job.order, taken)
-        return call.result(results.losses)
+        return call.result(results.scores)
 
     @staticmethod
     def backward(ctx: AutogradNode, tangent: Tensor) -> tuple[Gradient, ...]:  # type: ignore[override]
         weight, of_weight, hidden, of_hidden, *operands = ctx.saved_tensors
         checks, job = _Checks(weight, of_weight, hidden, of_hidden), Job(*operands, *ctx.constants)
         tangent = checks.for_weight(checks.for_hidden(tangent))  # The logits are computed from both matrices.
-        results, unit = _run(job._replace(weights=torch.where(job.weights != 0, tangent * job.weights, 0)))
+        job = job._replace(weights=torch.where(job.weights != 0, tangent * job.weights, 0))
+        if job.order is not None and not job.is_one_chunk:  # A row whose tangent is zero is skipped too.
+            order, taken = counting.choose_rows(job.hidden, job.rows, job.weights != 0, early=False)
+            job = job._replace(order=order, taken=taken)
+        results, unit = _run(job)
         return _times(ctx, (results.for_hidden, results.for_weight, results.for_bias), [unit] * 3)

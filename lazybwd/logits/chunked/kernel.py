@@ -1,8 +1,8 @@
-"""The cross-entropy of one chunk of logits, which it replaces with their gradient. Inductor generates its code."""
+"""Runs a program on one chunk of logits, which it may replace with their gradient. Inductor generates its code."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,18 +10,19 @@ from torch import Tensor
 from lazybwd._torch.aot import capture
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes, Guard
 from lazybwd._torch.dynamo.settings import Settings, stateless
+from lazybwd._torch.eager import thread_state
 from lazybwd.core.values import Value
 from lazybwd.graph.specs import TensorSpec, module_calling
-
-CAPS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-    "tanh": (torch.tanh, lambda value: 1 - value * value),
-    "sigmoid": (torch.sigmoid, lambda value: value * (1 - value)),
-}
-"""Each soft cap, with its derivative in terms of its value."""
+from lazybwd.logits.chunked.program import Program
 
 _ALIGNMENT = 64
 _CPU_BLOCK = 32
 """A CPU's kernel has a temporary of its input's size, and passes over both. This many rows stay in the cache."""
+_DEVICE_BLOCK = 512
+"""A device's kernel has a few such temporaries in float32, unless it is a cross-entropy's. These rows fill an H100."""
+
+Tensors = Sequence[Tensor]
+_Sizes = tuple[int, int, int]
 
 
 def row_stride(classes: int) -> int:
@@ -32,114 +33,98 @@ def row_stride(classes: int) -> int:
     return (classes + _ALIGNMENT) // (2 * _ALIGNMENT) * (2 * _ALIGNMENT) + _ALIGNMENT
 
 
-def _sizes(rows: int, classes: int) -> tuple[int, int, int]:
+def new_chunk(like: Tensor, rows: int, classes: int) -> Tensor:
+    return like.new_empty(rows, row_stride(classes))[:, :classes]
+
+
+def _sizes(rows: int, classes: int) -> _Sizes:
     """A chunk's sizes. Its stride is in units of `_ALIGNMENT`, so that a dynamic stride is known to be aligned."""
     return rows, classes, row_stride(classes) // _ALIGNMENT
-
-
-@dataclass(frozen=True)
-class Formula:
-    """The loss sees `outer * cap(inner * (logits + bias))`."""
-
-    dtype: torch.dtype
-    """Of the matmuls, and so of a chunk."""
-    precision: torch.dtype
-    """Of all else."""
-    device: torch.device
-    has_bias: bool
-    is_scaled: bool
-    cap: str | None
-    smoothing: float
-    any_classes: bool = False
-    """Whether the number of classes is dynamic, so that one kernel must serve them all."""
-
-    def losses(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
-        """`more` has the bias and then the two factors, if the formula has them. A weight scales a row's gradient."""
-        scores, slope, classes = logits.to(self.precision), weights[:, None], logits.shape[1]
-        if self.has_bias:
-            scores = scores + more[0]
-        if self.is_scaled:
-            inner, outer = more[-1].unbind()
-            scores, slope = scores * inner, slope * (inner * outer)
-            if self.cap:
-                cap, derivative = CAPS[self.cap]
-                scores = cap(scores)
-                slope = slope * derivative(scores)
-            scores = scores * outer
-        largest = scores.amax(1, keepdim=True)
-        powers = (scores - largest).exp()
-        total = powers.sum(1, keepdim=True)
-        target = scores.gather(1, labels[:, None])
-        if self.smoothing:
-            target = (1 - self.smoothing) * target + self.smoothing * scores.mean(1, keepdim=True)
-        losses = (largest - target + total.log())[:, 0]
-        if with_gradient:
-            is_label = torch.arange(classes, dtype=torch.int32, device=logits.device) == labels.int()[:, None]
-            shares = powers * total.reciprocal()
-            if self.smoothing:
-                shares = shares - self.smoothing / classes
-            logits.copy_(torch.where(is_label, shares - (1 - self.smoothing), shares) * slope)
-        return losses
 
 
 class Kernel:
     """The operator that runs a head takes no Python object, so it finds a kernel by its `name`."""
 
-    def __init__(self, name: str, formula: Formula, settings: Settings) -> None:
-        self.name, self.formula, self._settings = name, formula, settings.for_a_kernel()
-        self._compiled: dict[bool, list[tuple[Guard, Callable[..., Sequence[Tensor]]]]] = {}
+    def __init__(self, name: str, program: Program, settings: Settings | None) -> None:
+        """Without `settings` it is not compiled."""
+        self.name, self.program = name, program
+        self._settings = settings and settings.for_a_kernel()
+        self._compiled: dict[bool, list[tuple[Guard, Callable[..., Tensors]]]] = {}
+        self._dynamic = next((place for place, chunk in enumerate(program.chunks) if chunk.width is None), None)
 
-    def __call__(self, with_gradient: bool, logits: Tensor, labels: Tensor, weights: Tensor, *more: Tensor) -> Tensor:
-        """As `Formula.losses`, for two rows or more."""
-        count, classes, losses = self._blocks(len(logits)), logits.shape[1], list[Tensor]()
-        for block in zip(*(tensor.tensor_split(count) for tensor in (logits, labels, weights))):
-            sizes = _sizes(len(block[0]), classes)
-            losses += self._function(sizes, with_gradient)(*sizes, *block, *more)
-        return torch.cat(losses)
+    def __call__(self, by_row: Tensors, shared: Tensors, tangent: Tensor | None = None) -> list[Tensor]:
+        """As `Program.run`, for two rows or more. `by_row` begins with the chunks, from `new_chunk`."""
+        count, classes = self._blocks(len(by_row[0])), by_row[self._dynamic or 0].shape[1]
+        split, found, sizes = [*by_row, *([] if tangent is None else [tangent])], [], (0, 0, 0)
+        # Inside an operator, autograd is switched off. A compiled kernel needs none.
+        with contextlib.nullcontext() if self._settings else thread_state.as_at_the_top(), torch.no_grad():
+            for block in zip(*[tensor.tensor_split(count) for tensor in split]):
+                if sizes[0] != len(block[0]):
+                    function = self._function(sizes := _sizes(len(block[0]), classes), tangent is not None)
+                found.append(function(*sizes, *block[: len(by_row)], *shared, *block[len(by_row) :]))
+        # The gradient of a vector is summed over the rows.
+        return [torch.cat(parts) if parts[0].dim() > 1 else torch.stack(parts).sum(0) for parts in zip(*found)]
+
+    def is_ready(self, rows: int, classes: int, with_gradient: bool) -> bool:
+        sizes = _sizes(rows // self._blocks(rows), classes)
+        return not self._settings or any(accepts(sizes) for accepts, _ in self._compiled.get(with_gradient, ()))
 
     def prepare(self, rows: int, classes: int, with_gradient: bool) -> None:
         self._function(_sizes(rows // self._blocks(rows), classes), with_gradient)
 
     def _blocks(self, rows: int) -> int:
-        return -(-rows // _CPU_BLOCK) if self.formula.device.type == "cpu" else 1
+        if self.program.device.type == "cpu":
+            return -(-rows // _CPU_BLOCK)
+        return 1 if self.program.is_a_cross_entropy else -(-rows // _DEVICE_BLOCK)
 
-    def _function(self, sizes: Sequence[int], with_gradient: bool) -> Callable[..., Sequence[Tensor]]:
+    def _function(self, sizes: _Sizes, with_gradient: bool) -> Callable[..., Tensors]:
         """One compile serves every number of rows from two up, unless Inductor has assumed something of that number."""
-        if not self._settings.inductor:
-            return functools.partial(losses_of, self.name, with_gradient)
+        if not self._settings:
+            return functools.partial(results_of, self.name, with_gradient)
         known = self._compiled.setdefault(with_gradient, [])
         for accepts, function in known:
             if accepts(sizes):
                 return function
-        dynamic = len(sizes) if self.formula.any_classes else 1
-        shapes, static = FreshShapes(sizes[:dynamic]), tuple(sizes[dynamic:])
-        symbols = [*shapes.symints, *static]
-        examples = [*symbols, *(shapes.example(spec, {}) for spec in self._specs(*symbols))]
-        module = module_calling(losses_of, len(examples), 1, self.name, with_gradient)
+        dynamic = 1 if self._dynamic is None else len(sizes)
+        shapes = FreshShapes(sizes[:dynamic])
+        symbols = [*shapes.symints, *sizes[dynamic:]]
+        examples = [*symbols, *(shapes.example(spec, {}) for spec in self._specs(symbols, with_gradient))]
+        results, gradients = self.program.outputs
+        module = module_calling(
+            results_of, len(examples), results + gradients * with_gradient, self.name, with_gradient
+        )
         function = capture.compile_apart(module, examples, shapes, self._settings, "loss head")
         guard = shapes.guard()
-        known.append((lambda sizes: tuple(sizes[dynamic:]) == static and guard(sizes[:dynamic]), function))
+        known.append((lambda sizes: guard(sizes[:dynamic]), function))
         return function
 
-    def _specs(self, rows: Value, classes: Value, stride: Value) -> list[TensorSpec]:
-        formula = self.formula
-        vectors = [(rows, torch.int64), (rows, formula.precision)]
-        vectors += [(classes, formula.precision)] * formula.has_bias + [(2, formula.precision)] * formula.is_scaled
-        chunk = TensorSpec((rows, classes), (stride * _ALIGNMENT, 1), 0, formula.dtype, formula.device)
-        return [chunk, *(TensorSpec((size,), (1,), 0, dtype, formula.device) for size, dtype in vectors)]
+    def _specs(self, sizes: Sequence[Value], with_gradient: bool) -> list[TensorSpec]:
+        program, (rows, classes, stride) = self.program, sizes
+
+        def matrix(dtype: torch.dtype, width: Value, step: Value) -> TensorSpec:
+            return TensorSpec((rows, width), (step, 1), 0, dtype, program.device)
+
+        steps = [row_stride(chunk.width) if chunk.width else stride * _ALIGNMENT for chunk in program.chunks]
+        specs = [matrix(dtype, width or classes, step) for (dtype, width, _), step in zip(program.chunks, steps)]
+        specs += [matrix(dtype, width or classes, width or classes) for dtype, width, _ in program.by_row]
+        specs += [TensorSpec((width or classes,), (1,), 0, dtype, program.device) for dtype, width, _ in program.shared]
+        return specs + [matrix(program.precision, program.picked, program.picked)] * with_gradient
 
 
 KERNELS: dict[str, Kernel] = {}
 
 
 @stateless
-def losses_of(name: str, with_gradient: bool, rows: int, classes: int, stride: int, *tensors: Tensor) -> tuple[Tensor]:
+def results_of(name: str, with_gradient: bool, rows: int, classes: int, stride: int, *tensors: Tensor) -> Tensors:
     """A graph that calls this can be cached. The caches keep guards only on sizes that are inputs, as these are."""
-    return (KERNELS[name].formula.losses(with_gradient, *tensors),)
+    inputs, tangent = (tensors[:-1], tensors[-1]) if with_gradient else (tensors, None)
+    return KERNELS[name].program.run(inputs, tangent)
 
 
-def register(formula: Formula, settings: Settings) -> str:
-    """The name is the same in every process, since it goes into cached graphs."""
-    name = f"{formula}{'' if settings.inductor else ', uncompiled'}"
-    KERNELS.setdefault(name, Kernel(name, formula, settings))
-    return name
+def kernel_for(program: Program, settings: Settings | None) -> Kernel:
+    """Its name is the same in every process, since it goes into cached graphs."""
+    settings = settings if settings and settings.inductor else None
+    name = f"{program}{'' if settings else ', uncompiled'}"
+    if name not in KERNELS:
+        KERNELS[name] = Kernel(name, program, settings)
+    return KERNELS[name]

@@ -4,6 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,58 +15,34 @@ from lazybwd._torch.eager import cudagraphs, engine, thread_state
 from lazybwd._torch.eager.lazy_tensor import LazyTensor
 from lazybwd.core.activity import EventKind
 from lazybwd.core.clock import CLOCK
-from lazybwd.core.records import Feature, RegionRecord
-from lazybwd.core.values import AutogradNode, Gradient
+from lazybwd.core.records import Feature
+from lazybwd.core.values import AutogradNode, Gradient, Gradients
 from lazybwd.graph.specs import TensorSpec
 from lazybwd.logits.analysis.examples import has_history
-from lazybwd.logits.analysis.finding import Logits, Room
-from lazybwd.logits.analysis.layers import TOO_SMALL, Exposed, Linear
-from lazybwd.logits.lazy.recipe import Factors, Listener, Original, Pending, Recipe, copy_of
+from lazybwd.logits.analysis.layers import Exposed, Linear
+from lazybwd.logits.analysis.room import Room, why_not_lazy
+from lazybwd.logits.lazy.habit import Habit
+from lazybwd.logits.lazy.recipe import Factors, Original, Owned, Pending, copy_of
+from lazybwd.logits.lazy.shortcut import WithHistoryOf
 from lazybwd.logits.lazy.tail import ByNode
-
-_READS = 3
-"""Once the lazy logits of this many forwards in a row have been read, the head pauses: it computes logits at once."""
-_FIRST_PAUSE, _LONGEST_PAUSE = 32, 512
-"""A pause lasts this many forwards. Then lazy logits are tried again, and if they are read the pause doubles."""
-_FORWARDS_WITHOUT_A_BACKWARD = 16
-"""Without a loss, more forwards than this count as inference. Its benchmarks drop the logits, but want them timed."""
+from lazybwd.logits.reducing import gradients, tracks
+from lazybwd.logits.reducing.heads import Forward, Head, Passes
 
 
-class Habit:
-    """Whether a head's next logits should be lazy, from whether earlier logits were read. A mistake costs only time."""
+class Counting(NamedTuple):
+    """What the report counts for a layer. Of layers whose logits are joined, as under LoRA, only the first counts."""
 
-    def __init__(self, has_loss: bool) -> None:
-        self._has_loss = has_loss
-        self._lazy_forwards = self._last_read = self._reads = self._plain_left = 0
-        self._pause, self._step, self._forwards_in_step = _FIRST_PAUSE, -1, 0
-
-    def on_forward(self, step: int) -> bool:
-        """Returns whether the logits should be lazy. `step` changes after each backward."""
-        self._step, self._forwards_in_step = step, self._forwards_in_step + 1 if step == self._step else 1
-        if self._plain_left:
-            self._plain_left -= 1
-            return False
-        return self._has_loss or self._forwards_in_step <= _FORWARDS_WITHOUT_A_BACKWARD
-
-    def on_lazy(self) -> int:
-        """Returns the number for `on_read`."""
-        self._lazy_forwards += 1
-        return self._lazy_forwards
-
-    def on_read(self, number: int) -> None:
-        if number != self._last_read + 1:
-            self._reads, self._pause = 0, _FIRST_PAUSE
-        self._last_read, self._reads = number, self._reads + 1
-        if self._reads >= _READS and not self._plain_left:
-            self._plain_left, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+    output: str | None
+    """The name of its logits, if they are returned."""
+    reductions: bool
+    """False too if the body has a loss of its own for them, which counts every forward."""
 
 
 class Layer:
-    def __init__(self, logits: Logits, exposed: Exposed, room: Room, record: RegionRecord) -> None:
-        self.exposed, self._room, self._record = exposed, room, record
-        self._linear, self._name, self._habit = logits.linear, f"output {logits.output}", Habit(bool(logits.head))
-        self._dtype, self._has_history = example(logits.linear.node).dtype, has_history(logits.linear.node)
-        self.cost = logits.linear.cost(self._has_history, has_loss=bool(logits.head), is_returned=True)
+    def __init__(self, linear: Linear, head: Head, exposed: Exposed, room: Room, counting: Counting) -> None:
+        self.head, self.exposed, self._room, self._counting = head, exposed, room, counting
+        self._linear, self._record, self._habit = linear, head.record, Habit(head.cost.has_loss)
+        self._dtype, self._has_history = example(linear.node).dtype, has_history(linear.node)
         self._was_lazy, self._was_traced = True, False
         self._latest: Callable[[], Tensor | None] = lambda: None
         """The copy of the weight that the latest lazy logits own, until they die or are read."""
@@ -84,6 +61,9 @@ class Layer:
         if thread_state.is_on_fake_tensors() or cudagraphs.is_capturing():
             return False
         if engine.current_backward() == -1:  # A checkpoint's recomputation is no new forward.
+            for number in self._habit.only_measured_before(CLOCK.step):
+                self._habit.on_read(number)
+                self._tell("a metric takes every row of them, and no loss does")
             # A compiled reader that has only seen plain logits would have to be compiled again.
             may_be_lazy = self._was_lazy or self._was_traced or logs.optional_compiles_allowed()
             self._was_lazy = self._habit.on_forward(CLOCK.step) and may_be_lazy and self._fits(shape, values)
@@ -94,24 +74,32 @@ class Layer:
         room = self._room if self._latest() is None else Room()
         weights = [values[node] for node in room.weights if node in values]
         is_accumulating = any(weight.is_leaf and weight.grad is not None for weight in weights)
-        if why := why_not(self._linear, room, math.prod(shape[:-1]), shape[-1], is_accumulating):
-            self._record.why_not(Feature.LAZY_LOGITS, why, [self._name])
+        if why := why_not_lazy(self._linear, room, math.prod(shape[:-1]), shape[-1], is_accumulating):
+            self._tell(why)
         return not why
 
-    def lazy(self, factors: Factors) -> Tensor:
+    def _tell(self, why: str) -> None:
+        output = self._counting.output
+        self._record.why_not(Feature.LAZY_LOGITS if output else Feature.CHUNKED_LOSS, why, [output or self.head.name])
+
+    def lazy(self, factors: Factors, passes: Passes) -> Tensor:
         hidden, weight = factors.hidden.detach(), factors.weight.detach()
-        owned = Factors(
+        copies = Factors(
             hidden.clone() if self.exposed.hidden else hidden,
             copy_of(weight) if self.exposed.weight else weight,
             None if factors.bias is None else factors.bias.detach().clone(),
         )
-        recipe = Recipe(owned, Original.of(weight) if self.exposed.weight else None)
-        self._latest = weakref.ref(owned.weight)
-        self._record.count_deferred(self._name, hidden.nbytes + weight.nbytes * self.exposed.weight)
-        number = self._habit.on_lazy() if engine.current_backward() == -1 else None
-        listener = Listener(functools.partial(self._on_read, number), self._on_traced)
+        self._latest = weakref.ref(copies.weight)
+        self._record.activity.note(EventKind.DEFERRED, hidden.nbytes + weight.nbytes * self.exposed.weight)
+        if self._counting.output:
+            self._record.count_deferred(self._counting.output)
+        events = _Events(self, self._habit.on_lazy() if engine.current_backward() == -1 else None)
+        owned = Owned(copies, Original.of(weight) if self.exposed.weight else None, events)
+        forward = Forward(self.head, owned, passes, events)
         spec = TensorSpec((*hidden.shape[:-1], len(weight)), (), 0, hidden.dtype, hidden.device).contiguous()
-        return self._with_history(factors, LazyTensor.of(Pending(recipe, listener), spec))
+        logits = self._with_history(factors, LazyTensor.of(Pending(owned.recipe()), spec), forward.key)
+        tracks.begin(logits, forward, self._linear.fixed_classes is None)
+        return logits
 
     def plain(self, factors: Factors, product: Tensor | None) -> Tensor:
         """`product` is what a loss by chunks has left, if any."""
@@ -120,8 +108,8 @@ class Layer:
                 product = factors.product()
             elif factors.bias is not None:
                 product += factors.bias.reshape(-1)
-        self._record.activity.note(EventKind.COMPUTED, self.cost)
-        return self._with_history(factors, product.view(*factors.hidden.shape[:-1], len(factors.weight)).detach())
+        self._record.activity.note(EventKind.COMPUTED, self.head.cost)
+        return self._with_history(factors, product.view(*factors.hidden.shape[:-1], len(factors.weight)).detach(), None)
 
     def of_the_usual_type(self, logits: Tensor) -> Tensor:
         """A function that was compiled for lazy logits would be compiled again for plain ones."""
@@ -130,37 +118,61 @@ class Layer:
         with torch.enable_grad():
             return WithHistoryOf.apply(logits, lambda: LazyTensor.holding(logits))
 
-    def _with_history(self, factors: Factors, logits: Tensor) -> Tensor:
+    def _with_history(self, factors: Factors, logits: Tensor, key: object) -> Tensor:
         if not self._has_history:
             return logits
-        on_backward = functools.partial(self._record.activity.note, EventKind.HEAD_BACKWARD, self.cost)
+        on_backward = functools.partial(self._record.activity.note, EventKind.HEAD_BACKWARD, self.head.cost)
         with torch.enable_grad():  # The graph may have ended with grad mode off.
-            return LinearHead.apply((logits, on_backward), *factors)
+            return LinearHead.apply(_Start(logits, on_backward, key), *factors)
 
-    def _on_read(self, number: int | None, is_first: bool) -> None:
-        """`number` is from `Habit.on_lazy`, or None for a checkpoint's recomputation."""
-        self._record.activity.note(EventKind.COMPUTED, self.cost)
-        if is_first:
+    def on_whole(self, number: int | None, why: str | None) -> None:
+        """Lazy logits were read, for that reason, or a backward computed them. `number` is from `Habit.on_lazy`."""
+        self._record.activity.note(EventKind.COMPUTED if why else EventKind.LONG_WAY, self.head.cost)
+        if why and self._counting.output:
             self._record.count("deferred_computed")
-            if number is not None:
-                self._habit.on_read(number)
+        self._tell(why or "a hook, autograd.grad or create_graph needed their whole gradient")
+        if number is not None:
+            self._habit.on_read(number)
 
-    def _on_traced(self) -> None:
+    def on_reduced(self, number: int | None, is_first: bool, is_differentiable: bool) -> None:
+        self._habit.on_reduced(number if self._has_history else None, is_differentiable)
+        self._record.activity.note(EventKind.REDUCED, self.head.cost, is_differentiable)
+        if is_first and self._counting.reductions:
+            self._record.count_chunked([self.head.name])
+
+    def on_traced(self) -> None:
         self._was_traced = True
 
 
-def why_not(linear: Linear, room: Room, rows: int, classes: int, is_accumulating: bool = False) -> str | None:
-    """Why logits of these sizes are computed at once."""
-    value = example(linear.node)
-    if linear.is_too_small(rows, classes):
-        return TOO_SMALL
-    if (rows + classes) * linear.width * value.itemsize > room.beside(rows * classes * value.itemsize, is_accumulating):
-        return "a copy of its weight would take more memory than stock does"
-    return None
+class _Events:
+    """Tells a layer what becomes of one forward's lazy logits. It holds no tensor."""
+
+    def __init__(self, layer: Layer, number: int | None) -> None:
+        """A checkpoint's recomputation has no `number`, and the habit hears of a forward only once."""
+        self._layer, self._number, self._is_reduced, self.on_traced = layer, number, False, layer.on_traced
+
+    def on_read(self) -> None:
+        self._on_whole(tracks.why_read())
+
+    def on_long_way(self) -> None:
+        self._on_whole(None)
+
+    def _on_whole(self, why: str | None) -> None:
+        number, self._number = self._number, None
+        self._layer.on_whole(number, why)
+
+    def on_reduced(self, is_differentiable: bool) -> None:
+        is_first, self._is_reduced = not self._is_reduced, True
+        self._layer.on_reduced(self._number, is_first, is_differentiable)
 
 
-_Start = tuple[Tensor, Callable[[], None]]
-"""The logits, in a tuple so that autograd does not take them for an input, and what each backward calls."""
+class _Start(NamedTuple):
+    """In a tuple, autograd does not take the logits for an input."""
+
+    logits: Tensor
+    on_backward: Callable[[], None]
+    key: object
+    """Under which reductions by chunks leave their gradients. None for plain logits."""
 
 
 class LinearHead(torch.autograd.Function):
@@ -169,37 +181,35 @@ class LinearHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: AutogradNode, start: _Start, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        logits, ctx.on_backward = start
+        logits, ctx.on_backward, ctx.key = start
         ctx.save_for_backward(hidden if weight.requires_grad else None, weight if hidden.requires_grad else None)
-        ctx.is_transposed, ctx.bias_shape = weight.stride(1) != 1, None if bias is None else bias.shape
+        ctx.is_transposed, ctx.dtype = weight.stride(1) != 1, hidden.dtype
+        ctx.shapes = hidden.shape, weight.shape, None if bias is None else bias.shape
         return logits
 
     @staticmethod
     @frame.untraced
     def backward(ctx: AutogradNode, tangent: Gradient) -> tuple[Gradient, ...]:
-        if tangent is None:
+        is_owed = ctx.key is not None and gradients.is_owed(ctx.key)
+        if tangent is None and not is_owed:
             return None, None, None, None
-        ctx.on_backward()
-        hidden, weight = ctx.saved_tensors
-        needed = [node is not None and engine.will_reach(node) for node, _ in ctx.next_functions]
-        needs_hidden, needs_weight, *needs_bias = needed
-        rows = tangent.reshape(-1, tangent.shape[-1])
-        for_hidden = (rows @ weight).reshape(*tangent.shape[:-1], weight.shape[1]) if needs_hidden else None
-        for_weight = None
-        if needs_weight:
-            states = hidden.reshape(-1, hidden.shape[-1])
-            for_weight = (states.t() @ rows).t() if ctx.is_transposed else rows.t() @ states
-        return None, for_hidden, for_weight, rows.sum(0).reshape(ctx.bias_shape) if any(needs_bias) else None
+        factors = ctx.saved_tensors  # As in eager, this raises an error if they have been changed or freed.
+        parts = [gradients.collect(ctx.key, ctx)] if is_owed else []
+        parts += [] if tangent is None else [_from_a_tangent(ctx, tangent, *factors)]
+        found: list[Gradient] = []
+        for shape, (first, *others) in zip(ctx.shapes, zip(*parts)):
+            is_missing = any(part is None for part in (first, *others))
+            total = None if is_missing else sum((other.reshape(shape) for other in others), first.reshape(shape))
+            found.append(total.to(ctx.dtype) if total is not None and is_owed else total)
+        return None, *found
 
 
-class WithHistoryOf(torch.autograd.Function):
-    """Returns what `make` gives, and passes its gradient on to `tensor` unchanged."""
-
-    @staticmethod
-    def forward(ctx: AutogradNode, tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return make()
-
-    @staticmethod
-    def backward(ctx: AutogradNode, tangent: Gradient) -> tuple[Gradient, None]:
-        return tangent, None
+def _from_a_tangent(ctx: AutogradNode, tangent: Tensor, hidden: Tensor, weight: Tensor) -> Gradients:
+    ctx.on_backward()
+    needs_hidden, needs_weight, *needs_bias = gradients.wanted_by(ctx)
+    rows, for_weight = tangent.reshape(-1, tangent.shape[-1]), None
+    for_hidden = rows @ weight if needs_hidden else None
+    if needs_weight:
+        states = hidden.reshape(-1, hidden.shape[-1])
+        for_weight = (states.t() @ rows).t() if ctx.is_transposed else rows.t() @ states
+    return for_hidden, for_weight, rows.sum(0) if any(needs_bias) else None

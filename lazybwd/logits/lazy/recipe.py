@@ -4,17 +4,18 @@ import ctypes
 import mmap
 import threading
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lazybwd._torch.eager import thread_state
-from lazybwd._torch.eager.lazy_tensor import Step
+from lazybwd._torch.eager.deferring import Compute
 
 _ALWAYS_FRESH = 32 * 1024 * 1024
 """glibc asks the kernel anew for every block of this size."""
+_LOCK = threading.RLock()
 
 
 def copy_of(weight: Tensor) -> Tensor:
@@ -55,80 +56,123 @@ class Factors(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    @property
+    def rows(self) -> int:
+        return self.hidden.shape[:-1].numel()
+
     def product(self) -> Tensor:
         rows = self.hidden.reshape(-1, self.hidden.shape[-1])
         values = torch.nn.functional.linear(rows, self.weight, None if self.bias is None else self.bias.reshape(-1))
         return values.view(*self.hidden.shape[:-1], -1)
 
 
-class Recipe(NamedTuple):
-    factors: Factors
-    original: Original | None
-    steps: tuple[Step, ...] = ()
+class Listener(Protocol):
+    """Is told what becomes of one forward's logits."""
 
-    def compute(self) -> Tensor:
-        values = self.factors.product()
-        for step in self.steps:
-            values = step(values)
-        return values
+    def on_read(self) -> None: ...
 
-    def with_weight(self, weight: Tensor) -> "Recipe":
-        return self._replace(factors=self.factors._replace(weight=weight))
+    def on_traced(self) -> None: ...
 
 
-class Listener:
-    """Tells a layer what becomes of one forward's logits. Their clones and casts share the listener."""
+class Recipe:
+    """One value of some memory. It holds what computes that value until it is read, and then only the value."""
 
-    def __init__(self, on_read: Callable[[bool], None], on_traced: Callable[[], None]) -> None:
-        self._on_read, self.on_traced, self._is_unread = on_read, on_traced, True
+    def __init__(self, compute: Compute, parents: Sequence["Recipe"], device: torch.device) -> None:
+        self._compute: Compute | None = compute
+        self._parents, self._device, self.values = parents, device, torch.empty(0, device="meta")
+        self.dependants: weakref.WeakSet[Recipe] = weakref.WeakSet()
+        self._pinned: list[Callable[[Tensor], object]] = []
+        self.listeners: list[Listener] = list(dict.fromkeys(its for parent in parents for its in parent.listeners))
+        for parent in parents:
+            parent.dependants.add(self)
 
-    def on_read(self) -> None:
-        is_first, self._is_unread = self._is_unread, False
-        self._on_read(is_first)
+    @property
+    def is_waiting(self) -> bool:
+        return self._compute is not None
 
+    def then(self, compute: Compute, others: Sequence["Recipe"]) -> "Recipe | None":
+        with _LOCK:
+            parents = [self, *others]
+            return Recipe(compute, parents, self._device) if all(parent.is_waiting for parent in parents) else None
 
-class Pending:
-    """A lazy tensor's `Source`. It holds its recipe until it is read, and then only its values."""
-
-    def __init__(self, recipe: Recipe, listener: Listener) -> None:
-        self._content: Recipe | Tensor = recipe
-        self._listener, self._device, self._lock = listener, recipe.factors.hidden.device, threading.RLock()
-
-    def on_traced(self) -> None:
-        self._listener.on_traced()
-
-    def then(self, step: Step, *, in_place: bool) -> "Pending | None":
-        with self._lock:
-            if not isinstance(self._content, Recipe):
-                return None
-            recipe = self._content._replace(steps=(*self._content.steps, step))
-            if not in_place:
-                return Pending(recipe, self._listener)
-            self._content = recipe
-            return self
+    def pin(self, write: Callable[[Tensor], object]) -> None:
+        """For elements that have been handed out. Chunks round in their own way, and `z > z.gather(...)` would tell."""
+        self._pinned.append(write)
 
     def read(self) -> Tensor:
-        with self._lock:
-            if isinstance(self._content, Recipe):
+        """The reader may write to the values, so all that waits for them is computed now, as eager would have."""
+        with _LOCK:
+            if self.is_waiting or self.dependants:
                 with thread_state.as_at_the_top():
                     self._wait_for_the_device()
-                    self._content = self._compute()
+                    for recipe in (self, *self.dependants):
+                        recipe.finish()
                     self._wait_for_the_device()
-                self._listener.on_read()
-            return self._content
+            return self.values
 
-    def _compute(self) -> Tensor:
-        """The copy of an unchanged weight is freed first, so that a read holds no more than stock does."""
-        assert isinstance(self._content, Recipe)
-        if original := self._content.original:
-            self._content = self._content.with_weight(original.in_place_of(self._content.factors.weight))
-        try:
-            return self._content.compute()
-        except BaseException:  # As when memory has run out. The next read may come after a write to the weight.
-            self._content = self._content.with_weight(self._content.factors.weight.clone())
-            raise
+    def finish(self) -> None:
+        """Only for other recipes, which hold the lock."""
+        if self._compute is None:
+            return
+        for parent in self._parents:
+            parent.finish()
+        values = self._compute(*(parent.values for parent in self._parents))
+        for write in self._pinned:
+            write(values)
+        for parent in self._parents:
+            parent.dependants.discard(self)
+        self.values, self._compute, self._parents, self._pinned = values, None, (), []
 
     def _wait_for_the_device(self) -> None:
         """The forward, a write to the weight and each reader may all have streams of their own."""
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
+
+
+class Owned:
+    """The factors of one forward's logits, until those have been computed."""
+
+    def __init__(self, factors: Factors, original: Original | None, listener: Listener) -> None:
+        self.factors: Factors | None = factors
+        self._original, self._listener = original, listener
+
+    def recipe(self) -> Recipe:
+        assert self.factors
+        recipe = Recipe(self._product, (), self.factors.hidden.device)
+        recipe.listeners.append(self._listener)
+        return recipe
+
+    def _product(self) -> Tensor:
+        """The copy of an unchanged weight is freed first, so that a read holds no more than stock does."""
+        assert self.factors
+        if self._original:
+            self.factors = self.factors._replace(weight=self._original.in_place_of(self.factors.weight))
+        try:
+            values = self.factors.product()
+        except BaseException:  # As when memory has run out. The next read may come after a write to the weight.
+            self.factors = self.factors._replace(weight=self.factors.weight.clone())
+            raise
+        self.factors = None
+        self._listener.on_read()
+        return values
+
+
+class Pending:
+    """A lazy tensor's `Source`, which its views share. A change in place gives it another recipe."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def read(self) -> Tensor:
+        return self.recipe.read()
+
+    def then(self, compute: Compute, others: Sequence["Pending"], *, in_place: bool) -> "Pending | None":
+        recipe = self.recipe.then(compute, [other.recipe for other in others])
+        if recipe is None or not in_place:
+            return None if recipe is None else Pending(recipe)
+        self.recipe = recipe
+        return self
+
+    def on_traced(self) -> None:
+        for listener in self.recipe.listeners:
+            listener.on_traced()

@@ -7,24 +7,36 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from lazybwd._torch.dynamo import frame
-from lazybwd._torch.dynamo.probe import example, plain_spec, shares_memory
+from lazybwd._torch.dynamo.probe import autocast_states, example, grad_modes, plain_spec, shares_memory
+from lazybwd._torch.dynamo.settings import Settings
 from lazybwd._torch.eager import thread_state
 from lazybwd._torch.fx.symbols import expression, symbols_in
 from lazybwd.core.signature import Autocast
 from lazybwd.core.values import Expr, Value, Values
 from lazybwd.graph.operators import SAME_VALUES, kind_of
 from lazybwd.graph.specs import SymbolTable, spec_of
-from lazybwd.logits.analysis import steps
-from lazybwd.logits.analysis.examples import Unsupported, has_history, is_simple, is_tensor, name_of
+from lazybwd.logits.analysis import writes
+from lazybwd.logits.analysis.examples import has_history, is_an_assignment, is_simple, is_tensor, name_of
+from lazybwd.logits.recording.terms import Unsupported
 
 ByNode = dict[Node, Value]
+
+
+Modes = dict[Node, tuple[bool, Autocast]]
+
+
+def modes_in(module: GraphModule, settings: Settings) -> Modes:
+    """Each node's grad mode and autocast state. A node without a history needs no grad mode, even in inference mode."""
+    autocast, is_enabled = autocast_states(module, settings.autocast), grad_modes(module, settings.grad_enabled)
+    results = {node: node.all_input_nodes[0] if is_an_assignment(node) else node for node in module.graph.nodes}
+    return {node: (is_enabled[node] and has_history(result), autocast[node]) for node, result in results.items()}
 
 
 class Part:
     """Some nodes, each of which runs in the grad mode and the autocast state that it had in the graph."""
 
-    def __init__(self, nodes: Iterable[Node], autocast: dict[Node, Autocast]) -> None:
-        self._calls = [(node, has_history(node), autocast[node]) for node in sorted(nodes)]
+    def __init__(self, nodes: Iterable[Node], modes: Modes) -> None:
+        self._calls = [(node, *modes[node]) for node in sorted(nodes)]
 
     def run(self, values: ByNode, *, with_history: bool = True) -> None:
         """Adds the nodes' results to `values`."""
@@ -54,7 +66,7 @@ class Operands:
         stack = sorted(nodes)
         for user in stack:
             for operand in set(user.all_input_nodes) - nodes - own:
-                if is_tensor(operand) and steps.is_written_from(user, operand):
+                if is_tensor(operand) and writes.is_written_from(user, operand):
                     raise Unsupported(f"an input of its {name_of(user)} may be changed in place")
                 if operand not in self.repeated and self._is_repeated(operand):
                     self.repeated.add(operand)

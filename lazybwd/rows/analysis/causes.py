@@ -1,12 +1,11 @@
 """Names the operator that keeps a graph's rows alive, for the report."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import Node
 
-from lazybwd._torch.fx.nodes import source_of
+from lazybwd._torch.fx.nodes import named_with_its_line, source_of
 from lazybwd.rows.analysis import formulas, streams
 from lazybwd.rows.analysis.formulas import Atom, Axis, Formula, Join
 from lazybwd.rows.analysis.layout import Layout, has_rows, own_set, wide_matmuls
@@ -14,7 +13,6 @@ from lazybwd.rows.analysis.liveness import Liveness
 from lazybwd.rows.analysis.table import call_of
 
 RETURNED = "it returns every row"
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LEAST_SHARE = 0.1
 """If less of the work than this runs on every row, no cause is worth telling."""
 
@@ -96,6 +94,4 @@ def _keeps_rows(liveness: Liveness) -> Any:
 
 
 def _named(node: Node) -> str:
-    name, trace = source_of(call_of(node))
-    frames = _FRAME.findall(trace)
-    return f"{name} at {frames[-1][0]}:{frames[-1][1]}" if frames else name
+    return named_with_its_line(call_of(node), source_of(call_of(node)))

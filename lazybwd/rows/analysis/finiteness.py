@@ -65,7 +65,7 @@ class Finiteness:
         if all(self._is_exact(*operand) for operand in operands) or node in self._softmaxes:
             return True
         if name in _EXPONENTIALS:
-            return place is not None and source_of(node)[0].startswith(_GUARDED)
+            return place is not None and source_of(node).startswith(_GUARDED)
         if name in ("sqrt", "log1p") or (name == "pow" and (constant_of(node.args[1]) or 0) > 0):
             return self._is_not_negative(node.args[0])
         if name == "div" and self._is_replaced_at_zero(node, place):

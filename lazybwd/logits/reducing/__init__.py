@@ -1,0 +1,1 @@
+"""Lazy logits in eager: their record, and the chunks that run it when the classes are reduced."""
