@@ -77,7 +77,8 @@ class _Recorder:
         self._zeroes_padding = role == EAGER and with_options_of(task, settings).options.get("skip_padding", False)
 
     def _keep_outputs(self, micro_batch: int, reads_all: bool, outputs: Any) -> None:
-        tree = outputs if reads_all else self._runner.task.read(outputs)
+        task = self._runner.task
+        tree = outputs if reads_all else () if task.reduces_logits else task.read(outputs)
         which = f" of micro-batch {micro_batch + 1}" if len(self._runner.micro_batches) > 1 else ""
         for path, leaf in tree_flatten_with_path(tree)[0]:
             if isinstance(leaf, Tensor):
@@ -100,7 +101,9 @@ class _Recorder:
         runner, self._outputs, self._in_hooks = self._runner, {}, {}
         for micro_batch in runner.micro_batches:
             observe = partial(self._keep_outputs, micro_batch, reads_outputs[micro_batch])
-            runner.backward(runner.forward(micro_batch, observe))
+            runner.backward(loss := runner.forward(micro_batch, observe))
+            if runner.task.reduces_logits:
+                self._outputs[f"the loss of micro-batch {micro_batch + 1}"] = loss.detach()
         left = {f"the gradient of {name}": gradient for name, gradient in runner.gradients().items()}
         runner.finish()
         return self._outputs, self._in_hooks | left
@@ -111,7 +114,7 @@ def _reads_outputs(task: Task, step: int, steps: int) -> list[bool]:
 
     Logits that are read three times in a row stop being lazy. This way lazy ones are both read and left unread.
     """
-    if not (task.by_hand or task.unread_outputs):
+    if not (task.by_hand or task.unread_outputs or task.reduces_logits):
         return [True] * task.micro_batches
     first, total = step * task.micro_batches, steps * task.micro_batches
     return [not 2 <= forward < total - 2 for forward in range(first, first + task.micro_batches)]

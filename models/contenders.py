@@ -78,7 +78,7 @@ class Contender:
         self.device = torch.device(settings.device)
         self.steps = 0
         self.micro_batches = range(task.micro_batches)
-        self._read = self.task.read
+        self._read, self._loss = self.task.read, self.task.loss
         self.optimizers: list[torch.optim.Optimizer] = []
         self._install_hooks(watch)
         self._call = self._compile()
@@ -100,6 +100,7 @@ class Contender:
         arguments = compile_arguments(self.role, with_options_of(self.task, self.settings))
         if self.role in self.task.rewrites:
             self._read = everything
+            self._loss = (lambda loss, _: loss) if self.task.reduces_logits else self._loss
             return self.task.rewrites[self.role](self.task, partial(torch.compile, **arguments))
         if self.role == BY_HAND:
             self.task.call_once()  # Behind a graph break, the edit would not reach the work that it is meant to drop.
@@ -126,7 +127,7 @@ class Contender:
             outputs = self._call(*batch.args, **batch.kwargs)
             if observe:
                 observe(outputs)
-            loss = self.task.loss(self._read(outputs), batch)
+            loss = self._loss(self._read(outputs), batch)
         return loss if self.task.micro_batches == 1 else loss / self.task.micro_batches
 
     def backward(self, loss: Tensor) -> None:
@@ -160,7 +161,7 @@ class Contender:
     def _evaluate(self, batch: Batch) -> None:
         read = self._read(self._call(*batch.args, **batch.kwargs))
         if not self.task.higher_order:  # Such a loss needs derivatives, so it has no value here.
-            self.task.loss(read, batch)
+            self._loss(read, batch)
 
 
 class Limit(Contender):

@@ -41,14 +41,14 @@ class Packing:
         return self.places % self.length
 
 
-def _places(is_live: Tensor) -> Tensor:
+def places_of(is_live: Tensor) -> Tensor:
     """This waits for a GPU, so it stays outside the compiled code and comes before the model's kernels are queued."""
     places = is_live.flatten().nonzero().flatten()
     torch._dynamo.maybe_mark_dynamic(places, 0)
     return places
 
 
-def _with_any_length(padded: Tensor) -> Tensor:
+def with_any_length(padded: Tensor) -> Tensor:
     """The first length would otherwise be compiled for by itself."""
     view = padded.view_as(padded)
     torch._dynamo.maybe_mark_dynamic(view, 1)
@@ -99,7 +99,7 @@ def embeddings(task: Task, compile: Compile) -> Forward:
     compiled = compile(_hidden_states)
 
     def forward(input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        return compiled(task.model, *map(_with_any_length, (input_ids, attention_mask)), _places(attention_mask))
+        return compiled(task.model, *map(with_any_length, (input_ids, attention_mask)), places_of(attention_mask))
 
     return forward
 
@@ -109,8 +109,8 @@ def classification(task: Task, compile: Compile) -> Forward:
     compiled = compile(_classification_loss)
 
     def forward(input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
-        ids, mask = map(_with_any_length, (input_ids, attention_mask))
-        return compiled(task.model, ids, mask, _places(mask), labels)
+        ids, mask = map(with_any_length, (input_ids, attention_mask))
+        return compiled(task.model, ids, mask, places_of(mask), labels)
 
     return forward
 
@@ -140,7 +140,7 @@ def _llama_layer(
     return rows + layer.mlp(layer.post_attention_layernorm(rows))
 
 
-def _labelled_states(llama: Any, ids: Tensor, places: Tensor, labelled: Tensor) -> Tensor:
+def labelled_states(llama: Any, ids: Tensor, places: Tensor, labelled: Tensor) -> Tensor:
     """`labelled` has the indices, among the packed rows, of those that predict a label."""
     live = Packing(places, *ids.shape)
     rows = llama.embed_tokens(live.pack(ids))
@@ -156,13 +156,13 @@ def instruction_tuning(task: Task, compile: Compile) -> Forward:
     """The loss of a `LlamaForCausalLM`. Its last layer runs only the labelled rows, and its head goes by chunks."""
     model: Any = task.model
     size = CPU_CHUNK_ROWS if model.device.type == "cpu" else None
-    compiled, head = compile(_labelled_states), ChunkedHead(model.lm_head, 1 / task.micro_batches, compile, size)
+    compiled, head = compile(labelled_states), ChunkedHead(model.lm_head, 1 / task.micro_batches, compile, size)
 
     def forward(input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
-        places = _places(attention_mask)
+        places = places_of(attention_mask)
         targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()[places]
-        labelled = _places(targets != IGNORED)
-        states = compiled(model.base_model, _with_any_length(input_ids), places, labelled)
+        labelled = places_of(targets != IGNORED)
+        states = compiled(model.base_model, with_any_length(input_ids), places, labelled)
         return head(states, targets[labelled], torch.arange(len(labelled), device=labelled.device))
 
     return forward

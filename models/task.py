@@ -67,6 +67,8 @@ class Task:
     """Further contenders, by name."""
     unread_outputs: bool = False
     """Some outputs are there to be left unread, though the task has no contender by hand."""
+    reduces_logits: bool = False
+    """The loss is taken on logits, which nothing else reads. The rewrites then return the loss itself."""
     blocks: Callable[[Any], Iterable[nn.Module]] | None = None
     """Compile these parts of the model one by one, instead of the whole."""
     before_step: Callable[[Any], None] | None = None

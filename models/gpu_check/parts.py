@@ -11,7 +11,7 @@ from typing import Any
 from models import suites
 
 TESTS, MODELS, ACCURACY = "tests", "models", "accuracy"
-PARTS = (TESTS, MODELS, ACCURACY, "heads", "rows", "layouts", "more")
+PARTS = (TESTS, MODELS, ACCURACY, "heads", "losses", "rows", "layouts", "more")
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,14 @@ def jobs(small: bool) -> list[Job]:
         Job(ACCURACY, "small_llama_optimizer_in_hooks", {}, 1),
         Job(ACCURACY, "head_gemma", amp),
         Job(ACCURACY, "head_bert", amp),
+        Job(ACCURACY, "small_loss_preference", amp),
+        Job(ACCURACY, "small_loss_distillation", bfloat16),
         Job("heads", "gpu_head_instruction_tuning", {**bfloat16, **rounds}, 30),
         Job("heads", "gpu_head_masked_lm", {**amp, **rounds}, 20),
         Job("heads", "gpu_head_lora", {**bfloat16, **rounds}, 30),
         Job("heads", "gpu_head_pretraining", {**bfloat16, **rounds}, 30),
         Job("heads", "gpu_head_reading_logits", {**bfloat16, **rounds}, 30),
+        *(Job("losses", f"gpu_loss_{name}", {**bfloat16, **rounds}, 40) for name in suites.losses.BUILDS),
         Job("rows", "gpu_rows_classification", {**amp, **rounds}, 14),
         Job("rows", "gpu_rows_instruction_tuning", {**bfloat16, **rounds}, 30),
         Job("rows", "gpu_rows_embeddings", {**amp, **rounds}, 14),

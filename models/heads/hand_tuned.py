@@ -32,13 +32,13 @@ def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return loss, (powers * (1 / total) - is_label.float()).to(logits.dtype)
 
 
-def _grad_of(parameter: Tensor) -> Tensor:
+def grad_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
 
 
-class _WithGradient(torch.autograd.Function):
+class WithGradient(torch.autograd.Function):
     """Makes `loss` a function of `hidden`, given the gradient of the one by the other."""
 
     @staticmethod
@@ -78,7 +78,7 @@ class ChunkedHead:
                 chunk_loss, by_inputs = self._chunk(inputs, labels.index_select(0, rows), weight, bias, share)
                 loss.add_(chunk_loss, alpha=share)
                 gradient.index_add_(0, rows, by_inputs.to(gradient.dtype), alpha=share)
-        return _WithGradient.apply(hidden, loss, gradient)
+        return WithGradient.apply(hidden, loss, gradient)
 
     def _loss_alone(self, hidden: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
         sums = [
@@ -98,9 +98,9 @@ class ChunkedHead:
         del logits
         layer, scale = self._layer, share * self._tangent
         if layer.weight.requires_grad and layer.weight.dtype == weight.dtype:
-            _grad_of(layer.weight).addmm_(by_logits.T, inputs, alpha=scale)
+            grad_of(layer.weight).addmm_(by_logits.T, inputs, alpha=scale)
         elif layer.weight.requires_grad:  # Under autocast, `.grad` is wider than the matmul's operands.
-            _grad_of(layer.weight).add_(by_logits.T @ inputs, alpha=scale)
+            grad_of(layer.weight).add_(by_logits.T @ inputs, alpha=scale)
         if layer.bias is not None and layer.bias.requires_grad:
-            _grad_of(layer.bias).add_(by_logits.sum(0), alpha=scale)
+            grad_of(layer.bias).add_(by_logits.sum(0), alpha=scale)
         return loss, by_logits @ weight

@@ -13,13 +13,14 @@ from models.suites import (
     huggingface,
     huggingface_any,
     layouts,
+    losses,
     row_families,
     self_supervised,
     timm_models,
 )
 from models.task import Task, Workload
 
-_HUGGING_FACE = (huggingface, heads, head_families, dead_rows, row_families)
+_HUGGING_FACE = (huggingface, heads, head_families, dead_rows, row_families, losses)
 WORKLOADS = {
     workload.name: workload
     for module in (layouts, *_HUGGING_FACE, timm_models, self_supervised, higher_order, gpu)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from models import packed
 from models.heads.hand_tuned import IGNORED
+from models.heads.post_training import answers
 from models.settings import Settings
 from models.suites.huggingface import Size, encoder
 from models.suites.huggingface_any import own_loss
@@ -43,9 +44,7 @@ def padded_texts(model: Any, size: Size, settings: Settings, shortest_share: flo
 
 def second_half(texts: Texts) -> Tensor:
     """Labels for the second half of each text. The prompt before it and the padding have none."""
-    mask = texts["attention_mask"]
-    is_answer = mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) // 2)
-    return texts["input_ids"].masked_fill(~is_answer, IGNORED)
+    return texts["input_ids"].masked_fill(~answers(texts["attention_mask"]), IGNORED)
 
 
 def one_class_each(texts: Texts) -> Tensor:

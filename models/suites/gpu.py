@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from models.settings import Settings
-from models.suites import dead_rows, heads, huggingface, timm_models
+from models.suites import dead_rows, heads, huggingface, losses, timm_models
 from models.suites.huggingface import Size, encoder
 from models.task import Task, Workload, classification
 
@@ -51,6 +51,7 @@ _SMALL_HEAD = encoder(1, 32, 2, 128, vocab_size=512, tie_word_embeddings=True)
 _HEAD_LLAMAS = (SHALLOW_LLAMA, Size(_SMALL_HEAD, 16, 64))
 _PADDED_BERTS = (BERT, Size(encoder(2, 64, 2, 256, vocab_size=512), 16, 64))
 _PADDED_LLAMAS = (replace(SHALLOW_LLAMA, batch=8, length=1024), Size(_SMALL_HEAD | encoder(2, 64, 2, 256), 16, 64))
+_LOSS_LLAMAS = (replace(SHALLOW_LLAMA, batch=8, length=1024), losses.SMALL)
 _PADDED = {
     "classification": (dead_rows.classification, *_PADDED_BERTS),
     "embeddings": (dead_rows.embeddings, *_PADDED_BERTS),
@@ -70,6 +71,7 @@ WORKLOADS = [
     _workload("gpu_head_pretraining", "huggingface", heads.pretraining, *_HEAD_LLAMAS),
     _workload("gpu_head_reading_logits", "huggingface", heads.reading_logits, *_HEAD_LLAMAS),
     *(_workload(f"gpu_rows_{name}", "huggingface", *build_and_sizes) for name, build_and_sizes in _PADDED.items()),
+    *(_workload(f"gpu_loss_{name}", "huggingface", build, *_LOSS_LLAMAS) for name, build in losses.BUILDS.items()),
     _workload("gpu_bert", "huggingface", huggingface.text_classification, BERT, SMALL_BERT),
     _workload("gpu_vit", "timm", partial(_classifier, "vit_base_patch16_224"), _IMAGENET, _SMALL_VIT),
     _workload("gpu_resnet", "timm", partial(_classifier, "resnet50"), _IMAGENET, (2, 64, timm_models.SMALL_RESNET)),
