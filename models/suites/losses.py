@@ -60,7 +60,8 @@ def outside(size: Size, settings: Settings) -> Task:
 def _preference_loss(logits: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
     """DPO. The first half of the texts are the chosen ones, and the second half of each text is its answer."""
     ids, is_answer = batch.kwargs["input_ids"][:, 1:], post_training.answers(batch.kwargs["attention_mask"])[:, 1:]
-    picked = (each[:, :-1].log_softmax(-1).gather(-1, ids[..., None]).squeeze(-1) for each in logits)
+    wide = torch.promote_types(logits[0].dtype, torch.float32)  # An answer's sum in bfloat16 would be mostly noise.
+    picked = (each[:, :-1].log_softmax(-1, dtype=wide).gather(-1, ids[..., None]).squeeze(-1) for each in logits)
     return preference_loss(*((each * is_answer).sum(1) for each in picked))
 
 
