@@ -163,6 +163,9 @@ class _Drawer:
         # Eager's own logits are a view, and so a write would leave their `retain_grad` with the values before it.
         if "retain_grad" in str(chain) and re.search(r"z\d+\S*(\.\w+_\(|, 0\] =)", str(chain)):
             return None
+        # As the limits say, a hook outside the region may run although it leads to no gradient that is asked for.
+        if "seen.append(gradient" in str(chain) and "autograd.grad" in str(chain):
+            return None
         try:
             with warnings.catch_warnings(action="ignore"):
                 found, values = run(chain, eager, STEPS if "> 0]" in str(chain) else 2)  # A mask changes shapes.
