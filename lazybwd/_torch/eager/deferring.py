@@ -97,8 +97,7 @@ def _lies_elsewhere(value: object, device: torch.device) -> bool:
 
 
 def _without_a_mask(index: Tensor | None) -> Sequence[Tensor | None]:
-    is_a_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-    return index.nonzero(as_tuple=True) if index is not None and is_a_mask else [index]
+    return index.nonzero(as_tuple=True) if index is not None and index.dtype in (torch.bool, torch.uint8) else [index]
 
 
 def layout_of(tensor: Tensor, device: torch.device | None = None) -> TensorSpec:

@@ -44,18 +44,20 @@ class Head:
         self._forwards, self._last_shared = 0, -_FORWARDS_EXPECTED
 
     def kernel(self, program: Program, rows: int, classes: int, with_gradient: bool) -> Kernel:
-        plain = kernel_for(program, None)
-        if program not in self._kernels and len(self._kernels) >= _MOST_KERNELS:
-            self.record.fall_back(f"the chunks of {self.name} run uncompiled, after {_MOST_KERNELS} different losses")
-            return plain
-        kernel = self._kernels.setdefault(program, kernel_for(program, self._settings))
+        if (kernel := self._kernels.get(program)) is None:
+            if len(self._kernels) >= _MOST_KERNELS:
+                self.record.fall_back(
+                    f"the chunks of {self.name} run uncompiled, after {_MOST_KERNELS} different losses"
+                )
+                return kernel_for(program, None)
+            kernel = self._kernels[program] = kernel_for(program, self._settings)
         if kernel.is_ready(rows, classes, with_gradient):
             return kernel
         if not logs.optional_compiles_allowed():
-            return plain
+            return kernel_for(program, None)
         if isinstance(failure := attempt(lambda: kernel.prepare(rows, classes, with_gradient)), Failure):
             self.record.fall_back(f"the chunks of {self.name} run uncompiled, because their kernel failed: {failure}")
-            self._kernels[program] = plain
+            self._kernels[program] = kernel_for(program, None)
         return self._kernels[program]
 
     def new_forward(self) -> "Passes":

@@ -193,10 +193,10 @@ class _Calling:
             forward.head.record.why_not(Feature.CHUNKED_LOSS, why, [forward.head.name])
 
     def _reduce(self) -> Any:
-        call, watches = self._call, self._watches()
-        if not all(forward.head.options.chunk_loss for forward in self._forwards()):
+        call, watches, forwards = self._call, self._watches(), self._forwards()
+        if not all(forward.head.options.chunk_loss for forward in forwards):
             raise Unsupported("needs them whole, since chunk_loss is off")
-        every = [forward.owned.factors for forward in self._forwards()]
+        every = [forward.owned.factors for forward in forwards]
         if all(its and are_too_small(its.rows * len(its.weight), its.weight, in_eager=True) for its in every):
             raise Unsupported("needs them whole, since they are too small for chunks to pay")
         if any(isinstance(record, Stacked) for record in self._records.values()):
