@@ -1,7 +1,6 @@
 """Programs for two ranks whose head is parted from its loss by FSDP or DDP, or is split across the ranks."""
 
-from contextlib import ExitStack, contextmanager, nullcontext
-from unittest import mock
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from support import counts, eager, grads
 from support.language_models import WIDTH, flat
 from support.logit_losses import LOSSES, Logits
-from support.thresholds import HEAD_THRESHOLDS
+from support.thresholds import HEAD_THRESHOLDS, patched
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -20,14 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 import lazybwd
 
 STEPS, CLASSES = 4, 100
-
-
-@contextmanager
-def small_heads():
-    with ExitStack() as stack:
-        for name, value in HEAD_THRESHOLDS.items():
-            stack.enter_context(mock.patch(name, value))
-        yield
 
 
 class WithANorm(Logits):
@@ -61,7 +52,7 @@ def train(compile, model, forward, outside):
     return found, [full(each) for each in model.parameters()]
 
 
-@small_heads()
+@patched(HEAD_THRESHOLDS)
 def sharded(compile, inside=None, outside=None, *, tied=False, reshards=False, **policy):
     """As accelerate and transformers do it: the last norm and the head are a unit, with a tied embedding."""
     model, mesh = WithANorm(inside, tied=tied), init_device_mesh("cpu", (2,))
@@ -83,7 +74,7 @@ def fsdp_that_frees_the_heads_weight_before_its_loss_and_casts_its_logits(compil
     return sharded(compile, LOSSES["z-loss"], reshards=True, output_dtype=torch.float32, param_dtype=torch.float64)
 
 
-@small_heads()
+@patched(HEAD_THRESHOLDS)
 def ddp_that_searches_for_unused_parameters_and_whose_loss_is_outside(compile):
     """`Trainer` asks for that search by default."""
     forward = compile(DistributedDataParallel(model := WithANorm(), find_unused_parameters=True), fullgraph=False)
@@ -96,7 +87,7 @@ def ddp_that_searches_for_unused_parameters_and_whose_loss_is_outside(compile):
     return found, grads(model)
 
 
-@small_heads()
+@patched(HEAD_THRESHOLDS)
 def split_by_dtensor(compile, layout):
     model, is_split = WithANorm(), isinstance(layout, Shard)
     style = ColwiseParallel(output_layouts=layout, use_local_output=not is_split)
@@ -125,7 +116,7 @@ class SummedOverRanks(torch.autograd.Function):
         return tangent
 
 
-@small_heads()
+@patched(HEAD_THRESHOLDS)
 def a_head_that_is_split_by_hand_goes_by_chunks(compile):
     """As in Megatron, each rank has half of the classes, and only numbers for each row go between the ranks."""
     model, ids = Logits(classes=CLASSES), Logits(classes=CLASSES).batch()

@@ -6,7 +6,7 @@ import json
 import sys
 import traceback
 import warnings
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from unittest import mock
 
 import distributed_losses
@@ -17,7 +17,7 @@ import torch.distributed._functional_collectives as collectives
 from support import SETTLING_STEPS, Heads, check, counts, eager, encoders, grads, leaf, mlp, operators_run
 from support.haste import compile_with_haste, reset_compiler
 from support.language_models import LOSSES, LanguageModel
-from support.thresholds import ROW_THRESHOLDS
+from support.thresholds import ROW_THRESHOLDS, patched
 from support.views import expanded, transposed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -347,21 +347,13 @@ def create_graph_through_a_collective(compile):
     return torch.autograd.grad(y.sum(), x, create_graph=True)[0].detach()
 
 
-@contextmanager
-def skipping_few_rows():
-    with ExitStack() as stack:
-        for name, value in ROW_THRESHOLDS.items():
-            stack.enter_context(mock.patch(name, value))
-        yield
-
-
 def batches_by_rank():
     """The second rank begins without padding, so it compiles other code than the first does."""
     batches = [(encoders.padded(), encoders.unpadded()), (encoders.padded(20, 9), encoders.padded())]
     return [pair[dist.get_rank()] for pair in batches]
 
 
-@skipping_few_rows()
+@patched(ROW_THRESHOLDS)
 def ddp_whose_ranks_have_different_rows(compile):
     model = encoders.Encoder()
     fn = compile(DistributedDataParallel(model), fullgraph=False)
@@ -370,7 +362,7 @@ def ddp_whose_ranks_have_different_rows(compile):
     return results, grads(model)
 
 
-@skipping_few_rows()
+@patched(ROW_THRESHOLDS)
 def ddp_split_into_buckets_whose_ranks_have_different_rows(compile):
     model = encoders.Encoder(depth=2, width=192)
     fn = compile(DistributedDataParallel(model, bucket_cap_mb=1), fullgraph=False)
@@ -387,7 +379,7 @@ def ddp_split_into_buckets_ignores_skip_padding(compile):
         return encoders.step(fn, *encoders.padded()), grads(model)
 
 
-@skipping_few_rows()
+@patched(ROW_THRESHOLDS)
 def fsdp_whose_ranks_have_different_rows(compile):
     model = encoders.Encoder(depth=2)
     for module in (*model.blocks, model):

@@ -4,19 +4,18 @@ A chain is a list of Python statements, cut into parts. Each part runs in eager 
 the models. A statement is kept only if eager can run the chain with it. To draw something new, add it to a table.
 """
 
-import contextlib
 import random
 import re
 import traceback
 import warnings
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from support import assert_same, eager
 from support.haste import reset_compiler
 from support.reads import READS
+from support.thresholds import HEAD_THRESHOLDS, patched
 from torch import nn
 
 import lazybwd
@@ -68,6 +67,7 @@ BACKWARDS = [
     "seen.append(torch.autograd.grad(loss, [{z}, body.bias], allow_unused=True))",
     "torch.autograd.grad(loss, body.weight, create_graph=True)[0].square().sum().backward()",
 ]
+_SMALL_HEADS = HEAD_THRESHOLDS | {"lazybwd.logits.chunked.chunks._CPU_ROWS": (7, 7)}
 _NAME = re.compile(r"\b[zro]\d+\b")
 
 
@@ -214,19 +214,6 @@ class Outcome(NamedTuple):
     stats: dict
 
 
-@contextlib.contextmanager
-def _small_heads():
-    patches = {
-        "analysis.layers.LEAST_LOGITS": 0,
-        "analysis.layers.LEAST_CLASSES": 0,
-        "chunked.chunks._CPU_ROWS": (7, 7),
-    }
-    with contextlib.ExitStack() as stack:
-        for name, value in patches.items():
-            stack.enter_context(mock.patch(f"lazybwd.logits.{name}", value))
-        yield
-
-
 def _stock_fails(chain):
     reset_compiler()
     try:
@@ -240,7 +227,7 @@ def check_chain(seed, backend):
     """lazybwd may raise an error that names it, or one where stock does. A wrong value or a fallback is a failure."""
     chain = draw_chain(seed)
     reset_compiler()
-    with _small_heads(), warnings.catch_warnings(action="ignore"):
+    with patched(_SMALL_HEADS), warnings.catch_warnings(action="ignore"):
         warnings.filterwarnings("error", "lazybwd.*(chunks|stock compiles)", lazybwd.FallbackWarning)
         expected, _ = run(chain, eager)
         try:

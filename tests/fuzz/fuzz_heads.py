@@ -8,11 +8,11 @@ import math
 import random
 import re
 from dataclasses import replace
-from unittest import mock
 
 from fuzz_head_losses import AFTER_THE_LOSS, HEAD_LOSSES, LOGITS_FORMS, RETURNED_FORMS, USERS_LOSSES
 from fuzz_layers import HEADS, USERS_LAYERS, USERS_LINEARS
 from fuzz_models import Node
+from support.thresholds import patched
 
 
 def with_users_operators(seed, architecture):
@@ -89,7 +89,6 @@ def heads_of_any_size(program):
     if program.architecture.ending:
         free += ["CLASSES_PER_FEATURE_WITHOUT_A_LOSS", "CLASSES_PER_FEATURE_AT_A_BREAK"]
         patches["logits.chunked.chunks._CPU_ROWS"] = (88, 88)
-    with contextlib.ExitStack() as stack:
-        for name, value in (patches | {f"logits.analysis.layers.{name}": 0 for name in free}).items():
-            stack.enter_context(mock.patch(f"lazybwd.{name}", value))
+    patches |= {f"logits.analysis.layers.{name}": 0 for name in free}
+    with patched({f"lazybwd.{name}": value for name, value in patches.items()}):
         yield

@@ -8,7 +8,6 @@ import contextlib
 import traceback
 import warnings
 from dataclasses import dataclass, field, replace
-from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -27,7 +26,7 @@ from fuzz_programs import STEPPED, TANGENT
 from fuzz_readers import Readers
 from fuzz_writes import WRITES
 from support.haste import reset_compiler
-from support.thresholds import ROW_THRESHOLDS, SIZE_THRESHOLDS
+from support.thresholds import ROW_THRESHOLDS, SIZE_THRESHOLDS, patched
 
 import lazybwd
 
@@ -104,9 +103,7 @@ def thresholds(program):
     values = {} if size is None else {**dict.fromkeys(SIZE_THRESHOLDS, size), "lazybwd.planning.planner.LEAST_SHARE": 0}
     if program.architecture.has_a_mask:
         values |= ROW_THRESHOLDS
-    with contextlib.ExitStack() as stack:
-        for name, value in values.items():
-            stack.enter_context(mock.patch(name, value))
+    with patched(values):
         yield
 
 

@@ -1,5 +1,8 @@
 """The sizes from which lazybwd adds a gradient in place, runs in stages, takes a head by chunks and skips rows."""
 
+import contextlib
+from unittest import mock
+
 SIZE_THRESHOLDS = (
     "lazybwd.accumulation.safe_grads.SMALLEST_ADDED",
     "lazybwd.accumulation.safe_grads.LEAST_ADDED",
@@ -18,3 +21,12 @@ ROW_THRESHOLDS = {
     "lazybwd.rows.forward.LEAST_PRODUCTS_ON_A_DEVICE": 0,
     "lazybwd.rows.analysis.layout.LEAST_WIDTH": 0,
 }
+
+
+@contextlib.contextmanager
+def patched(values):
+    """Sets each dotted name to its value, for code that has no `monkeypatch`."""
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            stack.enter_context(mock.patch(name, value))
+        yield

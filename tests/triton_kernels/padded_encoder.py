@@ -1,12 +1,10 @@
 """One block of masked attention, as a function of its inputs and weights, for the recipes that skip dead rows."""
 
-import contextlib
 import re
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from support.thresholds import ROW_THRESHOLDS
+from support.thresholds import ROW_THRESHOLDS, patched
 
 BATCH, WIDTH, HEADS = 3, 16, 2
 WEIGHTS = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (2 * WIDTH, WIDTH), (WIDTH, 2 * WIDTH)]
@@ -36,12 +34,8 @@ def mask_of(lengths, longest):
     return torch.arange(longest) < torch.tensor(lengths)[:, None]
 
 
-@contextlib.contextmanager
 def few_rows():
-    with contextlib.ExitStack() as stack:
-        for name, value in ROW_THRESHOLDS.items():
-            stack.enter_context(mock.patch(name, value))
-        yield
+    return patched(ROW_THRESHOLDS)
 
 
 def summary_of(code):
