@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from lazybwd._torch.aot import cutting
 from lazybwd._torch.aot.cutting import Inputs
 from lazybwd._torch.dynamo.settings import Private
-from lazybwd._torch.fx.nodes import decides_a_size, is_inductor_rng, mutates
+from lazybwd._torch.fx.nodes import aten, decides_a_size, is_inductor_rng, mutates
 from lazybwd.cut.exposure import Exposure, eager_reads
 from lazybwd.cut.joint_graph import JointGraph
 from lazybwd.graph import operators
@@ -38,7 +38,7 @@ class Chooser:
 
         def choose(graph: Graph, num_outputs: int, stock: list[Node]) -> list[Node]:
             joint = JointGraph(graph, num_outputs)
-            saved = _running_nothing_twice(joint, set(stock))
+            saved = _running_nothing_twice(joint, _without_constants(stock))
             exposed = Exposure(joint, inputs, eager, saved, self.private)
             saved = _past_unsafe_values(joint, exposed, saved)
             if self.bet:
@@ -52,6 +52,14 @@ class Chooser:
             return sorted(saved)
 
         return choose
+
+
+def _without_constants(stock: list[Node]) -> set[Node]:
+    """Stock saves a filled tensor that several checkpoints share. The backward could then not tell that it is zeros."""
+    filled = {
+        node for node in stock if node.target is aten.full.default and any(map(cutting.is_checkpointed, node.users))
+    }
+    return set(stock) - filled | {size for node in filled for size in node.all_input_nodes}
 
 
 def _past_unsafe_values(joint: JointGraph, exposed: Exposure, stock: set[Node]) -> set[Node]:

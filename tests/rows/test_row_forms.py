@@ -6,7 +6,7 @@ import pytest
 import torch
 from rows_support import places_of_the_loss, share_of_matmuls
 from support import SETTLING_STEPS, check, counts, grads, reasons
-from support.encoders import Encoder, masked_mean, padded, sdpa, step, unpadded
+from support.encoders import Encoder, keys_of, masked_mean, padded, sdpa, step, unpadded
 from support.haste import reset_compiler
 from support.profiling import products
 
@@ -110,7 +110,7 @@ def test_the_report_gives_the_share_of_rows_and_of_work_that_is_skipped(debug, l
     model = Encoder(loss=loss, depth=2, width=128)
     share = share_of_matmuls(model, debug(model))
     report = lazybwd.explain()
-    assert "skipped 49% of the rows" in str(report)
+    assert "skipped 49% of the rows" in report.details()
     assert report.helped
     assert report.step["flops_spared"] / report.step["flops"] == pytest.approx(1 - share, abs=0.04)
     assert (report.step["memory_bytes_spared"] > 0) == bool(loss)
@@ -118,8 +118,8 @@ def test_the_report_gives_the_share_of_rows_and_of_work_that_is_skipped(debug, l
 
 def test_the_report_says_what_skip_padding_would_add(debug):
     step(debug(Encoder(loss=None)), *padded())
-    assert "in the forward, because it returns every row" in str(lazybwd.explain())
-    assert "With skip_padding=True its forward would also skip the 49% of its rows" in str(lazybwd.explain())
+    assert "in the forward, because it returns every row" in lazybwd.explain().details()
+    assert "With skip_padding=True its forward would also skip the 49% of its rows" in lazybwd.explain().details()
 
 
 @pytest.mark.parametrize(
@@ -140,3 +140,12 @@ def test_the_report_names_the_operator_that_keeps_rows_alive(debug, model, cause
 
     share_of_matmuls(model := model(), debug(model))
     assert re.search(f"{cause} reads every row", reasons("not_skipped"))
+
+
+def test_every_checkpointed_layer_with_dropout_in_its_attention_skips_rows(inductor):
+    def attend(q, k, v, mask):
+        return sdpa(q, k, v, keys_of(mask), dropout_p=0.1)
+
+    step(inductor(Encoder(attend, loss=None, depth=2, checkpointed=True)), *padded())
+    (region,) = lazybwd.explain().regions
+    assert region["rows_skipped_share"] > 0.45 and not any("backward" in why for why in region["not_skipped"])
