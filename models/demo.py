@@ -11,7 +11,8 @@ from models.trainers.measure import EXPLANATION, measure
 from models.trainers.messages import MEMORY_STEPS
 from models.trainers.table import STEADY_LEGEND, jobs_table
 
-DEFAULT_JOB = "nanogpt_loop"
+DEFAULT_JOB = "trainer_classification"
+TIMED_STEPS = 5
 
 
 def demonstrate(job: catalog.Job, settings: Settings, logs: Path) -> bool:
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--output", type=Path, default=Path("results/demo"), help="the folder for logs (%(default)s)")
     add_job_flags(parser)
     flags = parser.parse_args(argv)
-    settings = Settings.from_flags(flags)
+    settings = replace(Settings.from_flags(flags), repeat=TIMED_STEPS)
     if reason := commands.refusal(settings):
         parser.error(reason)
     jobs = [catalog.find(name) or parser.error(f"{name} is not a job: --help lists them") for name in flags.only]

@@ -97,7 +97,7 @@ class Row:
     """The step by which the extra compile time has paid for itself against stock. Infinity means never."""
     break_even_eager: float | None = None
     weight_distance: float | None = None
-    """Of the last weights from eager's, as a share of eager's whole update."""
+    """Of the last weights from eager's, as a share of eager's whole update. A job with dropout has a run without."""
     deferred_forwards: int | None = None
     """Forwards that returned lazy logits."""
     kernels: int | None = None
@@ -120,6 +120,8 @@ class Row:
 
     rows_skipped: int | None = None
     """The dead rows, such as padding, that were left out during the warm-up or the accuracy check."""
+    padding: float | None = None
+    """The share of a training job's tokens that is padding."""
 
     @property
     def has_only_steady_peak(self) -> bool:

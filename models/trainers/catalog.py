@@ -3,6 +3,7 @@
 A job is a script that takes `--compile`, `--steps N`, `--output DIR`, `--device cpu` or `cuda`, and `--bf16`. It seeds
 itself, and builds its optimiser before its first forward. It evaluates and writes a checkpoint only after step
 `EVALUATES_AFTER` and at the end. Last it prints `{"trained": N}`, the tokens or samples in all its steps.
+It may add `"padding"`, the share of its batches that is padding.
 """
 
 from dataclasses import dataclass
@@ -13,8 +14,7 @@ from models.settings import Settings
 
 SUITE = "trainers"
 EVALUATES_AFTER = 4
-_WITHOUT_ACCUMULATION = 10
-"""Settling steps. lazybwd settles by forwards, and starts again when a second batch shape makes a region dynamic."""
+_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCRIPTS = Path(__file__).resolve().parent / "jobs"
 
 
@@ -38,13 +38,18 @@ class Job:
 JOBS = {
     job.name: job
     for job in (
+        Job("trainer_classification", _SCRIPTS / "classification.py", "tokens"),
         Job("trainer_causal_lm", _SCRIPTS / "causal_lm.py", "tokens"),
         Job("trainer_lora", _SCRIPTS / "causal_lm.py", "tokens", ("--lora",)),
-        Job("trainer_masked_lm", _SCRIPTS / "masked_lm.py", "tokens", settling_steps=_WITHOUT_ACCUMULATION),
+        Job("trainer_masked_lm", _SCRIPTS / "masked_lm.py", "tokens"),
+        Job("sentence_transformers", _SCRIPTS / "sentence_embeddings.py", "tokens"),
+        Job("trl_sft", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "sft")),
+        Job("trl_sft_llama", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "sft", "--model", _LLAMA)),
+        Job("trl_dpo", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "dpo")),
+        Job("trl_reward", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "reward")),
+        Job("trainer_distillation", _SCRIPTS / "distillation.py", "tokens"),
         Job("nanogpt_loop", _SCRIPTS / "nanogpt_loop.py", "tokens"),
         Job("lightning_timm", _SCRIPTS / "lightning_timm.py", "samples"),
-        Job("sentence_transformers", _SCRIPTS / "sentence_embeddings.py", "samples"),
-        Job("trl_sft", _SCRIPTS / "trl_sft.py", "tokens", settling_steps=_WITHOUT_ACCUMULATION),
     )
 }
 

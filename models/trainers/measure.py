@@ -67,6 +67,8 @@ def measure(job: Job, settings: Settings, logs: Path, own_caches: bool = True) -
             if own_caches:
                 needed = max(last_moved(runs[STOCK].steps), last_moved(runs[TESTED].steps))
                 results.add_warm_start(made, _warm_starts(contest, needed), runs, window)
+                if runs[TESTED].ending.has_dropout:
+                    made[TESTED].weight_distance = contest.distance_without_dropout()
     except isolate.ProcessFailed as failure:
         tqdm.write(failure.tail(job.name), file=sys.stderr)
         made[TESTED] = replace(made[TESTED], status=failure.status, reason=failure.reason)

@@ -24,6 +24,7 @@ class Orders:
     """Whether Inductor will need to know the CPU's vector instructions."""
     first_weights: Path | None
     last_weights: Path | None
+    keeps_dropout: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Ending:
     counts: dict[str, int]
     """Totals, with the last evaluation."""
     explanation: str
+    has_dropout: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import lazybwd
 from models import compiler, isolate, meters
+from models.trainers import dropout
 from models.trainers.memory import JobPeaks, parameters
 from models.trainers.messages import MEMORY_STEPS, PIPE_VARIABLE, Crash, Ending, Orders, Step
 
@@ -51,7 +52,7 @@ class Probe:
         self._optimiser: Optimizer | None = None
         self._depth = self._steps = self._steady_peak = 0
         self._began: float | None = None
-        self._compiling_before = 0.0
+        self._compiling_before, self._has_dropout = 0.0, False
         self._counts = counts()
         self._peaks: JobPeaks | None = None
 
@@ -60,6 +61,9 @@ class Probe:
         if self._began is None:
             if counts()["unique_graphs"]:
                 raise RuntimeError("the job compiled before it built its optimiser, where nothing is timed")
+            if not self._orders.keeps_dropout:
+                dropout.switch_off()
+            self._has_dropout = bool(dropout.rates())
             self._peaks = JobPeaks(self._orders.device_type)
             self._end_turn(None)
 
@@ -96,7 +100,7 @@ class Probe:
 
     def ending(self) -> Ending:
         run_peak = self._peaks.stop() if self._peaks else 0
-        return Ending(self._steady_peak, run_peak, counts(), str(lazybwd.explain()))
+        return Ending(self._steady_peak, run_peak, counts(), lazybwd.explain().details(), self._has_dropout)
 
     def _follow(self, optimiser: Optimizer) -> None:
         self._optimiser, self._device = optimiser, parameters(optimiser)[0].device

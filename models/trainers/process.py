@@ -1,6 +1,7 @@
 """A job's process, seen from the harness. It computes only when it is given a turn."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import re
@@ -41,22 +42,28 @@ class JobProcess:
         if self._receive() is not None:
             self._fail("ended without building an optimiser")
 
+    def start_turn(self) -> None:
+        with contextlib.suppress(OSError):  # If it has died, `_receive` says how.
+            self._pipe.send(None)
+
     def step(self) -> Step:
-        answer = self._take_turn()
+        """Waits for the end of the turn that has been started."""
+        answer = self._receive()
         if not isinstance(answer, Step):
             self._fail(f"took fewer than the {self._steps} optimiser steps that were asked for")
         return answer
 
-    def finish(self) -> tuple[Ending, int]:
-        """Let the script end. Returns the probe's last answer, and the tokens or samples that the script trained on."""
-        answer = self._take_turn()
+    def finish(self) -> tuple[Ending, dict[str, Any]]:
+        """Let the script end. Returns the probe's last answer, and the script's last words."""
+        self.start_turn()
+        answer = self._receive()
         if not isinstance(answer, Ending):
             self._fail(f"took more than the {self._steps} optimiser steps that were asked for")
-        trained = re.findall(r'\{"trained": (\d+)\}', self._log.read_text(errors="replace"))
+        trained = re.findall(r'\{"trained": \d+.*?\}', self._log.read_text(errors="replace"))
         if not trained:
             self._fail('did not print {"trained": N}')
         self._wait_for_exit()
-        return answer, int(trained[-1])
+        return answer, json.loads(trained[-1])
 
     def close(self) -> None:
         """Ends its whole group, which has its compilers and data loaders."""
@@ -64,11 +71,6 @@ class JobProcess:
             os.killpg(self._child.pid, signal.SIGKILL)
         self._child.wait()
         self._pipe.close()
-
-    def _take_turn(self) -> Any:
-        with contextlib.suppress(OSError):  # If it has died, `_receive` says how.
-            self._pipe.send(None)
-        return self._receive()
 
     def _receive(self) -> Any:
         deadline = time.monotonic() + self._seconds_left

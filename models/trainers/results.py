@@ -68,6 +68,7 @@ def rows(runs: dict[str, Run], window: slice, blank: Row, settings: Settings) ->
     made = {}
     for role, run in runs.items():
         row = made[role] = replace(blank, contender=role, backend=backend_of(role, settings), baseline=STOCK)
+        row.padding = run.padding
         row.steady_steps, row.abs_latency = len(samples[role]), 1e3 * steady[role]
         row.throughput = run.trained / len(run.steps) / steady[role]
         over_stock, over_eager = (paired_ratio(samples[other], samples[role]) for other in (STOCK, EAGER))

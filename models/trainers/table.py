@@ -8,11 +8,12 @@ from models.table import PEAK_LEGEND, by_workload, compile_time, label, markdown
 
 STEADY_LEGEND = (
     "Speeds are medians over steady steps, then the quartiles. Peak memory is beyond weights and optimiser state, as a "
-    f"share of stock's. {PEAK_LEGEND} The distance of the last weights from eager's is a share of eager's whole update."
+    f"share of stock's. {PEAK_LEGEND}"
 )
 LEGEND = (
     f"{STEADY_LEGEND} A start is the time that compiling or loading adds, as a share of stock's. It has paid off when "
-    "faster steps have made up for its extra time."
+    "faster steps have made up for its extra time. The distance of the last weights from eager's is a share of "
+    "eager's whole update, in a run without dropout."
 )
 
 
@@ -48,13 +49,14 @@ def _warm_start(row: Row) -> str:
 
 
 STEADY_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Padding": lambda r: f"{r.padding:.0%}" if r.contender == "eager" and r.padding is not None else "",
     "Speed": _throughput,
     "Against stock": _against("stock", lambda r: spread(r.step_speedup, r.step_speedup_low, r.step_speedup_high)),
     "Against eager": _against("eager", lambda r: spread(r.speedup, r.speedup_low, r.speedup_high)),
     "Peak memory": peak_memory,
-    "Distance from eager": lambda r: "" if r.weight_distance is None else f"{r.weight_distance:.1e}",
 }
 START_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Distance from eager": lambda r: "" if r.weight_distance is None else f"{r.weight_distance:.1e}",
     "Cold start": lambda r: share(r.settle_ratio, r.settle_latency, "s"),
     "Pays off at step: stock / eager": _pays_off,
     "Warm start": _warm_start,

@@ -16,10 +16,11 @@ class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.used = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1)
+        self.drop = nn.Dropout(0.1)
         self.unread = nn.Linear(WIDTH, 64 * WIDTH)
 
     def forward(self, x):
-        hidden = self.body(x).tanh()
+        hidden = self.drop(self.body(x).tanh())
         return self.used(hidden), self.unread(hidden).tanh()
 
 
@@ -60,7 +61,7 @@ def train(flags):
                 forward(torch.randn(ROWS, WIDTH))
             flags.output.mkdir(parents=True, exist_ok=True)
             torch.save(model.state_dict(), flags.output / "checkpoint.pt")
-    print(json.dumps({"trained": flags.steps * MICRO_BATCHES * ROWS}))
+    print(json.dumps({"trained": flags.steps * MICRO_BATCHES * ROWS, "padding": 0.25}))
 
 
 def parse():

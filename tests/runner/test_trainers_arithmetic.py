@@ -13,7 +13,7 @@ from models import __main__ as command
 from models import peaks, report
 from models.rows import Row, read_csv, write_csv
 from models.settings import Settings
-from models.trainers import catalog, commands, memory, probe, results, steps, weights
+from models.trainers import catalog, commands, dropout, memory, probe, results, steps, weights
 from models.trainers.contest import Run, WarmRun
 from models.trainers.messages import Ending, Orders, Step
 
@@ -244,3 +244,12 @@ def test_jobs_get_their_own_table_beside_an_older_csv(tmp_path, capsys):
     assert "older" in others and "older" not in jobs and "job" not in others
     assert read_csv(tmp_path / "all.csv")[1].break_even_eager == math.inf
     assert (tmp_path / "all.png").exists()
+
+
+def test_switching_dropout_off_finds_modules_and_plain_rates_and_nothing_else(monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, dropout=0.5)
+    monkeypatch.setattr("gc.get_objects", lambda: [*layer.modules(), 0.5])
+    x = torch.randn(3, 2, 8)
+    assert len(dropout.rates()) == 4 and not torch.equal(layer(x), layer(x))
+    dropout.switch_off()
+    assert dropout.rates() == [] and torch.equal(layer(x), layer(x)) and layer.norm1.eps > 0

@@ -52,10 +52,11 @@ def test_a_job_runs_three_ways_and_leaves_only_its_results(folder, capsys, monke
     assert eager.throughput * eager.abs_latency / 1e3 == pytest.approx(per_step, rel=1e-3)
     assert 0 < tested.dynamo_peak_mem < stock.dynamo_peak_mem
     assert all(row.run_peak_mem >= row.dynamo_peak_mem for row in rows)
-    assert max(stock.weight_distance, tested.weight_distance) < 1e-5
+    assert stock.weight_distance is None and tested.weight_distance < 1e-5 and tested.padding == 0.25
 
     logs = {path.stem: path.read_text() for path in (folder / "out/stand_in").glob("*.log")}
     work = {name: re.findall(r"pid (\d+) worked from (\S+) to (\S+)", log) for name, log in logs.items()}
+    assert [len(work.pop(f"{role}-no-dropout")) for role in ("eager", "tested")] == [4, 4]
     assert {name: len(steps) for name, steps in work.items()} == {
         **dict.fromkeys(["eager", "stock", "tested"], STEPS),
         **dict.fromkeys(["stock-warm", "tested-warm"], 5),

@@ -1,11 +1,10 @@
 """The flags and the text that the jobs share."""
 
 import argparse
-import itertools
 import json
+import random
 import re
 from pydoc_data.topics import topics
-from typing import Any
 
 FIRST_EVALUATION = 4
 """A job evaluates and writes a checkpoint after this step, and after its last."""
@@ -27,12 +26,17 @@ def paragraphs() -> list[str]:
     return list(dict.fromkeys(" ".join(block.split()) for block in blocks if re.match(r"[A-Z].* .*\n\w", block)))
 
 
-def pairs(tokenizer: Any, shortest: int, longest: int) -> list[tuple[str, str]]:
-    """Each paragraph with the next, if together they have so many tokens."""
-    neighbours = itertools.pairwise(paragraphs())
-    return [pair for pair in neighbours if shortest <= len(tokenizer(" ".join(pair)).input_ids) <= longest]
+def texts() -> list[str]:
+    """The paragraphs at their natural lengths, in an order that is the same in every process."""
+    return random.Random(0).sample(found := paragraphs(), len(found))
 
 
-def finish(trained: int) -> None:
-    """`trained` counts the tokens or samples of all the steps."""
-    print(json.dumps({"trained": trained}))
+def halves() -> list[tuple[str, str]]:
+    """Each text as a prompt and its completion."""
+    cuts = ((text, text.index(" ", len(" ".join(text.split()[: len(text.split()) // 2])))) for text in texts())
+    return [(text[:cut], text[cut:]) for text, cut in cuts]
+
+
+def finish(trained: int, padding: float | None = None) -> None:
+    """`trained` counts the tokens or samples of all the steps, and `padding` is the share of their batches."""
+    print(json.dumps({"trained": trained} | ({} if padding is None else {"padding": padding})))

@@ -11,19 +11,16 @@ def main() -> None:
     flags = common.parser(__doc__).parse_args()
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    examples = [{"input_ids": tokenizer(" ".join(pair)).input_ids} for pair in common.pairs(tokenizer, 64, 128)]
+    examples = [{"input_ids": tokenizer(text, truncation=True).input_ids} for text in common.texts()]
 
     trainer = transformers.Trainer(
-        # Compiled dropout draws other masks than eager's, and the final weights could then not be compared.
-        transformers.AutoModelForMaskedLM.from_pretrained(MODEL, dropout=0.0, attention_dropout=0.0),
-        transformers.TrainingArguments(include_num_input_tokens_seen="non_padding", **hugging_face.arguments(flags)),
+        transformers.AutoModelForMaskedLM.from_pretrained(MODEL),
+        transformers.TrainingArguments(**hugging_face.arguments(flags)),
         data_collator=transformers.DataCollatorForLanguageModeling(tokenizer),
-        train_dataset=examples[16:],
-        eval_dataset=examples[:16],
-        callbacks=[hugging_face.EvaluateAndSave()],
+        train_dataset=examples[8:],
+        eval_dataset=examples[:8],
     )
-    trainer.train()
-    common.finish(trainer.state.num_input_tokens_seen)
+    hugging_face.train(trainer)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Fine-tune all-MiniLM-L6-v2 with sentence-transformers, to find the paragraph that follows another."""
 
+import itertools
+
 import datasets
 import sentence_transformers
 import transformers
@@ -7,29 +9,23 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 from models.trainers.jobs import common, hugging_face
 
-MODEL, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 8
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def main() -> None:
     flags = common.parser(__doc__).parse_args()
     transformers.set_seed(0)
-    # Compiled dropout draws other masks than eager's, and the final weights could then not be compared.
-    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    model = sentence_transformers.SentenceTransformer(MODEL, device=flags.device, config_kwargs=no_dropout)
-    examples = [{"anchor": first, "positive": second} for first, second in common.pairs(model.tokenizer, 64, 128)]
+    model = sentence_transformers.SentenceTransformer(MODEL, device=flags.device)
+    examples = [{"anchor": first, "positive": second} for first, second in itertools.pairwise(common.paragraphs())]
 
     trainer = sentence_transformers.SentenceTransformerTrainer(
         model,
-        sentence_transformers.SentenceTransformerTrainingArguments(
-            per_device_train_batch_size=BATCH, dataloader_drop_last=True, **hugging_face.arguments(flags)
-        ),
-        train_dataset=datasets.Dataset.from_list(examples[16:]),
-        eval_dataset=datasets.Dataset.from_list(examples[:16]),
+        sentence_transformers.SentenceTransformerTrainingArguments(**hugging_face.arguments(flags)),
+        train_dataset=datasets.Dataset.from_list(examples[8:]),
+        eval_dataset=datasets.Dataset.from_list(examples[:8]),
         loss=MultipleNegativesRankingLoss(model),
-        callbacks=[hugging_face.EvaluateAndSave()],
     )
-    trainer.train()
-    common.finish(flags.steps * BATCH)
+    hugging_face.train(trainer)
 
 
 if __name__ == "__main__":
