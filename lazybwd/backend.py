@@ -10,6 +10,7 @@ from lazybwd.core import records
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.options import split_options
 from lazybwd.core.values import Run, Value
+from lazybwd.core.waits import WAITS
 from lazybwd.frontend.selfcheck import SelfCheck
 from lazybwd.report.explain import tell_of_attempts
 
@@ -40,7 +41,7 @@ class Backend:
             from lazybwd._torch.dynamo.settings import Settings
             from lazybwd.frontend.compile_graph import compile_graph
 
-            settings = Settings(self._inductor, mode, theirs)
+            settings = Settings(self._inductor, mode, theirs, announces=ours.announce_compiles)
             return compile_graph(module, examples, settings, ours, name, self_check.diagnose)
         run = stock.compile_by_name(module, examples, self._inductor, mode, theirs)
         records.register(record := records.RegionRecord(name or "a region", "an unknown line"))
@@ -50,6 +51,7 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this. Plans and variants go with Dynamo's own cache."""
         records.clear()
+        WAITS.clear()
         if not isinstance(_attempts, Failure):
             _attempts.clear()
         stock.reset_cudagraphs()

@@ -161,7 +161,8 @@ class VariantCache:
         return None
 
     def _build(self, signature: Signature, call: Call) -> Variant:
-        built = variant.build(self._plan, signature, call, self._plan.settings)
+        with self._record.timing_a_compile():
+            built = variant.build(self._plan, signature, call, self._plan.settings)
         self._record.add_variant(self._plan_record, built.record)
         self._variants += (built,)
         if not (signature.masked or signature.added):

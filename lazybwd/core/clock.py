@@ -27,6 +27,10 @@ class Clock:
 
         return count_and_run
 
+    def step_in_progress(self, in_backward: bool) -> int:
+        """Counts the step that the next forward will begin, since Dynamo compiles that forward before it runs."""
+        return self.step + (self._backward_ran and not in_backward)
+
     def on_backward(self) -> None:
         self._backward_ran = True
 

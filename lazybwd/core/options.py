@@ -23,6 +23,7 @@ class OptionKeywords(TypedDict, total=False):
     chunk_loss: bool
     skip_rows: bool
     skip_padding: bool
+    announce_compiles: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Options:
     chunk_loss: bool = True
     skip_rows: bool = True
     skip_padding: bool = False
+    announce_compiles: bool = True
 
     def __post_init__(self) -> None:
         if type(self.max_variants) is not int:

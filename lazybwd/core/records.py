@@ -5,11 +5,13 @@ import re
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lazybwd.core.activity import Activity, EventKind
 from lazybwd.core.costs import BackwardCost, ForwardCost, HeadCost, PlanCost
+from lazybwd.core.waits import WAITS
 
 INTERNAL = {"internal": True}
 """Marks the fields that `Report.regions` leaves out."""
@@ -91,6 +93,8 @@ class RegionRecord:
     """Why Dynamo ended the graph here, unless the function simply returned."""
     left_to_stock: str | None = None
     """Why stock compiled the whole region, if it did."""
+    eager_layers_before: int = 0
+    """How many matmuls, convolutions and the like had run in eager to make the inputs of its first call."""
     outputs: list[str] = field(default_factory=list, metadata=INTERNAL)
     """The user's names for its outputs. All the other fields call one by its number, as in "output 3"."""
     origin: Any = field(default=None, metadata=INTERNAL)
@@ -179,6 +183,9 @@ class RegionRecord:
         self.bytes_not_copied += traffic.bytes_not_copied
         self.zero_bytes_not_allocated += traffic.zero_bytes
         self.activity.note(EventKind.BACKWARD, variant.cost, plan.cost, symbols, traffic.bytes_not_copied)
+
+    def timing_a_compile(self) -> AbstractContextManager[None]:
+        return WAITS.timed(self.origin)
 
     def note_compile_time(self, seconds: float) -> None:
         """Counts only for a region without plans, since each plan has its own time."""

@@ -39,20 +39,20 @@ def compile_graph(
     module: GraphModule, examples: Values, settings: Settings, options: Options, name: str | None, diagnose: _Diagnose
 ) -> Run:
     if guards.is_under_forward_ad():
-        records.register(record := naming.describe_region(module, name))
+        records.register(record := naming.describe_region(module, examples, name))
         record.fall_back("it runs uncompiled under forward-mode AD, whose tangents a compiled graph would drop")
         return functools.partial(as_eager.run, module)
     if frame.compiled_autograd_takes_over() and torch.is_grad_enabled() and _needs_gradients(module, examples):
         # Compiled autograd cannot trace our backward, and stock's backward takes zeros for unused outputs.
         # The user asked for it, so this is no fallback.
         functions.trace_again_if_unrecorded(module)
-        records.register(record := naming.describe_region(module, name))
+        records.register(record := naming.describe_region(module, examples, name))
         reason = "compiled autograd compiles its backward, and its forward runs in eager"
         record.leave_to_stock(reason, warn=False, is_fallback=False)
         if options.skip_padding:
             record.fall_back(f"skip_padding is ignored, because {reason}")
         return functools.partial(as_eager.run, module)
-    start, record = time.perf_counter(), naming.describe_region(module, name)
+    start, record = time.perf_counter(), naming.describe_region(module, examples, name)
 
     captured = Captured(module, examples, origins.input_names(module), settings, options, record)
 

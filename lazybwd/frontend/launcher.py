@@ -66,7 +66,10 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Action]]:
     )
     actions = [
         parser.add_argument("-h", "--help", action="help", help="show this help and exit"),
-        parser.add_argument("--explain", action="store_true", help="print the report to stderr at exit"),
+        parser.add_argument(
+            "--explain", action="store_const", const="summary", help="print a report to stderr at exit"
+        ),
+        parser.add_argument("--details", dest="explain", action="store_const", const="details", help="print all of it"),
         parser.add_argument("--backend", choices=BACKENDS, help="lazybwd_eager is for debugging: it generates no code"),
         parser.add_argument("--default-only", action="store_true", help='leave alone compiles that name "inductor"'),
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from lazybwd._torch.fx.nodes import callee, is_higher_order, traced_value
+from lazybwd._torch.fx.nodes import callee, is_custom, is_higher_order, traced_value
 from lazybwd._torch.fx.symbols import hint
 from lazybwd.core.costs import Amount, Operation, Work
 from lazybwd.graph.operators import Kind, any_overload_has, kind_of, operator_of
@@ -45,7 +45,7 @@ def _floats(node: Node) -> list[list[int]]:
 
 def _operations(nodes: Iterable[Node], attributes: GraphModule | Mapping[str, object]) -> Iterator[Operation]:
     for node in nodes:
-        if _may_multiply(node):
+        if _may_multiply(node) or (is_custom(node.target) and _takes_two_matrices(node)):
             specs: Any = {source: next(iter(_specs(source)), None) for source in node.all_input_nodes}
             args, kwargs = map_arg((node.args, node.kwargs), specs.get)  # type: ignore[misc]
             yield Operation(callee(node), args, kwargs, bytes_of([node]))
@@ -65,6 +65,11 @@ def _may_multiply(node: Node) -> bool:
     map_arg((node.args, node.kwargs), sources.append)
     takes_two = operator_of(node) and sum(type(s) is TensorSpec for source in sources for s in _specs(source)) >= 2
     return bool(takes_two) and "device" not in node.kwargs and not any_overload_has(node, torch.Tag.pointwise)
+
+
+def _takes_two_matrices(node: Node) -> bool:
+    specs = (found for source in node.all_input_nodes for found in _specs(source))
+    return sum(isinstance(found, TensorSpec) and len(found.size) > 1 for found in specs) > 1
 
 
 def _specs(node: Node) -> list[TensorSpec | ScalarSpec]:

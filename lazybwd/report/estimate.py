@@ -1,30 +1,19 @@
 """Estimates what one step costs in stock and in lazybwd, from its events and the costs that were read from graphs.
 
-PyTorch's own counter gives the FLOPs. Each operation runs under it once for each set of sizes, on the meta device.
-
 Memory is a sum, not a measured peak: the weights, their gradients, the saved activations, and the most that any one
 forward and any one backward needs besides.
 """
 
-import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from torch.fx.node import map_aggregate
-from torch.utils import flop_counter
-
-from lazybwd._torch.eager import thread_state
-from lazybwd._torch.fx.nodes import name_in_pytorch
-from lazybwd._torch.fx.symbols import evaluate, symbols_in
 from lazybwd.core.activity import Activity, Event, EventKind
-from lazybwd.core.costs import Amount, BackwardCost, HeadCost, Operation, PlanCost, Work, rows_spared
-from lazybwd.core.failures import attempt
+from lazybwd.core.costs import BackwardCost, HeadCost, PlanCost, Work, rows_spared
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.values import Expr
-from lazybwd.graph.specs import ScalarSpec, TensorSpec
+from lazybwd.report.flops import Sizes
 from lazybwd.report.steady_step import Pass, split_at
 from lazybwd.report.text import Data
 
@@ -40,57 +29,16 @@ MEASURABLE_SHARE = 0.01
 MEASURABLE_FLOPS, MEASURABLE_BYTES = 1_000_000, 64 * 1024
 """A smaller gain is hidden by a call's own overhead, however small the step is. A CPU takes 10 us for these FLOPs."""
 
-
-class Sizes:
-    """Call it with an `Amount`, to get that amount at these values of the symbols."""
-
-    def __init__(self, bindings: Iterable[tuple[Expr, object]] = ()) -> None:
-        self.bindings = {symbol: value for symbol, value in bindings if isinstance(value, int)}
-
-    def __call__(self, amount: Amount) -> int:
-        return amount.at(self._value_of)
-
-    def flops_and_bytes(self, work: Work) -> tuple[int, int]:
-        """A graph moves its inputs and results, and twice the results of its matmuls. Inductor fuses most others."""
-        return _flops_and_bytes(work, tuple(self.bindings.items()))
-
-    def flops(self, operation: Operation) -> int:
-        args, kwargs = map_aggregate((operation.args, operation.kwargs), self._on_meta)  # type: ignore[arg-type,misc]
-        name = name_in_pytorch(operation.function)
-        if name.startswith(("flex_attention", "_scaled_dot_product_flash_attention_for_cpu")):
-            return _fused_attention(name, [value.shape for value in args if isinstance(value, torch.Tensor)])
-        with flop_counter.FlopCounterMode(display=False) as counter:
-            # An operator that needs values, as `nonzero` does, or that refuses a guessed size, counts as nothing.
-            attempt(lambda: operation.function(*args, **kwargs))
-        return counter.get_total_flops()
-
-    def _on_meta(self, value: Any) -> Any:
-        if isinstance(value, TensorSpec):
-            return torch.empty(list(map(self._value_of, value.size)), dtype=value.dtype, device="meta")
-        return self._value_of(value.expr) if isinstance(value, ScalarSpec) else value
-
-    def _value_of(self, size: Expr) -> int:
-        """A size that depends on data counts as 1. So does a ragged size, or one in DDP's trial run of a part."""
-        return evaluate(size, self.bindings) if symbols_in([size]) <= self.bindings.keys() else 1
+_WHOLE = ("whole logits", "the long way", "the gradient of logits")
+"""The moments at which lazy logits, or their gradient, are held whole."""
 
 
-@functools.lru_cache(256)
-def _flops_and_bytes(work: Work, bindings: tuple[tuple[Expr, int], ...]) -> tuple[int, int]:
-    sizes = Sizes(bindings)
-    with thread_state.put_aside():
-        counted = [(flops, sizes(call.results)) for call in work.operations if (flops := sizes.flops(call))]
-    return sum(flops for flops, _ in counted), sizes(work.ends) + 2 * sum(size for _, size in counted)
+class Remaining(NamedTuple):
+    """What a region still spends in a step, of the kinds that a change by the user can spare."""
 
-
-def _fused_attention(name: str, sizes: list[torch.Size]) -> int:
-    """The counter does not know these kernels, so they count as a GPU's do."""
-    is_backward = name.endswith("backward")
-    first = 1 if is_backward and "flex" not in name else 0  # The CPU kernel's backward takes the tangent first.
-    query, *others = sizes[first : first + 3]
-    key, value = ((*query[:-2], *size[-2:]) for size in others)  # Grouped queries share their keys.
-    if is_backward:
-        return flop_counter.sdpa_backward_flop_count((*query[:-1], value[-1]), query, key, value)
-    return flop_counter.sdpa_flop_count(query, key, value)
+    forward_flops: int
+    whole_logits: int
+    """In bytes."""
 
 
 @dataclass
@@ -138,11 +86,24 @@ def estimate(passes: Sequence[Pass], records: Mapping[Activity, RegionRecord]) -
         "bytes_moved_spared": less_moved,
         "memory_bytes": memory,
         "memory_bytes_spared": less_memory,
+        "not_counted": list(dict.fromkeys(name for tally in every for name in tally.not_counted())),
         "work_share": work_share,
         "memory_share": memory_share,
         "measurable": (work_share >= MEASURABLE_SHARE and less_work >= least_work)
         or (memory_share >= MEASURABLE_SHARE and less_memory >= MEASURABLE_BYTES),
     }
+
+
+def remaining(passes: Sequence[Pass], record: RegionRecord) -> Remaining:
+    tallies = [_Tally(record, pass_[record.activity]) for pass_ in passes if record.activity in pass_]
+    sizes = [forward.sizes for tally in tallies for forward in tally.forwards]
+    if not (record.cost and sizes):
+        return Remaining(0, 0)
+    flops = sum(at.flops_and_bytes(record.cost.work)[0] - sum(at(head.flops) for head in record.heads) for at in sizes)
+    calls = record.cost.work.operations
+    if not record.heads:  # An option or a reader in the graph has left them to it, which has them and their gradient.
+        return Remaining(flops, 2 * max((sizes[-1](call.results) for call in calls), default=0))
+    return Remaining(flops, max(sum(tally.ours.peaks[moment] for moment in _WHOLE) for tally in tallies))
 
 
 def _totals(passes: list[list[Bill]]) -> tuple[int, int, int]:
@@ -232,6 +193,10 @@ class _Tally:
             self._bill_backward(backward)
         self._bill_unpacking()
         self._bill_weights()
+
+    def not_counted(self) -> list[str]:
+        cost = self._record.cost
+        return self.forwards[-1].sizes.not_counted(cost.work) if cost and self.forwards else []
 
     def _read(self, events: list[Event]) -> None:
         """Gives each backward the latest forward that still waits for one, and bills what the heads did."""

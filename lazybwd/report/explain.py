@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from lazybwd.core.failures import Failure
 from lazybwd.core.records import INTERNAL, Feature, RegionRecord, all_records
+from lazybwd.core.waits import WAITS
+from lazybwd.report import summary
 from lazybwd.report.steady_step import steady_step
-from lazybwd.report.text import Data, cause, count, gains_of, report_text
+from lazybwd.report.text import Data, cause, count, details, gains_of, joined
 
 if TYPE_CHECKING:
     from lazybwd._torch.dynamo.attempts import Attempt, Attempts
@@ -21,22 +23,21 @@ _followed: list["Attempts | Failure"] = []
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(summary.Contents):
     """Print it, or read its attributes, which `json.dumps` accepts."""
-
-    regions: list[Data]
-    step: Data | None
-    """Estimates for one steady step, or None if nothing has run."""
-    not_compiled: list[Data]
-    """Skipped frames, graph breaks and recompiles: one entry for each cause."""
 
     @property
     def helped(self) -> bool:
         """Whether a steady step takes measurably less work or memory than in stock, or stock refuses a backward."""
         return bool(self.step and self.step["measurable"]) or any(region["beyond_stock"] for region in self.regions)
 
+    def details(self) -> str:
+        """The whole report, with every cause and every region."""
+        parts = details(self.regions, self.step, self.not_compiled)
+        return joined([summary.verdict(self), summary.best_change(self), *parts])
+
     def __str__(self) -> str:
-        return report_text(self.regions, self.step, self.not_compiled, self.helped)
+        return summary.summary(self)
 
     __repr__ = __str__
 
@@ -44,9 +45,20 @@ class Report:
 def explain(compiled: object = None) -> Report:
     """A report on one result of `torch.compile`, or on everything compiled since `torch.compiler.reset()`."""
     records = [record for record in all_records() if _belongs(record.origin, compiled)]
-    step, shares = _estimates(records)
-    regions = [_region_data(record, share) for record, share in zip(records, shares)]
-    return Report(regions, step, _not_compiled(compiled, bool(records)))
+    causes = _not_compiled(compiled, bool(records))
+    waited = sum((seconds for origin, seconds in WAITS.seconds if _belongs(origin, compiled)), 0.0)
+    if not records:
+        return Report([], None, causes, next((entry["advice"] for entry in causes if entry["is_yours"]), None), waited)
+    from lazybwd.report import advice, estimate  # They import torch, which `import lazybwd` must not.
+
+    by_activity = {record.activity: record for record in records}
+    passes = steady_step(list(by_activity))
+    step = estimate.estimate(passes, by_activity)
+    regions = [_region_data(record, estimate.estimate(passes, {record.activity: record})) for record in records]
+    steady = [
+        (region, estimate.remaining(passes, record)) for region, record in zip(regions, records) if region["step"]
+    ]
+    return Report(regions, step, causes, advice.best_change(steady, step, causes), waited)
 
 
 def tell_of_attempts(attempts: "Attempts | Failure") -> None:
@@ -56,17 +68,6 @@ def tell_of_attempts(attempts: "Attempts | Failure") -> None:
 
 def _belongs(origin: "Origin | None", compiled: object) -> bool:
     return compiled is None or origin is None or origin.belongs_to(compiled)
-
-
-def _estimates(records: list[RegionRecord]) -> tuple[Data | None, list[Data | None]]:
-    """For the step, and for each region's part in it."""
-    by_activity = {record.activity: record for record in records}
-    passes = steady_step(list(by_activity))
-    if not passes:
-        return None, [None] * len(records)
-    from lazybwd.report.estimate import estimate  # It imports torch, which `import lazybwd` must not.
-
-    return estimate(passes, by_activity), [estimate(passes, {record.activity: record}) for record in records]
 
 
 def _not_compiled(compiled: object, has_regions: bool) -> list[Data]:

@@ -19,14 +19,21 @@ from lazybwd._torch.dynamo import frame, origins
 from lazybwd._torch.dynamo.origins import OutputPath
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.records import RegionRecord
+from lazybwd.core.values import Values
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+
+_LAYER = re.compile(r"^(Mm|Addmm|Bmm|Baddbmm|Convolution|ScaledDot.*|.*Rnn.*|CheckpointFunction)Backward")
 
 _TORCH = str(Path(inspect.getfile(torch)).parent) + os.sep
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 
 _CONTEXTLIB = contextlib.__file__
+
+_STANDARD = os.path.dirname(_CONTEXTLIB) + os.sep
+
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
 
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 _WRAPPING_LIBRARIES = ("accelerate", "deepspeed", "peft", "transformers.utils", *_LIGHTNING)
@@ -38,6 +45,15 @@ def wrapping_library_of(file: str) -> str | None:
         if any(file.startswith(path + os.sep) for path in getattr(sys.modules.get(name), "__path__", ())):
             return name.partition(".")[0]
     return None
+
+
+def library_of(file: str) -> str | None:
+    """Whose code the file is, unless it is the user's own."""
+    if file.startswith(_TORCH):
+        return "PyTorch"
+    if installed := _INSTALLED.search(file):
+        return installed[1]
+    return "Python" if file.startswith((_STANDARD, "<frozen")) else wrapping_library_of(file)
 
 
 def _is_in_a_wrapping_library(file: str) -> bool:
@@ -73,7 +89,7 @@ def _location(module: GraphModule) -> tuple[str, str, str]:
     return *_caller(), outermost or "forward"
 
 
-def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord:
+def describe_region(module: GraphModule, examples: Values, given_name: str | None) -> RegionRecord:
     """A new record for the graph that Dynamo is handing over."""
     file, line, function = _location(module)
     name, origin = origins.before_resuming(function), origins.UNKNOWN
@@ -91,9 +107,20 @@ def describe_region(module: GraphModule, given_name: str | None) -> RegionRecord
     outputs = [names.get(index, f"output {index}") for index in range(len(frame.outputs_of(module)))]
     source = f"{file}:{line}"
     record = RegionRecord(given_name or name, source, frame.graph_break_of(module), outputs=outputs, origin=origin)
+    record.count("eager_layers_before", _eager_layers_behind(examples))
     if isinstance(found, Failure):
         record.fall_back(f"its outputs have no names in the report, because of {found}")
     return record
+
+
+def _eager_layers_behind(inputs: Values) -> int:
+    """Reads their autograd history, which also tells of code that the user never gave to Dynamo."""
+    nodes = [value.grad_fn for value in inputs if type(value) is torch.Tensor and value.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        nodes += (found := {earlier for earlier, _ in node.next_functions if earlier} - seen)
+        seen |= found
+    return sum(bool(_LAYER.search(node.name())) for node in seen)
 
 
 def _output_names(module: GraphModule, function: CodeType | None) -> dict[int, str]:

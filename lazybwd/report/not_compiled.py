@@ -6,43 +6,37 @@ from collections.abc import Sequence
 
 from lazybwd._torch.dynamo.attempts import Attempt, Function, Stop
 from lazybwd.report import naming
+from lazybwd.report.summary import USUAL_RECOMPILES
 from lazybwd.report.text import Data, cause
 
 _KINDS = ("recompile limit", "skipped", "graph break", "recompile")
 """The gravest comes first."""
 _LONGEST_REASON = 200
 
-_SIDE_EFFECT = (
-    "If the side effect need not happen again in the backward, set "
-    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True before the first step. "
-    "Or turn checkpointing off: gradient_checkpointing=False in a trainer."
-)
 _CHECKPOINT = "Move that line out of the checkpointed function, or turn checkpointing off."
-_LIMIT = (
-    "Keep what the guard checks from changing, by passing it as a tensor or with dynamic=True. "
-    "If it has only a few more values, raise torch._dynamo.config.recompile_limit."
-)
+_LIBRARYS_CHECKPOINT = "Turn checkpointing off, if you have the memory."
+_MORE_COMPILES = "If what the guard checks has only a few more values, raise torch._dynamo.config.recompile_limit."
 _SKIPPED = (
     "Dynamo cannot resume after a break in a loop, a try or most with blocks. "
     "If the line must stay, compile the parts around it one by one, as with block.compile()."
 )
-_LIBRARY = (
-    "That line is {}'s own. If the break matters, compile the model inside that library's wrapper, "
-    "or call the library outside the compiled code."
-)
-_FOR_BREAKS = {
-    r"(graph_break|skip_frame)\(\)|(compiler|dynamo)\.disable": "It was asked for. Remove it if it is not needed.",
-    r"\.item\(\)|tolist": "Keep the value a tensor, or set torch._dynamo.config.capture_scalar_outputs = True.",
+_NOT_YOURS = "That code is part of {}, so there is nothing for you to change."
+_SETTINGS = {
+    r"\.item\(\)|tolist": "Set torch._dynamo.config.capture_scalar_outputs = True.",
+    r"[Dd]ynamic shape operator": "Set torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
+}
+"""Advice for a break in anyone's code."""
+_EDITS = {
+    r"(graph_break|skip_frame)\(\)|(compiler|dynamo)\.disable": "The break was asked for. Remove it if you can.",
     r"[Dd]ata.dependent (branch|jump)": "Use torch.where or torch.cond, or branch outside the model.",
-    r"[Dd]ynamic shape operator": "Use a mask, or set torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
-    r"print|[Ll]ogg(er|ing)": "Move it out, or put it under `if not torch.compiler.is_compiling()`.",
+    r"print|[Ll]ogg(er|ing)": "Move that line out, or put it under `if not torch.compiler.is_compiling()`.",
     "": "Change that line, or move it out of the compiled code. TORCH_LOGS=graph_breaks has Dynamo's own hints.",
 }
 _FOR_RECOMPILES = {
     r"grad_mode|\.training|requires_grad": "One for evaluation, or for an input that needs no gradient, is normal.",
-    r"size mismatch|stride mismatch|\.size\(\)": "One is normal when a size first changes. dynamic=True spares it.",
-    "": "Keep that value from changing, or pass it as a tensor. TORCH_LOGS=recompiles shows every guard.",
+    r"size mismatch|stride mismatch|\.size\(\)": "One is normal when a size first changes.",
 }
+_CHANGING = "Keep that value from changing, or pass it as a tensor. TORCH_LOGS=recompiles shows every guard."
 
 
 def not_compiled(attempts: Sequence[Attempt]) -> list[Data]:
@@ -64,19 +58,21 @@ def not_compiled(attempts: Sequence[Attempt]) -> list[Data]:
 def _stopped(place: str, stops: list[tuple[Attempt, Stop]]) -> Data:
     """One entry for all these stops, since Dynamo meets the same cause again in each function on the way to it."""
     reason = max((_reason(stop.message) for _, stop in stops), key=len)
+    # A library's wrapper computes nothing, and Dynamo goes on to the model inside it.
     skipped = [attempt.function for attempt, stop in stops if stop.ends_frame]
+    skipped = [function for function in skipped if not naming.wrapping_library_of(function.file)]
+    library = naming.library_of(place)
     if call := next(filter(None, (_checkpoint_around(stop) for _, stop in stops)), None):
-        advice = _SIDE_EFFECT if re.search("side effect|Mutating", reason, re.IGNORECASE) else _CHECKPOINT
-        others = _names([function for function in skipped if not _is_wrapper(function)])
-        return cause("skipped", reason, advice, place, [f"all that the checkpoint at {call} runs", *others])
-    library = naming.wrapping_library_of(place)
-    advice = _LIBRARY.format(library) if library else _advice(_FOR_BREAKS, reason)
+        functions = [f"all that the checkpoint at {call} runs", *_names([f for f in skipped if not _is_wrapper(f)])]
+        return cause("skipped", reason, _LIBRARYS_CHECKPOINT if library else _CHECKPOINT, place, functions)
+    advice = _advice(_SETTINGS if library else _SETTINGS | _EDITS, reason)
+    kind, functions = "graph break", _names([attempt.function for attempt, _ in stops])
     if skipped:
-        advice += f" {_SKIPPED}" if "skip_frame" not in reason else ""
+        if "skip_frame" not in reason and not all(naming.library_of(function.file) for function in skipped):
+            advice = f"{advice or ''} {_SKIPPED}".strip()
         partly = _names([attempt.function for attempt, stop in stops if stop.is_earlier])
-        functions = [f"the rest of {name}" if name in partly else name for name in _names(skipped)]
-        return cause("skipped", reason, advice, place, functions)
-    return cause("graph break", reason, advice, place, _names([attempt.function for attempt, _ in stops]))
+        kind, functions = "skipped", [f"the rest of {name}" if name in partly else name for name in _names(skipped)]
+    return cause(kind, reason, advice or _NOT_YOURS.format(library), place, functions, is_yours=bool(advice))
 
 
 def _checkpoint_around(stop: Stop) -> str | None:
@@ -102,10 +98,13 @@ def _recompiled(attempts: list[Attempt]) -> Data | None:
     source = f"{function.file}:{function.line}"
     guards = [_guard(attempt.recompile_reason) for attempt in limited[-1:] or again]
     reason = "; ".join(list(dict.fromkeys(guards))[-2:])
+    library = naming.library_of(function.file)
     if limited:
-        return cause("recompile limit", reason, _LIMIT, source, [function.name], len(again))
-    advice = _advice(_FOR_RECOMPILES, guards[-1]) if len(again) <= 2 else _LIMIT
-    return cause("recompile", reason, advice, source, [function.name], len(again))
+        advice: str | None = _MORE_COMPILES if library else f"{_CHANGING} {_MORE_COMPILES}"
+    elif not (advice := _advice(_FOR_RECOMPILES, guards[-1]) if len(again) <= USUAL_RECOMPILES else None):
+        advice = None if library else _CHANGING
+    kind, words = "recompile limit" if limited else "recompile", advice or _NOT_YOURS.format(library)
+    return cause(kind, reason, words, source, [function.name], len(again), is_yours=bool(advice))
 
 
 def _is_wrapper(function: Function) -> bool:
@@ -154,5 +153,5 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
 
 
-def _advice(table: dict[str, str], reason: str) -> str:
-    return next(advice for pattern, advice in table.items() if re.search(pattern, reason))
+def _advice(table: dict[str, str], reason: str) -> str | None:
+    return next((advice for pattern, advice in table.items() if re.search(pattern, reason)), None)

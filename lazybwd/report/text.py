@@ -1,4 +1,4 @@
-"""All that the report says in words: the verdict, what was not compiled, each region, and numbers with units."""
+"""The words for the parts of a report: a cause, a region, and numbers with units."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,6 @@ from typing import Any
 Data = dict[str, Any]
 """A part of a `Report`, which `json.dumps` accepts."""
 
-_CAUSES_SHOWN = 6
 _NAMES_SHOWN = 6
 _LIBRARIES = re.compile(r"[^\s(]*[/\\](?:site|dist)-packages[/\\]")
 _VARIANT_ROWS = {
@@ -32,52 +31,35 @@ _CAUSES = {
 }
 
 
-def cause(kind: str, reason: str, advice: str, source: str = "", functions: Iterable[str] = (), count: int = 1) -> Data:
-    """An entry of `Report.not_compiled`. Its `kind` is a key of `_CAUSES`."""
-    unique = list(dict.fromkeys(functions))
-    return {"kind": kind, "source": source, "reason": reason, "functions": unique, "count": count, "advice": advice}
+def cause(
+    kind: str,
+    reason: str,
+    advice: str,
+    source: str = "",
+    functions: Iterable[str] = (),
+    count: int = 1,
+    is_yours: bool = True,
+) -> Data:
+    """An entry of `Report.not_compiled`. Its `kind` is a key of `_CAUSES`. `is_yours` says that the user can act."""
+    entry = {"kind": kind, "source": source, "reason": reason, "functions": list(dict.fromkeys(functions))}
+    return entry | {"count": count, "advice": advice, "is_yours": is_yours}
 
 
-def report_text(regions: list[Data], step: Data | None, not_compiled: list[Data], helped: bool) -> str:
+def joined(paragraphs: Iterable[list[str]]) -> str:
+    """A library's files are named from the library down."""
+    return _LIBRARIES.sub("", "\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def details(regions: list[Data], step: Data | None, causes: list[Data]) -> list[list[str]]:
     plain = [f"{region['name']} at {region['source']}" for region in regions if not any(map(region.get, _NOTES))]
-    parts = [
-        _verdict(regions, step, not_compiled, helped),
-        _not_compiled(not_compiled),
+    passes = f" of {step['passes']} forward and backward passes" if step and step["passes"] > 1 else ""
+    told = [line for entry in causes for line in (*cause_lines(entry), f"    Next: {entry['advice']}")]
+    return [
+        [f"Estimated from the compiled graphs, one steady step{passes} spares {_spared(step)}."] if step else [],
+        ["Not compiled, or compiled again:", *told] if causes else [],
         *(_region_lines(region) for region in regions if any(map(region.get, _NOTES))),
-        [f"With no backward, and as in stock: {_listed(list(dict.fromkeys(plain)))}"] if plain else [],
+        [f"With no backward, and as in stock: {listed(list(dict.fromkeys(plain)))}"] if plain else [],
     ]
-    return _LIBRARIES.sub("", "\n\n".join("\n".join(lines) for lines in parts if lines))
-
-
-def _verdict(regions: list[Data], step: Data | None, not_compiled: list[Data], helped: bool) -> list[str]:
-    if not regions:
-        return ["lazybwd compiled nothing."]
-    refused = sum(region["beyond_stock"] for region in regions)
-    gains = [f"it ran {count(refused, 'backward')} that stock refuses or gets wrong"] if refused else []
-    if step and step["measurable"]:
-        gains.append(f"a step takes {_less(step['work_share'], 'work')} and {_less(step['memory_share'], 'memory')}")
-    if helped:
-        verdict = f"lazybwd helped: {', and '.join(gains)}."
-    elif any(region["hits"] + region["misses"] + region["replays"] for region in regions):
-        verdict = "lazybwd made no measurable gain, so expect stock's speed and memory."
-    else:
-        compiled = count(len(regions), "region")
-        verdict = f"lazybwd made no measurable gain: it compiled {compiled}, and has run no backward."
-    if any(entry["kind"] in ("skipped", "recompile limit") for entry in not_compiled):
-        verdict += " Some of the code was NOT compiled, and is not counted here."
-    lines = [verdict]
-    if step:
-        passes = f" of {step['passes']} forward and backward passes" if step["passes"] > 1 else ""
-        lines.append(f"  Estimated from the compiled graphs, one steady step{passes} spares {_spared(step)}.")
-    fallbacks = sum(sum(region["fallbacks"].values()) for region in regions)
-    seconds = sum(region["compile_seconds"] for region in regions)
-    return [*lines, f"  It compiled for {seconds:.1f} s, and took {count(fallbacks, 'fallback')}."]
-
-
-def _less(share: float, noun: str) -> str:
-    if abs(share) < 0.005:
-        return f"the same {noun}"
-    return f"about {abs(share):.0%} {'less' if share > 0 else 'more'} {noun}"
 
 
 def _spared(step: Data) -> str:
@@ -88,14 +70,9 @@ def _spared(step: Data) -> str:
     )
 
 
-def _not_compiled(causes: list[Data]) -> list[str]:
-    lines = ["Not compiled, or compiled again:"] if causes else []
-    for entry in causes[:_CAUSES_SHOWN]:
-        words = {**entry, "functions": _listed(entry["functions"]), "times": count(entry["count"], "time")}
-        lines += [f"  {_CAUSES[entry['kind']].format(**words)}.", f"    Next: {entry['advice']}"]
-    if len(causes) > _CAUSES_SHOWN:
-        lines.append(f"  And {len(causes) - _CAUSES_SHOWN} more, in the report's `not_compiled`.")
-    return lines
+def cause_lines(entry: Data, names_shown: int = _NAMES_SHOWN) -> list[str]:
+    words = {**entry, "functions": listed(entry["functions"], names_shown), "times": count(entry["count"], "time")}
+    return f"  {_CAUSES[entry['kind']].format(**words)}.".splitlines()
 
 
 def _region_lines(region: Data) -> list[str]:
@@ -126,14 +103,14 @@ def _region_lines(region: Data) -> list[str]:
             stages = f", in {variant['stages']} stages" if variant["stages"] > 1 else ""
             calls = count(variant["calls"], "call")
             lines.append(f"    Variant: {calls}{stages}, compiled in {variant['compile_seconds']:.1f} s.")
-            lines += [f"      {label}: {_listed(variant[key])}" for label, key in _VARIANT_ROWS.items() if variant[key]]
-    lines += [f"  Not added in place, because {why}: {_listed(names)}" for why, names in region["not_added"].items()]
+            lines += [f"      {label}: {listed(variant[key])}" for label, key in _VARIANT_ROWS.items() if variant[key]]
+    lines += [f"  Not added in place, because {why}: {listed(names)}" for why, names in region["not_added"].items()]
     lines += [f"  Not run in stages, because {reason}." for reason in region["not_staged"]]
     if region["deferred_forwards"]:
         forwards, late = count(region["deferred_forwards"], "forward"), region["deferred_computed"]
-        lines.append(f"  Lazy in {forwards}, and read in {late}: {_listed(region['deferred_outputs'])}")
-    lines += [f"  Not lazy, because {why}: {_listed(names)}" for why, names in region["not_deferred"].items()]
-    lines += [f"  Not by chunks, because {why}: {_listed(names)}" for why, names in region["not_chunked"].items()]
+        lines.append(f"  Lazy in {forwards}, and read in {late}: {listed(region['deferred_outputs'])}")
+    lines += [f"  Not lazy, because {why}: {listed(names)}" for why, names in region["not_deferred"].items()]
+    lines += [f"  Not by chunks, because {why}: {listed(names)}" for why, names in region["not_chunked"].items()]
     for why, where in region["not_skipped"].items():
         lines.append(f"  Rows are not skipped{' in ' * bool(where)}{' and '.join(where)}, because {why}.")
     if region["padding_share"]:
@@ -165,9 +142,9 @@ def gains_of(region: Data) -> list[str]:
     return [words for words, amount in gains.items() if amount]
 
 
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return "; ".join(names[:_NAMES_SHOWN]) + (f"; and {rest} more" if rest > 0 else "")
+def listed(names: list[str], shown: int = _NAMES_SHOWN) -> str:
+    rest = len(names) - shown
+    return "; ".join(names[:shown]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

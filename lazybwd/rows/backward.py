@@ -134,7 +134,7 @@ class BackwardRows:
         backward = plan.pruned(scope.defined_tangents, scope.needed_grads).graph
         if not (plan.args.plain and plan.traced.flat) or backward.has_effects or scope.tangent_types:
             return None
-        with COMPILE_LOCK:
+        with COMPILE_LOCK, self._record.timing_a_compile():
             watch = attempt(lambda: self._analyse(backward.copy(), plan.args.symbols.bind(symbols), plan.args.tangents))
         if isinstance(watch, Failure):
             self._record.fall_back(f"a backward runs every row, because the analysis of its rows failed: {watch}")

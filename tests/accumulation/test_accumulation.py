@@ -41,7 +41,7 @@ def test_grad_keeps_its_object_its_address_and_its_strides_and_gets_a_new_versio
 
     check(program, both)
     assert [variant["added_in_place"] for variant in variants()] == [[], ["0.weight", "0.bias", "2.weight", "2.bias"]]
-    assert "Added in place: 0.weight; 0.bias" in str(lazybwd.explain())
+    assert "Added in place: 0.weight; 0.bias" in lazybwd.explain().details()
 
 
 def tensor_hook(model, loss, seen):
@@ -251,7 +251,7 @@ def test_a_failed_compile_falls_back_once(debug):
 def test_the_option_switches_it_off(debug):
     trained(debug, fuse_accumulation=False)
     assert counts("variants", "bytes_added_in_place") == [1, 0]
-    assert "Not added in place, because fuse_accumulation is off: 0.weight" in str(lazybwd.explain())
+    assert "Not added in place, because fuse_accumulation is off: 0.weight" in lazybwd.explain().details()
 
 
 def test_small_gradients_are_left_to_autograd(debug, monkeypatch):

@@ -48,7 +48,9 @@ def train(compile, model, forward, outside):
         found += [loss.detach(), *([logits.detach().cumsum(-1)] if (step, dist.get_rank()) == (1, 0) else [])]
     if compile is not eager:
         expected = [STEPS, STEPS, 1 - dist.get_rank()]
-        assert counts("chunked_forwards", "deferred_forwards", "deferred_computed") == expected, str(lazybwd.explain())
+        assert counts("chunked_forwards", "deferred_forwards", "deferred_computed") == expected, (
+            lazybwd.explain().details()
+        )
     return found, [full(each) for each in model.parameters()]
 
 

@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from support import check, counts, eager
+from support import check, counts, eager, grads
+from support.profiling import products
 from support.ways_in import DEBUG, assert_lazybwd_ran, assert_same_weights, clean_slate  # noqa: F401
 
 import lazybwd
@@ -265,31 +266,75 @@ def test_the_report_names_a_llamas_hidden_states(debug):
     assert variant["unused_outputs"] == ["logits", "hidden_states[0]", "hidden_states[2]"]
 
 
-def run_sft_trainer(directory):
-    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
-    forget_accelerates_state()
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(index): index for index in range(32)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
-    data = datasets.Dataset.from_dict({"input_ids": torch.randint(2, 32, (4, 6)).tolist()})
-    arguments = trl.SFTConfig(
-        directory, max_steps=1, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True, torch_compile=True
-    )
-    torch.compiler.reset()
-    with lazybwd.enable(backend=DEBUG):
-        trl.SFTTrainer(llama(), arguments, train_dataset=data, processing_class=tokenizer).train()
-    return lazybwd.explain()
+def wide_llama():
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, use_cache=False, **sizes))
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_a_llamas_checkpointed_layers_are_one_graph_that_skips_its_padding(debug):
+    model, batch = wide_llama(), pad(sentences([24, 4, 8, 12]))
+    model.activation_checkpointing_enable()
+
+    def program(compile):
+        model.zero_grad()
+        compile(model)(**batch).loss.backward()
+        return grads(model)
+
+    check(program, debug)
+    report = lazybwd.explain()
+    assert report.not_compiled == [] and report.regions[0]["rows_skipped_share"] > 0.4
+
+
+@pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
+@pytest.mark.usefixtures("small_heads")
+def test_the_report_counts_the_matmuls_of_a_mixture_of_experts_as_the_profiler_does(debug, experts):
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 4}
+    config = transformers.MixtralConfig(vocab_size=1024, num_attention_heads=2, num_key_value_heads=2, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
+    tokens = torch.randint(1024, (8, 8))
+    labels = tokens.masked_fill(torch.arange(8) < 5, -100)
+
+    def flops(forward):
+        model.zero_grad()
+        return 2 * products(lambda: forward(tokens, labels=labels, use_cache=False).loss.backward(), batched=True)
+
+    flops(fn := debug(model))
+    stock, ours = flops(model), flops(fn)
+    step = lazybwd.explain().step
+    assert step["flops"] == pytest.approx(stock, rel=0.03) and step["not_counted"] == []
+    assert step["flops_spared"] / step["flops"] == pytest.approx(1 - ours / stock, abs=0.02) and ours < 0.9 * stock
 
 
 @pytest.mark.slow
-def test_the_report_tells_why_trls_decoder_layers_are_not_compiled_and_its_advice_works(tmp_path):
-    pytest.importorskip("kernels")  # Its wrapper around attention has the side effect.
-    report = run_sft_trainer(tmp_path)
-    cause = report.not_compiled[0]
-    assert cause["kind"] == "skipped"
-    assert "checkpoint" in cause["functions"][0]
-    assert "skip_fwd_side_effects_in_bwd_under_checkpoint" in cause["advice"]
-    assert len(str(report).splitlines()) < 40
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-        advised = run_sft_trainer(tmp_path)
-    assert not any("checkpoint" in name for each in advised.not_compiled for name in each["functions"])
-    assert advised.step["flops"] > 10 * report.step["flops"]
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+@pytest.mark.usefixtures("few_rows")
+def test_trls_defaults_compile_the_layers_once_and_end_with_eagers_weights(tmp_path, name):
+    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(index): index for index in range(32)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    texts = [" ".join(map(str, row["input_ids"].tolist())) + " " for row in sentences([3, 20, 5, 9] * 12)]
+    columns = {"completion": texts} if name == "SFT" else {"chosen": texts, "rejected": texts[1:] + texts[:1]}
+    wide_llama().save_pretrained(tmp_path)
+    quiet = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+
+    def weights(compiles):
+        forget_accelerates_state()
+        arguments = getattr(trl, f"{name}Config")(
+            tmp_path / "out", max_steps=10, per_device_train_batch_size=4, optim="sgd", torch_compile=compiles, **quiet
+        )
+        arguments.learning_rate, data = 0.1, datasets.Dataset.from_dict({"prompt": ["2 3 4 "] * len(texts), **columns})
+        trainer = getattr(trl, f"{name}Trainer")(
+            str(tmp_path), args=arguments, train_dataset=data, processing_class=tokenizer
+        )
+        trainer.train()
+        return list(trainer.model.parameters())
+
+    expected = weights(False)
+    with lazybwd.enable(backend=DEBUG):
+        torch.testing.assert_close(weights(True), expected)
+    report = lazybwd.explain()
+    assert counts("plans") <= [2] < counts("rows_skipped")
+    assert all("trl" in cause["source"] and cause["kind"] != "recompile limit" for cause in report.not_compiled)
+    assert len(str(report).splitlines()) < 16 and "skip_padding" in report.advice

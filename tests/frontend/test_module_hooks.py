@@ -176,3 +176,33 @@ def test_what_is_added_to_a_compiled_module_does_not_keep_it_alive():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def add_hook_that_requires_grad(module):
+    def make_inputs_require_grads(module, input, output):
+        output.requires_grad_(True)
+
+    return module.register_forward_hook(make_inputs_require_grads)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_another_copy_of_the_hook_that_requires_a_gradient_compiles_nothing(is_frozen):
+    def program(compile):
+        torch.manual_seed(0)
+        model, x, found, handles = Net().requires_grad_(not is_frozen), torch.randn(2, 4), [], []
+        fn = compile(model)
+
+        def note():
+            found.append(((y := fn(x)).detach(), torch.tensor(y.requires_grad)))
+            return lazybwd.stats()["regions"]
+
+        regions = {(handles.append(add_hook_that_requires_grad(model.inner[0])), note())[1] for _ in range(12)}
+        assert len(regions) == 1
+        other = model.inner[0].register_forward_hook(doubles_output)
+        note()
+        for handle in [other, *handles]:
+            handle.remove()
+        note()
+        return found
+
+    assert_same(program(lambda model: torch.compile(model, backend=DEBUG)), program(eager))

@@ -163,7 +163,7 @@ def test_a_small_head_stays_whole_and_a_narrow_one_is_not_mentioned(debug, width
 
 def test_the_report_names_a_head_that_goes_by_chunks(debug, small_heads):
     chunked(debug, LanguageModel())()[0].backward()
-    assert "computed the loss of head.weight by chunks in 1 forward" in str(lazybwd.explain())
+    assert "computed the loss of head.weight by chunks in 1 forward" in lazybwd.explain().details()
     assert not reasons("not_chunked")
 
 

@@ -269,7 +269,7 @@ def test_the_report_names_the_operator_that_made_them_whole_with_its_line(debug)
     model, ids = Logits(), Logits().batch()
     logits = debug(model)(ids)
     logits.cumsum(-1), (line := sys._getframe().f_lineno)
-    assert f"Not lazy, because cumsum at {__file__}:{line} needs them whole" in str(lazybwd.explain())
+    assert f"Not lazy, because cumsum at {__file__}:{line} needs them whole" in lazybwd.explain().details()
     debug(model)(ids).softmax(1)
     assert f"softmax at {__file__}:{line + 2} is not over the classes" in reasons("not_chunked")
 

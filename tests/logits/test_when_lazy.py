@@ -145,7 +145,7 @@ def test_a_teacher_under_no_grad_skips_its_logits(debug):
             target, logits = teacher(x)
         (student(x) - target).square().mean().backward()
     assert is_lazy(logits) and not logits.requires_grad
-    assert "It needs no backward, and it did not compute output 1 in 20 forwards." in str(lazybwd.explain(teacher))
+    assert "It needs no backward, and it did not compute output 1 in 20 forwards." in lazybwd.explain(teacher).details()
 
 
 def test_a_run_never_holds_whole_logits_in_training_or_evaluation(debug):

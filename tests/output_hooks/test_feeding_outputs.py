@@ -220,7 +220,7 @@ def test_an_output_that_is_asked_for_is_changed_by_its_hook_where_eagers_is(debu
 def test_through_inductor_with_a_later_plan(inductor):
     check(functools.partial(watched_by, changed_by_hooks, steps_before=SETTLING_STEPS), inductor, 1e-3)
     assert counts("replays") == [0]
-    assert "Watched: late; early" in str(lazybwd.explain())
+    assert "Watched: late; early" in lazybwd.explain().details()
 
 
 def test_under_a_checkpoint(debug):

@@ -54,7 +54,7 @@ def test_the_report_names_the_region_and_what_was_avoided(debug):
         "Plan 2, for 1 of 2 outputs",
         "0 replays",
     ]:
-        assert words in str(report)
+        assert words in report.details()
 
 
 def test_the_report_says_when_nothing_was_compiled_run_or_gained(debug):
@@ -78,7 +78,7 @@ def test_the_report_for_one_object_leaves_out_the_others(debug):
         compiled(leaf(2, 32))
     names = [[region["name"] for region in lazybwd.explain(each).regions] for each in (function, module, blocks)]
     assert names == [["broken", "broken"], ["Heads.forward"], ["Decorated.forward"]]
-    assert "graph break" in str(lazybwd.explain(function))
+    assert "graph break" in lazybwd.explain(function).details()
     assert len(lazybwd.explain().regions) == 4
 
 
@@ -87,7 +87,7 @@ def test_a_fallback_is_reported_with_its_reason(debug):
     failing = mock.patch("lazybwd.compiler.variant.build", side_effect=RuntimeError("no code"))
     with failing, pytest.warns(lazybwd.FallbackWarning):
         fn(x).sum().backward()
-    assert "Fallback, 1 time: a backward runs uncompiled, because it did not compile" in str(lazybwd.explain())
+    assert "Fallback, 1 time: a backward runs uncompiled, because it did not compile" in lazybwd.explain().details()
 
 
 def test_stats_are_plain_data_and_a_reset_clears_them(debug):

@@ -72,10 +72,10 @@ def test_a_skipped_frame_is_remembered_past_dynamos_own_metrics():
     torch._dynamo.utils.clear_compilation_metrics()
     torch.compile(mlp(4, 1), backend=DEBUG)(leaf(2, 4))
     assert [each["kind"] for each in causes()] == ["skipped"]
-    assert "Some of the code was NOT compiled" in str(lazybwd.explain())
+    assert "Some of the model was NOT compiled" in str(lazybwd.explain())
 
 
-def test_a_side_effect_in_a_checkpoint_is_told_and_the_advice_works():
+def test_a_side_effect_in_a_checkpoint_is_told_at_its_line():
     block, seen = mlp(4, 1), []
 
     def noting(x):
@@ -90,12 +90,7 @@ def test_a_side_effect_in_a_checkpoint_is_told_and_the_advice_works():
     assert (cause["kind"], cause["source"]) == ("skipped", line(noting, 1))
     assert cause["functions"] == [f"all that the checkpoint at {line(model, 1)} runs"]
     assert lazybwd.explain().step["flops"] == 0
-    assert "skip_fwd_side_effects_in_bwd_under_checkpoint = True" in cause["advice"]
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-        torch.compile(model, backend=DEBUG)(leaf(2, 4))
-    assert causes() == []
-    assert lazybwd.explain().step["flops"] > 0
+    assert "Move that line out of the checkpointed function" in lazybwd.explain().advice
 
 
 def test_any_break_in_a_checkpoint_is_told_as_skipping_it():
@@ -116,7 +111,7 @@ def test_recompiles_are_counted_with_the_failed_guard():
     (cause,) = causes()
     assert (cause["kind"], cause["count"], cause["source"]) == ("recompile", 2, line(scaled, 0))
     assert "name == 'bb'" in cause["reason"]
-    assert "Recompiled 2 times: scaled" in str(lazybwd.explain())
+    assert "Recompiled 2 times: scaled" in lazybwd.explain().details()
 
 
 def test_a_reached_recompile_limit_is_told():

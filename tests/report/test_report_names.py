@@ -100,7 +100,7 @@ def test_a_hooked_output_has_its_name(debug):
     found = debug(model)(leaf(3))
     found["features"].retain_grad()
     found["score"].backward()
-    assert "Watched: features" in str(lazybwd.explain())
+    assert "Watched: features" in lazybwd.explain().details()
 
 
 @pytest.mark.parametrize(("rows", "row"), [(256, "and read in 0"), (16, "too small for that to pay")])
@@ -115,9 +115,9 @@ def test_unread_logits_have_their_name(debug, rows, row):
     for size in (512, rows):
         fn(torch.randn(size, 128))["loss"].backward()
     report = lazybwd.explain()
-    assert f"{row}: logits" in str(report)
+    assert f"{row}: logits" in report.details()
     assert len(report.regions) == 1
-    assert not any(f"output {index}" in str(report) for index in range(3))
+    assert not any(f"output {index}" in report.details() for index in range(3))
 
 
 @pytest.mark.parametrize("unused_gradients", ["none", "zeros"])
@@ -128,7 +128,7 @@ def test_a_parameter_that_was_given_zeros_is_not_said_to_have_no_gradient(debug,
     has_zeros = model.main.weight.grad is not None
     assert has_zeros == (unused_gradients == "zeros")
     assert (variant["no_gradient"], variant["zero_gradient"]) == (([], unused) if has_zeros else (unused, []))
-    assert ("No gradient" in str(lazybwd.explain())) != has_zeros
+    assert ("No gradient" in lazybwd.explain().details()) != has_zeros
 
 
 class Tagger(nn.Module):

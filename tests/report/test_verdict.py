@@ -292,7 +292,7 @@ def test_a_region_that_a_recompile_replaced_is_no_part_of_the_step(debug):
     assert [region["step"] is None for region in report.regions] == [True, False]
     assert report.step["flops"] == counted(lambda: train(model, torch.randn(7, 128)))
     assert not report.helped
-    assert "It is no part of the steady step." in str(report)
+    assert "It is no part of the steady step." in report.details()
 
 
 def test_a_teacher_is_a_part_of_the_step_and_an_evaluation_is_not(debug):

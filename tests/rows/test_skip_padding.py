@@ -53,7 +53,7 @@ def test_a_loss_outside_the_region_multiplies_no_row_of_padding(debug):
 def test_without_a_mask_no_row_is_padding(debug):
     model, batch = Encoder("causal", None), padded()
     assert_same(debug(model, options=SKIPPING)(*batch), model(*batch))
-    assert "skip_padding has found no output" in str(lazybwd.explain())
+    assert "skip_padding has found no output" in lazybwd.explain().details()
 
 
 def test_a_row_that_one_layer_sees_is_no_padding(debug):

@@ -36,7 +36,7 @@ def test_an_optimiser_in_hooks_holds_about_one_gradient_and_equal_layers_compile
     check(program, unpadded, 1e-4)
     assert [variant["stages"] for variant in variants()] == [8]
     assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"] - before <= 4
-    assert "2 calls, in 8 stages" in str(lazybwd.explain())
+    assert "2 calls, in 8 stages" in lazybwd.explain().details()
 
 
 @pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook", "node"])

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 from typing import NamedTuple
 
 from torch.profiler import ProfilerActivity, profile
@@ -49,10 +50,10 @@ def operators_run(fn):
     return [event.name for event in profiler.events()]
 
 
-def products(fn):
-    """The multiplications of the two-dimensional matmuls that `fn()` runs."""
+def products(fn, batched=False):
+    """The multiplications of the two-dimensional matmuls that `fn()` runs, and with `batched` of the others too."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         fn()
-    first = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    first = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1} | ({"aten::bmm": 0} if batched else {})
     factors = (event.input_shapes[first[event.name] :][:2] for event in profiler.events() if event.name in first)
-    return sum(rows * inner * columns for (rows, inner), (_, columns) in factors)
+    return sum(math.prod(left) * right[-1] for left, right in factors)

@@ -34,9 +34,11 @@ from torch._dynamo.callback import callback_handler
 from torch._dynamo.metrics_context import MetricsContext
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 
-from lazybwd._torch.dynamo import function_rules, hooked_heads, module_hooks, origins
+from lazybwd._torch.dynamo import checkpoints, function_rules, hooked_heads, module_hooks, origins
+from lazybwd._torch.eager import engine
 from lazybwd.core import failures
 from lazybwd.core.failures import Failure
+from lazybwd.core.waits import WAITS
 
 
 class Stop(NamedTuple):
@@ -171,13 +173,15 @@ class Attempts:
         backend = origins.backend_in(known["compiler_fn"])
         if self.is_our_backend(backend):
             origin = origins.Origin.of(backend, known["code"], known["locals"])
-            attempt = Attempt(Function.of(known["code"]), origin, known["recompile_reason"])
+            # Each earlier graph has a reason. That of one for the other grad mode says nothing of what has changed.
+            reasons = (reason for reason in known.get("reasons") or () if "grad_mode" not in reason)
+            attempt = Attempt(Function.of(known["code"]), origin, next(reasons, known["recompile_reason"]))
             first_break = len(utils.graph_break_reasons)
             self._open = _Open(attempt, backend, context, context._metrics, first_break, _unsupported())
             callback_handler.register_end_callback(self._on_end)
             # Dynamo announces a start only if nothing else is compiling, such as a backward on another thread.
             if callback_handler._CompilationCallbackHandler__pending_callbacks_counter:  # type: ignore[attr-defined]
-                self._patches.enter_context(_patched(backend))
+                self._patches.enter_context(_compiling(attempt, backend))
             else:
                 callback_handler.register_start_callback(self._on_start)
 
@@ -185,7 +189,7 @@ class Attempts:
         """A compile that starts will also end, while one that the recompile limit forbids does neither."""
         callback_handler.start_callbacks = [call for call in callback_handler.start_callbacks if call != self._on_start]
         if (current := self._open) and current.is_in_progress():
-            self._guarded(lambda: self._patches.enter_context(_patched(current.backend)))
+            self._guarded(lambda: self._patches.enter_context(_compiling(current.attempt, current.backend)))
 
     def _on_end(self, _: object) -> None:
         """Unregisters itself in a new list. Dynamo is iterating the old one, and would skip the next callback."""
@@ -206,12 +210,19 @@ class Attempts:
 
 
 @contextlib.contextmanager
-def _patched(backend: object) -> Iterator[None]:
+def _compiling(attempt: Attempt, backend: object) -> Iterator[None]:
     """All that Dynamo does differently for lazybwd. `backend` is what `torch.compile` made of our name and options."""
+    given = getattr(backend, "kwargs", {}).get("options") or {}
+    options = {str(name).replace("-", "_"): value for name, value in given.items()}
+    if options.get("announce_compiles", True):
+        again = " again" if attempt.recompile_reason else ""
+        WAITS.announce(f"{attempt.function.name}{again}", engine.current_backward() != -1)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(WAITS.timed(attempt.origin))
         stack.enter_context(module_hooks.guarded())
         stack.enter_context(function_rules.kept())
-        if (getattr(backend, "kwargs", {}).get("options") or {}).get("chunk_loss", True):
+        stack.enter_context(checkpoints.tracing_undone_writes())
+        if options.get("chunk_loss", True):
             stack.enter_context(_logging_once_while_tracing())
             stack.enter_context(hooked_heads.compiled_after_a_break())
         yield

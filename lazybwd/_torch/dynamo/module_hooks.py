@@ -3,16 +3,20 @@
 Dynamo does not guard a module that had no hooks when it was traced, nor the global hooks. It also looks through a
 compiled module inside the frame, and past the hooks that were put on that wrapper.
 
+One kind of hook is traced once however many copies of it there are, so that another copy causes no compile.
+
 Private APIs:
 - `GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT`, `.SEQUENCE_LENGTH`: the guard that Dynamo skips, and its stand-in.
 - `GuardBuilder.get`, `.get_guard_manager`, `add_lambda_guard`: a guard of our own.
 - `VariableBuilder.wrap_module`, `DelayGraphBreakVariable`: where Dynamo looks through an `OptimizedModule`.
-- `UnspecializedNNModuleVariable.call_function`, `import_source`: the call of a module.
+- `UnspecializedNNModuleVariable.call_function`, `import_source`, `UserFunctionVariable`: the call of a module.
 - a module's `_forward_hooks` and its other dicts of hooks, and their global counterparts.
 """
 
 import contextlib
 import functools
+import inspect
+import operator
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -21,10 +25,13 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import ConstantVariable, TupleVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._guards import Guard, Source
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import _has_any_global_hook
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _ON_A_WRAPPER = (
@@ -52,6 +59,14 @@ def guarded() -> Iterator[None]:
 
     def call_module(module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         _guard_counts(tx.import_source("torch.nn.modules.module"), prefix="_global")
+        if module.source and (hook := _only_hook_if_repeatable(module.value)):
+            install_guard(module.source.make_guard(_guard_repeatable))
+            forward = VariableTracker.build(tx, getattr).call_function(
+                tx, [module, ConstantVariable.create("forward")], {}
+            )
+            output = forward.call_function(tx, args, kwargs)
+            UserFunctionVariable(hook).call_function(tx, [module, TupleVariable(list(args)), output], {})
+            return output
         if module.source and any(len(getattr(module.value, name, ())) > 1 for name in _HOOKS):
             install_guard(module.source.make_guard(_guard_order))
         return stocks_call(module, tx, args, kwargs)
@@ -62,6 +77,32 @@ def guarded() -> Iterator[None]:
         mock.patch.object(VariableBuilder, "wrap_module", wrap_module),
     ):
         yield
+
+
+def _make_output_require_grad(module: nn.Module, input: Any, output: Any) -> None:
+    output.requires_grad_(True)
+
+
+def _only_hook_if_repeatable(module: nn.Module) -> Any:
+    """A hook with the code above, if the module has no other kind. Running it twice is the same as running it once.
+
+    transformers adds one whenever checkpointing is turned on, and TRL's DPO trainer turns it on again in each step.
+    """
+    state, usual = vars(module), _make_output_require_grad.__code__
+    hooks, others = state.get("_forward_hooks"), (*_HOOKS, "_forward_hooks_with_kwargs")
+    if not hooks or any(state.get(name) for name in others if name != "_forward_hooks"):
+        return None
+    parts = operator.attrgetter("co_code", "co_consts", "co_names", "co_argcount")
+    is_plain = type(module).__call__ is nn.Module.__call__ and type(module)._call_impl is nn.Module._call_impl
+    is_plain &= not (_has_any_global_hook() or isinstance(module, LazyModuleMixin))
+    are_alike = all(inspect.isfunction(hook) and parts(hook.__code__) == parts(usual) for hook in hooks.values())
+    return next(iter(hooks.values())) if is_plain and are_alike else None
+
+
+def _guard_repeatable(builder: GuardBuilder, guard: Guard) -> None:
+    builder.get_guard_manager(guard).add_lambda_guard(
+        lambda module: bool(_only_hook_if_repeatable(module)), [f"the hooks of {guard.name}"], guard.user_stack
+    )
 
 
 def _order(module: nn.Module) -> list[int]:

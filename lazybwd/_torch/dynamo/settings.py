@@ -27,14 +27,17 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor import config as inductor_config
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lazybwd._torch.dynamo import origins
 from lazybwd._torch.dynamo.fresh_shapes import FreshShapes
-from lazybwd._torch.eager import accumulators, thread_state
+from lazybwd._torch.eager import accumulators, engine, thread_state
+from lazybwd.core.waits import WAITS
 
 COMPILE_LOCK = compile_lock
 """Dynamo's own lock, so that no other compile sees our patches, and there is no second lock to deadlock with."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _STATELESS: list[Callable[..., Any]] = []
+_IN_USERS_WORDS = {"variant": "backward", "plan": "forward", "form": "forward"}
 _SDP_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 _SWITCHES: list[tuple[Callable[[], object], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -93,8 +96,9 @@ class Private(NamedTuple):
 
 
 class Settings:
-    def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any]) -> None:
-        self.inductor, self.private = inductor, Private()
+    def __init__(self, inductor: bool, mode: str | None, options: Mapping[str, Any], announces: bool = False) -> None:
+        self.inductor, self.private, self._announces = inductor, Private(), announces
+        self._origin = traced.origin if (traced := origins.traced_frame()) else origins.UNKNOWN
         self.inductor_options = torch._TorchCompileInductorWrapper(mode, dict(options), None).config
         self.autocast, self.grad_enabled = thread_state.autocast_state(), torch.is_grad_enabled()
         self._configs: dict[Any, dict[str, Any]] = {functorch_config: _values(functorch_config)}
@@ -147,6 +151,9 @@ class Settings:
     def compiling(self, shapes: FreshShapes, what: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(COMPILE_LOCK)
+            stack.enter_context(WAITS.timed(self._origin))
+            if self._announces:
+                WAITS.announce(f"a new {_IN_USERS_WORDS.get(what, what)}", engine.current_backward() != -1)
             if accumulators.is_engines_thread():
                 stack.enter_context(thread_state.callers_context())
             stack.enter_context(self._switched())

@@ -120,6 +120,12 @@ def _qualified(function: OpOverload | OpOverloadPacket) -> list[str]:
     return packet._qualified_op_name.split("::")
 
 
+def is_custom(function: object) -> bool:
+    """Whether it is an operator that neither PyTorch nor lazybwd has defined."""
+    is_operator = isinstance(function, (OpOverload, OpOverloadPacket))
+    return is_operator and not re.fullmatch(r"aten|prims|lazybwd|.*c10d.*", _qualified(function)[0])  # type: ignore[arg-type]
+
+
 def overload_of(node: Node) -> OpOverload | None:
     return node.target if isinstance(node.target, OpOverload) else None
 

@@ -71,14 +71,14 @@ def enable(keywords: dict[str, Any]) -> None:
         lazybwd.enable(**keywords)
 
 
-def explain(pid: int, is_launched_process: bool) -> None:
+def explain(pid: int, is_launched_process: bool, in_detail: bool) -> None:
     """Print the report. A child with nothing to tell stays silent, and so does a fork, whose records are copies."""
     if os.getpid() != pid:
         return
     lazybwd = sys.modules.get("lazybwd")
     found = lazybwd.explain() if lazybwd is not None else None
     if found and (is_launched_process or found.regions or any(entry["functions"] for entry in found.not_compiled)):
-        report = str(found)
+        report = found.details() if in_detail else str(found)
     elif is_launched_process:
         report = "Nothing was compiled: this process never imported torch."
     else:
@@ -90,7 +90,7 @@ def explain(pid: int, is_launched_process: bool) -> None:
 
 def start(settings: dict[str, Any]) -> None:
     if settings["explain"]:
-        atexit.register(explain, os.getpid(), os.getpid() == settings["pid"])
+        atexit.register(explain, os.getpid(), os.getpid() == settings["pid"], settings["explain"] == "details")
     if "torch" in sys.modules:
         enable(settings["enable"])
     else:

@@ -11,7 +11,6 @@ from lazybwd._torch.dynamo import frame
 from lazybwd._torch.dynamo.probe import example, tensors_in
 from lazybwd._torch.eager import engine, hooks, lazy_tensor, thread_state
 from lazybwd.compiler.region_graph import Captured
-from lazybwd.core.activity import EventKind
 from lazybwd.core.values import Value, Values
 from lazybwd.graph.walks import ancestors
 from lazybwd.logits.analysis.examples import has_history, is_exposed, is_tensor
@@ -146,8 +145,7 @@ class Split:
             operands = {operand for user in (*logits.nodes, *nodes) for operand in user.all_input_nodes}
             own = {product.node, *logits.nodes, *logits.reducing}
             exposure = {operand: self._is_exposed(operand) for operand in operands - own}
-            head = product.layer.head
-            on_taken = functools.partial(head.record.activity.note, EventKind.LONG_WAY, head.cost)
+            on_taken = functools.partial(product.layer.on_whole, None, None)
             route = Route(product.node, finishing, node, alias, Part(nodes, self._modes), nodes[-1], exposure, on_taken)
         between = ancestors([node], self._operands.taken)
         sources = self._operands.taken.intersection(operand for user in between for operand in user.all_input_nodes)
