@@ -22,7 +22,7 @@ def merge(runs: Iterable[list[Row]]) -> list[Row]:
 
 
 def publish(rows: list[Row], beside: Path) -> None:
-    """Print the tables, and write them (.md) and the plot (.png) under this file's name."""
+    """Print the tables, and write them (.md) and the plots (.png) under this file's name."""
     measured, checked = [row for row in rows if not row.accuracy], [row for row in rows if row.accuracy]
     jobs = [row for row in measured if row.suite == catalog.SUITE]
     others = [row for row in measured if row.suite != catalog.SUITE]
@@ -35,6 +35,10 @@ def publish(rows: list[Row], beside: Path) -> None:
         from models.plot import plot  # matplotlib is slow to import
 
         plot(measured, beside.with_suffix(".png"))
+    if jobs:
+        from models.trainers.plot import plot_jobs
+
+        plot_jobs(jobs, beside.with_name(f"{beside.stem}-jobs.png"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -27,7 +27,7 @@ class Settings:
     warmup: int = 12
     timeout: float = 1200
     settling_steps: int | None = None
-    """Of a training job, instead of its own number."""
+    """Of a training job that compiles after its first evaluation."""
 
     @property
     def stock(self) -> str:

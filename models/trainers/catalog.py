@@ -24,32 +24,35 @@ class Job:
     script: Path
     unit: str
     arguments: tuple[str, ...] = ()
-    settling_steps: int = EVALUATES_AFTER + 1
-    """The steps in which it is expected to compile."""
+    title: str = ""
 
     suite: ClassVar[str] = SUITE
     group: ClassVar[str] = "job"
 
     def settling(self, settings: Settings) -> int:
         """The steps before the timed ones. They include the step in whose time the evaluation falls."""
-        return max(settings.settling_steps or self.settling_steps, EVALUATES_AFTER + 1)
+        return max(settings.settling_steps or 0, EVALUATES_AFTER + 1)
+
+
+def _job(name: str, title: str, script: str, *arguments: str, unit: str = "tokens") -> Job:
+    return Job(name, _SCRIPTS / f"{script}.py", unit, arguments, title)
 
 
 JOBS = {
     job.name: job
     for job in (
-        Job("trainer_classification", _SCRIPTS / "classification.py", "tokens"),
-        Job("trainer_causal_lm", _SCRIPTS / "causal_lm.py", "tokens"),
-        Job("trainer_lora", _SCRIPTS / "causal_lm.py", "tokens", ("--lora",)),
-        Job("trainer_masked_lm", _SCRIPTS / "masked_lm.py", "tokens"),
-        Job("sentence_transformers", _SCRIPTS / "sentence_embeddings.py", "tokens"),
-        Job("trl_sft", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "sft")),
-        Job("trl_sft_llama", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "sft", "--model", _LLAMA)),
-        Job("trl_dpo", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "dpo")),
-        Job("trl_reward", _SCRIPTS / "post_training.py", "tokens", ("--trainer", "reward")),
-        Job("trainer_distillation", _SCRIPTS / "distillation.py", "tokens"),
-        Job("nanogpt_loop", _SCRIPTS / "nanogpt_loop.py", "tokens"),
-        Job("lightning_timm", _SCRIPTS / "lightning_timm.py", "samples"),
+        _job("trainer_classification", "Trainer: DistilBERT, classification", "classification"),
+        _job("trainer_causal_lm", "Trainer: distilgpt2, masked prompts", "causal_lm"),
+        _job("trainer_lora", "Trainer: the same with LoRA", "causal_lm", "--lora"),
+        _job("trainer_masked_lm", "Trainer: DistilBERT, masked tokens", "masked_lm"),
+        _job("trainer_distillation", "Trainer: GPT-2 distilled into distilgpt2", "distillation"),
+        _job("sentence_transformers", "sentence-transformers: MiniLM", "sentence_embeddings"),
+        _job("trl_sft", "TRL: SFT, distilgpt2", "post_training", "--trainer", "sft"),
+        _job("trl_sft_llama", "TRL: SFT, SmolLM2", "post_training", "--trainer", "sft", "--model", _LLAMA),
+        _job("trl_dpo", "TRL: DPO, distilgpt2", "post_training", "--trainer", "dpo"),
+        _job("trl_reward", "TRL: reward model, distilgpt2", "post_training", "--trainer", "reward"),
+        _job("nanogpt_loop", "A loop like nanoGPT's", "nanogpt_loop"),
+        _job("lightning_timm", "Lightning: ResNet-18", "lightning_timm", unit="samples"),
     )
 }
 

@@ -172,6 +172,7 @@ def resetting_to_another_value(block, x):
     return block(x).sin()
 
 
+@pytest.mark.limit("A checkpointed function with a lasting side effect")
 @pytest.mark.parametrize("use_reentrant", [False, True])
 @pytest.mark.parametrize(
     "layer", [counting, appending, undoing_only_one, pushing_more_than_it_pops, resetting_to_another_value]

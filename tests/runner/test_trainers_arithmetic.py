@@ -243,7 +243,7 @@ def test_jobs_get_their_own_table_beside_an_older_csv(tmp_path, capsys):
     assert "- / never" in jobs and "32 / 31" in jobs and "1.20 (1.10-1.60), 6.0 s" in jobs and "100 tokens/s" in jobs
     assert "older" in others and "older" not in jobs and "job" not in others
     assert read_csv(tmp_path / "all.csv")[1].break_even_eager == math.inf
-    assert (tmp_path / "all.png").exists()
+    assert (tmp_path / "all.png").exists() and (tmp_path / "all-jobs.png").exists()
 
 
 def test_switching_dropout_off_finds_modules_and_plain_rates_and_nothing_else(monkeypatch):
