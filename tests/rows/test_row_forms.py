@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from rows_support import places_of_the_loss, share_of_matmuls
-from support import SETTLING_STEPS, check, counts, grads, reasons
+from support import SETTLING_STEPS, assert_same, check, counts, grads, reasons
 from support.encoders import Encoder, keys_of, masked_mean, padded, sdpa, step, unpadded
 from support.haste import reset_compiler
 from support.profiling import products
@@ -146,6 +146,11 @@ def test_every_checkpointed_layer_with_dropout_in_its_attention_skips_rows(induc
     def attend(q, k, v, mask):
         return sdpa(q, k, v, keys_of(mask), dropout_p=0.1)
 
-    step(inductor(Encoder(attend, loss=None, depth=2, checkpointed=True)), *padded())
-    (region,) = lazybwd.explain().regions
+    model, batch, found = Encoder(attend, loss=None, depth=2, checkpointed=True), padded(), []
+    for options in ({}, {"skip_rows": False}):  # Inductor's masks are not eager's, so the dense form is the oracle.
+        torch.manual_seed(0)
+        model.zero_grad()
+        found.append((step(inductor(model, options=options), *batch), grads(model)))
+    assert_same(*found)
+    region = lazybwd.explain().regions[0]
     assert region["rows_skipped_share"] > 0.45 and not any("backward" in why for why in region["not_skipped"])
