@@ -210,7 +210,7 @@ def test_a_reset_counts_as_undoing_only_while_it_gives_the_old_value_back():
     assert not HOLDER.is_on
 
 
-@torch.library.custom_op("test_checkpoints::scaled", mutates_args=())
+@torch.library.custom_op("test_checkpoint_writes::scaled", mutates_args=())
 def scaled(x: torch.Tensor) -> torch.Tensor:
     return x * (HOLDER.scale[0] if HOLDER.scale else 1)
 
