@@ -19,6 +19,10 @@ from lazybwd.core.failures import attempt
 from lazybwd.core.values import Expr
 from lazybwd.graph.specs import ScalarSpec, TensorSpec
 
+_GROUPED = dict.fromkeys(("grouped_mm", "_grouped_mm", "_scaled_grouped_mm", "transformers.grouped_mm_fallback"), 1)
+_GROUPED["transformers.grouped_mm_fallback_backward"] = 2
+"""The counter does not know the operators of a mixture of experts. Each has so many grouped matmuls."""
+
 
 class Sizes:
     """Call it with an `Amount`, to get that amount at these values of the symbols."""
@@ -38,8 +42,8 @@ class Sizes:
         name = name_in_pytorch(operation.function)
         if name.startswith(("flex_attention", "_scaled_dot_product_flash_attention_for_cpu")):
             return _fused_attention(name, [value.shape for value in args if isinstance(value, torch.Tensor)])
-        if "grouped_mm" in (own := getattr(operation.function, "__name__", "")):
-            return _grouped(own, *[value.shape for value in args if isinstance(value, torch.Tensor)][:2])
+        if matmuls := _GROUPED.get(name or str(operation.function).removesuffix(".default")):
+            return matmuls * _grouped(*[value.shape for value in args if isinstance(value, torch.Tensor)][:2])
         with flop_counter.FlopCounterMode(display=False) as counter:
             # An operator that needs values, as `nonzero` does, or that refuses a guessed size, counts as nothing.
             attempt(lambda: operation.function(*args, **kwargs))
@@ -86,7 +90,7 @@ def _fused_attention(name: str, sizes: list[torch.Size]) -> int:
     return flop_counter.sdpa_flop_count(query, key, value)
 
 
-def _grouped(name: str, first: torch.Size, second: torch.Size) -> int:
-    """The counter does not know the matmuls of a mixture of experts, PyTorch's or transformers' own."""
+def _grouped(first: torch.Size, second: torch.Size) -> int:
+    """Each row or column of a two-dimensional factor belongs to one group."""
     batch = first[0] if len(first) == len(second) == 3 else 1
-    return 2 * batch * first[-2] * first[-1] * second[-1] * (2 if "backward" in name else 1)
+    return 2 * batch * first[-2] * first[-1] * second[-1]

@@ -23,7 +23,7 @@ from lazybwd.core.values import Values
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
-_LAYER = re.compile(r"^(Mm|Addmm|Bmm|Baddbmm|Convolution|ScaledDot.*|.*Rnn.*|CheckpointFunction)Backward")
+_LAYER = re.compile(r"^(Mm|Addmm|Bmm|Baddbmm|Convolution|ScaledDot.*|.*Rnn.*)Backward")
 
 _TORCH = str(Path(inspect.getfile(torch)).parent) + os.sep
 

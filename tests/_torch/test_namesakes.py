@@ -17,6 +17,7 @@ from lazybwd.graph import operators
 from lazybwd.graph.work import work_of
 from lazybwd.higher_order import linearity
 from lazybwd.logits.analysis import examples
+from lazybwd.report.flops import Sizes
 
 aten = torch.ops.aten
 ROWS = 40
@@ -137,10 +138,13 @@ def test_a_function_is_of_no_sort_for_its_name(name, question):
     assert not question(calling(as_a_function(name, torch.sin)), {})
 
 
-@pytest.mark.parametrize("name", ["mm", "conv1d", "attention"])
+@pytest.mark.parametrize("name", ["mm", "conv1d", "attention", "grouped_mm"])
 def test_no_flops_are_counted_for_a_name(name):
-    assert not work_of([calling(packet(name), *[(4, 4, 4)] * 3)], {}, ()).operations
-    assert work_of([calling(torch.bmm, *[(4, 4, 4)] * 2)], {}, ()).operations
+    def flops(node):
+        return Sizes().flops_and_bytes(work_of([node], {}, ()))[0]
+
+    assert flops(calling(packet(name), *[(4, 4, 4)] * 3)) == 0
+    assert flops(calling(torch.bmm, *[(4, 4, 4)] * 2)) == flops(calling(torch._grouped_mm, *[(4, 4, 4)] * 2)) == 512
 
 
 def test_a_parameter_that_goes_into_a_users_offset_has_its_strides_relaxed(monkeypatch):

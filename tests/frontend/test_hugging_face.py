@@ -286,12 +286,14 @@ def test_a_llamas_checkpointed_layers_are_one_graph_that_skips_its_padding(debug
     assert report.not_compiled == [] and report.regions[0]["rows_skipped_share"] > 0.4
 
 
-@pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize(
+    ("experts", "dtype"), [("grouped_mm", torch.float32), ("grouped_mm", torch.bfloat16), ("batched_mm", torch.float32)]
+)
 @pytest.mark.usefixtures("small_heads")
-def test_the_report_counts_the_matmuls_of_a_mixture_of_experts_as_the_profiler_does(debug, experts):
+def test_the_report_counts_the_matmuls_of_a_mixture_of_experts_as_the_profiler_does(debug, experts, dtype):
     sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 1, "num_local_experts": 4}
     config = transformers.MixtralConfig(vocab_size=1024, num_attention_heads=2, num_key_value_heads=2, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts, dtype=dtype)
     tokens = torch.randint(1024, (8, 8))
     labels = tokens.masked_fill(torch.arange(8) < 5, -100)
 

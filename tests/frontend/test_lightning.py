@@ -105,5 +105,5 @@ def test_the_trainer_ends_with_eagers_weights_and_a_plain_checkpoint(lightning, 
     restored = Module.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert_same_weights(restored.net, train(Net()))
     breaks = [cause for cause in lazybwd.explain().not_compiled if cause["kind"] == "graph break"]
-    assert breaks and all(cause["advice"].startswith("That line is lightning's own") for cause in breaks)
+    assert breaks and all(cause["advice"].startswith("That code is part of lightning") for cause in breaks)
     assert_lazybwd_ran()
