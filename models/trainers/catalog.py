@@ -43,7 +43,7 @@ JOBS = {
     for job in (
         _job("trainer_classification", "Trainer: DistilBERT, classification", "classification"),
         _job("trainer_causal_lm", "Trainer: distilgpt2, masked prompts", "causal_lm"),
-        _job("trainer_lora", "Trainer: the same with LoRA", "causal_lm", "--lora"),
+        _job("trainer_lora", "Trainer: distilgpt2, LoRA", "causal_lm", "--lora"),
         _job("trainer_masked_lm", "Trainer: DistilBERT, masked tokens", "masked_lm"),
         _job("trainer_distillation", "Trainer: GPT-2 distilled into distilgpt2", "distillation"),
         _job("sentence_transformers", "sentence-transformers: MiniLM", "sentence_embeddings"),

@@ -24,7 +24,9 @@ def plot_jobs(rows: Iterable[Row], path: Path) -> None:
         (peak, "Peak memory (shorter is better)", "{:.2f}", [row.shown_peak_ratio or 0 for row in jobs]),
     )
     for axes, title, form, values in panels:
-        axes.bar_label(axes.barh(titles, values, color=_COLOUR), fmt=form, label_type="center", color="white")
+        axes.barh(titles, values, color=_COLOUR)
+        for line, value in enumerate(values):
+            axes.annotate(form.format(value), (0, line), (4, 0), textcoords="offset points", color="white", va="center")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
