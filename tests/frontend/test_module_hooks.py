@@ -198,9 +198,13 @@ def test_another_copy_of_the_hook_that_requires_a_gradient_compiles_nothing(is_f
 
         regions = {(handles.append(add_hook_that_requires_grad(model.inner[0])), note())[1] for _ in range(12)}
         assert len(regions) == 1
-        other = model.inner[0].register_forward_hook(doubles_output)
-        note()
-        for handle in [other, *handles]:
+        for kind in ("forward", "forward_pre"):
+            with getattr(model.inner[0], f"register_{kind}_hook")(
+                doubles_output if kind == "forward" else triples_first
+            ):
+                note()
+            note()
+        for handle in handles:
             handle.remove()
         note()
         return found

@@ -17,7 +17,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -34,6 +34,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import _has_any_global_hook
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOKS_OF_OTHER_KINDS = tuple(name for name in _HOOKS if name != "_forward_hooks")
 _ON_A_WRAPPER = (
     "lazybwd leaves the call of this compiled module out of the graph, because Dynamo would skip its hooks. Put them "
     "on the model that was compiled, or compile only the outer one"
@@ -60,7 +61,9 @@ def guarded() -> Iterator[None]:
     def call_module(module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         _guard_counts(tx.import_source("torch.nn.modules.module"), prefix="_global")
         if module.source and (hook := _only_hook_if_repeatable(module.value)):
-            install_guard(module.source.make_guard(_guard_repeatable))
+            # The guards go on the dicts, since torch 2.11 skips a module's own while its guarded dicts are unchanged.
+            _guard_counts(module.source, names=_HOOKS_OF_OTHER_KINDS)
+            install_guard(AttrSource(module.source, "_forward_hooks").make_guard(_guard_repeatable))
             forward = VariableTracker.build(tx, getattr).call_function(
                 tx, [module, ConstantVariable.create("forward")], {}
             )
@@ -83,26 +86,27 @@ def _make_output_require_grad(module: nn.Module, input: Any, output: Any) -> Non
     output.requires_grad_(True)
 
 
-def _only_hook_if_repeatable(module: nn.Module) -> Any:
-    """A hook with the code above, if the module has no other kind. Running it twice is the same as running it once.
+def _are_repeatable(hooks: dict[int, Any]) -> bool:
+    """Whether there are some, and all have the code above. Running that twice is the same as running it once.
 
     transformers adds one whenever checkpointing is turned on, and TRL's DPO trainer turns it on again in each step.
     """
-    state, usual = vars(module), _make_output_require_grad.__code__
-    hooks, others = state.get("_forward_hooks"), (*_HOOKS, "_forward_hooks_with_kwargs")
-    if not hooks or any(state.get(name) for name in others if name != "_forward_hooks"):
-        return None
     parts = operator.attrgetter("co_code", "co_consts", "co_names", "co_argcount")
+    usual = parts(_make_output_require_grad.__code__)
+    return bool(hooks) and all(inspect.isfunction(hook) and parts(hook.__code__) == usual for hook in hooks.values())
+
+
+def _only_hook_if_repeatable(module: nn.Module) -> Any:
+    state = vars(module)
+    if not _are_repeatable(state.get("_forward_hooks", {})) or any(map(state.get, _HOOKS_OF_OTHER_KINDS)):
+        return None
     is_plain = type(module).__call__ is nn.Module.__call__ and type(module)._call_impl is nn.Module._call_impl
     is_plain &= not (_has_any_global_hook() or isinstance(module, LazyModuleMixin))
-    are_alike = all(inspect.isfunction(hook) and parts(hook.__code__) == parts(usual) for hook in hooks.values())
-    return next(iter(hooks.values())) if is_plain and are_alike else None
+    return next(iter(state["_forward_hooks"].values())) if is_plain else None
 
 
 def _guard_repeatable(builder: GuardBuilder, guard: Guard) -> None:
-    builder.get_guard_manager(guard).add_lambda_guard(
-        lambda module: bool(_only_hook_if_repeatable(module)), [f"the hooks of {guard.name}"], guard.user_stack
-    )
+    builder.get_guard_manager(guard).add_lambda_guard(_are_repeatable, [f"the hooks in {guard.name}"], guard.user_stack)
 
 
 def _order(module: nn.Module) -> list[int]:
@@ -119,5 +123,5 @@ def _guard_order(builder: GuardBuilder, guard: Guard) -> None:
     )
 
 
-def _guard_counts(owner: Source, prefix: str = "") -> None:
-    install_guard(*(AttrSource(owner, prefix + name).make_guard(GuardBuilder.SEQUENCE_LENGTH) for name in _HOOKS))
+def _guard_counts(owner: Source, prefix: str = "", names: Iterable[str] = _HOOKS) -> None:
+    install_guard(*(AttrSource(owner, prefix + name).make_guard(GuardBuilder.SEQUENCE_LENGTH) for name in names))
