@@ -10,10 +10,12 @@ Private APIs:
   `compiled_autograd._disable`, `_disable_current_modes`: what Dynamo sets up around a compile.
 """
 
+import atexit
 import contextlib
 import copy
 import functools
 import hashlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -38,6 +40,7 @@ COMPILE_LOCK = compile_lock
 Function = TypeVar("Function", bound=Callable[..., Any])
 _STATELESS: list[Callable[..., Any]] = []
 _IN_USERS_WORDS = {"variant": "backward", "plan": "forward", "form": "forward"}
+_EXIT_SECONDS = 0.1
 _SDP_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 _SWITCHES: list[tuple[Callable[[], object], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -80,6 +83,15 @@ def code_version() -> str:
     """Changes with any of our code, since cache entries hold our classes and what our passes made."""
     sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+@functools.cache
+def _wait_for_the_engine_at_exit() -> None:
+    """The engine's thread frees a backward's Python objects after that backward has returned, and nothing can join it.
+
+    If the interpreter is shutting down by then, the process aborts. A thread that has just compiled is often that late.
+    """
+    atexit.register(time.sleep, _EXIT_SECONDS)
 
 
 def _values(config: Any) -> dict[str, Any]:
@@ -156,6 +168,7 @@ class Settings:
                 WAITS.announce(f"a new {_IN_USERS_WORDS.get(what, what)}", engine.current_backward() != -1)
             if accumulators.is_engines_thread():
                 stack.enter_context(thread_state.callers_context())
+                _wait_for_the_engine_at_exit()
             stack.enter_context(self._switched())
             for config, values in self._configs.items():
                 changed = {k: v for k, v in values.items() if getattr(config, k) is not v and getattr(config, k) != v}
