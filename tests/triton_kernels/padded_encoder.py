@@ -42,7 +42,7 @@ def summary_of(code):
     """What Inductor's wrapper calls, in order, and how many of its kernels load from an address that they computed."""
     body = re.sub(r"#.*", "", code[code.index("def call(") :])
     calls = re.findall(r"\b(triton)_\w+\.run\(|\b(?:extern_kernels|torch\.ops\.\w+|aten)\.(\w+)[\w.]*\(", body)
-    kernels = code.split("async_compile.triton(")[1:]
+    kernels = code.split("@triton.jit")[1:]
     return {
         "calls": [generated or name for generated, name in calls],
         "gathering kernels": sum(bool(re.search(r"tl\.load\(\w+ \+ \([^)]*\btmp\d", each)) for each in kernels),

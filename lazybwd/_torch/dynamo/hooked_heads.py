@@ -24,7 +24,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import NullVariable
-from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
 _CLASSES_PER_FEATURE = 4
 """A layer that widens by no more than this is part of an MLP."""
@@ -49,7 +49,7 @@ def _value_of(callee: Any) -> object:
     """Dynamo may not have looked at it yet, as after an earlier break on the same line."""
     if not callee.is_realized():
         return callee.peek_value()
-    return callee.unwrap().value if issubclass(type(callee.unwrap()), UnspecializedNNModuleVariable) else None
+    return callee.unwrap().value if issubclass(type(callee.unwrap()), UserDefinedObjectVariable) else None
 
 
 class _CallOfAHead(VariableTracker):
