@@ -1,6 +1,7 @@
 """The printed report: how much of the step its verdict covers, its length, its advice, and the time that it gives."""
 
 import importlib
+import runpy
 import textwrap
 import time
 
@@ -80,13 +81,14 @@ def test_the_verdict_names_the_work_that_it_cannot_count(debug):
     assert "the operator test_summary.product.default; matmuls whose sizes depend on data" in str(lazybwd.explain())
 
 
-def test_a_report_with_many_regions_and_causes_fits_one_screen():
+def test_a_report_with_many_regions_and_causes_fits_one_screen(tmp_path):
     source = "def part_{0}(x):\n    x = x.sin()\n    torch._dynamo.graph_break()\n    return x.cos()\n"
     for number in range(12):
-        exec(compile(source.format(number), f"part_{number}.py", "exec"), scope := {"torch": torch})
+        (path := tmp_path / f"part_{number}.py").write_text(source.format(number))
+        scope = runpy.run_path(str(path), {"torch": torch})
         torch.compile(scope[f"part_{number}"], backend=DEBUG)(leaf(3)).sum().backward()
     report = lazybwd.explain()
-    assert sum(len(textwrap.wrap(line, 80)) or 1 for line in str(report).splitlines()) <= 24
+    assert sum(len(textwrap.wrap(line, 80)) or 1 for line in str(report).replace(str(tmp_path), "").splitlines()) <= 24
     assert "And 10 more." in str(report) and len(report.not_compiled) == 12
     assert all(f"part_{number}.py:3" in report.details() for number in range(12))
 
