@@ -91,6 +91,11 @@ def test_a_side_effect_in_a_checkpoint_is_told_at_its_line():
     assert cause["functions"] == [f"all that the checkpoint at {line(model, 1)} runs"]
     assert lazybwd.explain().step["flops"] == 0
     assert "Move that line out of the checkpointed function" in lazybwd.explain().advice
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        torch.compile(model, backend=DEBUG)(leaf(2, 4))
+    assert causes() == []
+    assert lazybwd.explain().step["flops"] > 0
 
 
 def test_any_break_in_a_checkpoint_is_told_as_skipping_it():
