@@ -56,11 +56,16 @@ class Options:
 NAMES = tuple(field.name for field in fields(Options))
 
 
+def ours_among(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of our options that were given, unchecked, under their own names."""
+    return {name: value for spelled, value in given.items() if (name := _name_of(spelled)) in NAMES}
+
+
 def split_options(given: Mapping[str, Any], inductor_names: Collection[str]) -> tuple[Options, dict[str, Any]]:
     """Our options, and the rest for Inductor. A name that neither knows is an error."""
     ours, theirs = {}, {}
     for spelled, value in given.items():
-        name = str(spelled).replace("-", "_")
+        name = _name_of(spelled)
         if name in NAMES:
             ours[name] = value
         elif name in inductor_names:
@@ -69,6 +74,10 @@ def split_options(given: Mapping[str, Any], inductor_names: Collection[str]) -> 
             closest = closest_to(name, [*NAMES, *inductor_names])
             raise ValueError(f"Unknown option {spelled!r}. The closest valid one is {closest!r}.")
     return Options(**ours), theirs
+
+
+def _name_of(spelled: object) -> str:
+    return str(spelled).replace("-", "_")
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from lazybwd._torch.dynamo import frame, origins
 from lazybwd._torch.dynamo.origins import OutputPath
+from lazybwd._torch.eager import engine
 from lazybwd.core.failures import Failure, attempt
 from lazybwd.core.records import RegionRecord
 from lazybwd.core.values import Values
@@ -115,12 +116,8 @@ def describe_region(module: GraphModule, examples: Values, given_name: str | Non
 
 def _eager_layers_behind(inputs: Values) -> int:
     """Reads their autograd history, which also tells of code that the user never gave to Dynamo."""
-    nodes = [value.grad_fn for value in inputs if type(value) is torch.Tensor and value.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        nodes += (found := {earlier for earlier, _ in node.next_functions if earlier} - seen)
-        seen |= found
-    return sum(bool(_LAYER.search(node.name())) for node in seen)
+    roots = {value.grad_fn for value in inputs if type(value) is torch.Tensor and value.grad_fn}
+    return sum(bool(_LAYER.search(node.name())) for node in engine.topological_order(list(roots)))
 
 
 def _output_names(module: GraphModule, function: CodeType | None) -> dict[int, str]:

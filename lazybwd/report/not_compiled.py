@@ -100,11 +100,11 @@ def _recompiled(attempts: list[Attempt]) -> Data | None:
     reason = "; ".join(list(dict.fromkeys(guards))[-2:])
     library = naming.library_of(function.file)
     if limited:
-        advice: str | None = _MORE_COMPILES if library else f"{_CHANGING} {_MORE_COMPILES}"
-    elif not (advice := _advice(_FOR_RECOMPILES, guards[-1]) if len(again) <= USUAL_RECOMPILES else None):
-        advice = None if library else _CHANGING
-    kind, words = "recompile limit" if limited else "recompile", advice or _NOT_YOURS.format(library)
-    return cause(kind, reason, words, source, [function.name], len(again), is_yours=bool(advice))
+        remedy = _MORE_COMPILES if library else f"{_CHANGING} {_MORE_COMPILES}"
+        return cause("recompile limit", reason, remedy, source, [function.name], len(again))
+    usual = _advice(_FOR_RECOMPILES, guards[-1]) if len(again) <= USUAL_RECOMPILES else None
+    advice = usual or (_NOT_YOURS.format(library) if library else _CHANGING)
+    return cause("recompile", reason, advice, source, [function.name], len(again), is_yours=bool(usual) or not library)
 
 
 def _is_wrapper(function: Function) -> bool:

@@ -6,11 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from models.contenders import TESTED
+from models.plot import STYLES
 from models.rows import Row
 from models.table import label
 from models.trainers.catalog import JOBS
-
-_COLOUR = "#0072b2"
 
 
 def plot_jobs(rows: Iterable[Row], path: Path) -> None:
@@ -24,7 +23,7 @@ def plot_jobs(rows: Iterable[Row], path: Path) -> None:
         (peak, "Peak memory (shorter is better)", "{:.2f}", [row.shown_peak_ratio or 0 for row in jobs]),
     )
     for axes, title, form, values in panels:
-        axes.barh(titles, values, color=_COLOUR)
+        axes.barh(titles, values, color=STYLES[TESTED][0])
         for line, value in enumerate(values):
             axes.annotate(form.format(value), (0, line), (4, 0), textcoords="offset points", color="white", va="center")
         axes.axvline(1, color="black", linewidth=0.8)

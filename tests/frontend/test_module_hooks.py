@@ -196,12 +196,14 @@ def test_another_copy_of_the_hook_that_requires_a_gradient_compiles_nothing(is_f
             found.append(((y := fn(x)).detach(), torch.tensor(y.requires_grad)))
             return lazybwd.stats()["regions"]
 
-        regions = {(handles.append(add_hook_that_requires_grad(model.inner[0])), note())[1] for _ in range(12)}
+        regions = set()
+        for _ in range(12):
+            handles.append(add_hook_that_requires_grad(model.inner[0]))
+            regions.add(note())
         assert len(regions) == 1
         for kind in ("forward", "forward_pre"):
-            with getattr(model.inner[0], f"register_{kind}_hook")(
-                doubles_output if kind == "forward" else triples_first
-            ):
+            hook = doubles_output if kind == "forward" else triples_first
+            with getattr(model.inner[0], f"register_{kind}_hook")(hook):
                 note()
             note()
         for handle in handles:

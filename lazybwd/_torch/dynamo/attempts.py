@@ -38,6 +38,7 @@ from lazybwd._torch.dynamo import checkpoints, function_rules, hooked_heads, mod
 from lazybwd._torch.eager import engine
 from lazybwd.core import failures
 from lazybwd.core.failures import Failure
+from lazybwd.core.options import ours_among
 from lazybwd.core.waits import WAITS
 
 
@@ -212,8 +213,7 @@ class Attempts:
 @contextlib.contextmanager
 def _compiling(attempt: Attempt, backend: object) -> Iterator[None]:
     """All that Dynamo does differently for lazybwd. `backend` is what `torch.compile` made of our name and options."""
-    given = getattr(backend, "kwargs", {}).get("options") or {}
-    options = {str(name).replace("-", "_"): value for name, value in given.items()}
+    options = ours_among(getattr(backend, "kwargs", {}).get("options") or {})
     if options.get("announce_compiles", True):
         again = " again" if attempt.recompile_reason else ""
         WAITS.announce(f"{attempt.function.name}{again}", engine.current_backward() != -1)

@@ -138,11 +138,11 @@ class _Writes:
 
     def _contents(self, owner: Any, name: str | None) -> list[Any]:
         """What the variable holds at this point of the trace."""
-        tx, stored = self._output.current_tx, self._output.side_effects.store_attr_mutations
-        pending: Any = next((stored[other] for other in reversed(stored) if _identity(other) == _identity(owner)), {})
         if name is None:
             items = owner.items
             return list(items) if type(items) is list else [part for key in items for part in (key.vt, items[key])]
+        tx, stored = self._output.current_tx, self._output.side_effects.store_attr_mutations
+        pending: Any = next((stored[other] for other in reversed(stored) if _identity(other) == _identity(owner)), {})
         if name in pending:
             return [_ABSENT if isinstance(pending[name], variables.DeletedVariable) else pending[name]]
         if isinstance(owner, variables.CellVariable):

@@ -31,7 +31,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame
 
-from lazybwd.core.options import BACKENDS, NAMES, split_options
+from lazybwd.core.options import BACKENDS, ours_among, split_options
 
 _TAKEN_BY_TORCH_COMPILE = ("guard_filter_fn",)
 
@@ -81,7 +81,7 @@ def checked_options(mode: str | None, options: Mapping[str, Any], dynamic: bool 
     _, theirs = split_options(options, [*stock.inductor_option_names(), *_TAKEN_BY_TORCH_COMPILE])
     taken = {name: theirs.pop(name) for name in _TAKEN_BY_TORCH_COMPILE if name in theirs}
     # Only the options that were given: the rest may yet come from `enable()`.
-    ours = {name: value for spelled, value in options.items() if (name := spelled.replace("-", "_")) in NAMES}
+    ours = ours_among(options)
     return {**torch._TorchCompileInductorWrapper(mode, theirs, dynamic).config, **taken, **ours}
 
 

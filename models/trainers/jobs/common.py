@@ -33,8 +33,11 @@ def texts() -> list[str]:
 
 def halves() -> list[tuple[str, str]]:
     """Each text as a prompt and its completion."""
-    cuts = ((text, text.index(" ", len(" ".join(text.split()[: len(text.split()) // 2])))) for text in texts())
-    return [(text[:cut], text[cut:]) for text, cut in cuts]
+    found = []
+    for words in map(str.split, texts()):
+        middle = len(words) // 2
+        found.append((" ".join(words[:middle]), " " + " ".join(words[middle:])))
+    return found
 
 
 def finish(trained: int, padding: float | None = None) -> None:
